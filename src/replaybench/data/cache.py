@@ -1,0 +1,112 @@
+"""Decode a source once into a memory-mapped file that all processes share."""
+
+import hashlib
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+from filelock import FileLock
+
+from replaybench.data.dataset import Dataset
+from replaybench.errors import ReplayBenchError
+
+FORMAT = 1
+_COLUMNS = ("y", "part", "task", "level")
+
+Store = Callable[[Iterable[np.ndarray]], np.ndarray]
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("REPLAYBENCH_CACHE") or platformdirs.user_cache_dir("replaybench"))
+
+
+def cached(identity: object, sources: Iterable[Path], build: Callable[[Store], Dataset]) -> Dataset:
+    """The data set that `build` makes, rebuilt only when a source file changes.
+
+    `identity` names the source and the options, by its repr. `build` calls the store that it is given once, with
+    blocks of samples shaped (n, ...); it gets back the mapped `x`. Only one block is in memory at a time.
+    """
+    folder = cache_folder() / "decoded" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    stamp = _stamp(sources)
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not _is_current(folder, stamp):
+                _rebuild(folder, stamp, build)
+            return open_entry(folder)
+    except OSError as error:
+        raise ReplayBenchError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
+
+
+def open_entry(folder: Path) -> Dataset:
+    meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
+    with np.load(folder / "columns.npz") as stored:
+        columns = {name: stored[name] for name in stored.files}
+    return Dataset(
+        name=meta["name"],
+        kind=meta["kind"],
+        x=np.memmap(folder / "x.bin", meta["dtype"], "r", shape=tuple(meta["shape"])),
+        class_names=tuple(meta["class_names"]),
+        task_names=tuple(meta["task_names"]),
+        notes=tuple(meta["notes"]),
+        checksum=meta["checksum"],
+        folder=folder,
+        **columns,
+    )
+
+
+def _stamp(sources: Iterable[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in sources:
+        try:
+            stat = path.stat()
+        except OSError as error:
+            raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
+        digest.update(os.fsencode(f"{path}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}\n"))
+    return digest.hexdigest()
+
+
+def _is_current(folder: Path, stamp: str) -> bool:
+    try:
+        meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
+        whole = meta["written"] == _sizes_and_times(folder)
+        return whole and meta["format"] == FORMAT and meta["stamp"] == stamp
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+
+
+def _sizes_and_times(folder: Path) -> list[list[int]]:
+    return [[stat.st_size, stat.st_mtime_ns] for stat in ((folder / name).stat() for name in ("x.bin", "columns.npz"))]
+
+
+def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset]) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir()
+    try:
+        dataset = build(lambda blocks: _write_blocks(folder / "x.bin", blocks))
+        columns = {name: getattr(dataset, name) for name in _COLUMNS if getattr(dataset, name) is not None}
+        np.savez(folder / "columns.npz", **columns)
+        described = ("name", "kind", "class_names", "task_names", "notes", "checksum")
+        meta = {name: getattr(dataset, name) for name in described}
+        meta |= {"format": FORMAT, "stamp": stamp, "written": _sizes_and_times(folder)}
+        meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
+        # Written last: an entry without it is unfinished.
+        (folder / "meta.json").write_text(json.dumps(meta), encoding="utf-8")
+    except BaseException:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _write_blocks(path: Path, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    count = 0
+    with path.open("wb") as file:
+        for block in blocks:
+            file.write(np.ascontiguousarray(block).data)
+            count += len(block)
+    if not count:
+        raise ReplayBenchError("the data set holds no samples")
+    return np.memmap(path, block.dtype, "r", shape=(count, *block.shape[1:]))

@@ -1,0 +1,31 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+# Tests run in parallel processes, and exact results need the product's own default of one thread.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    os.environ["REPLAYBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ.pop("REPLAYBENCH_DATA", None)
+
+
+@pytest.fixture(scope="session")
+def real_data(tmp_path_factory):
+    """Real MNIST and CIFAR-10, and samples of MiniImageNet, RAVEN and I-RAVEN, each in its own subfolder."""
+    if not (SHARED_DATA / "unpack.py").exists():
+        pytest.skip("the real data sets are not beside this checkout")
+    root = tmp_path_factory.mktemp("real")
+    subprocess.run([sys.executable, SHARED_DATA / "unpack.py", root], check=True)
+    return root
