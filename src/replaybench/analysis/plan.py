@@ -1,0 +1,177 @@
+"""A plan says which runs are compared with which: sections of arms, each arm one setting over several seeds."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from replaybench.analysis.results import Folder, Result, first_problem, refuse_newer_format
+from replaybench.errors import ReplayBenchError
+
+# Runs that differ in one of these solve different problems, so their accuracies are not compared.
+STREAM_SETTINGS = ("scenario", "tasks", "samples_per_task", "order", "evaluate_on")
+
+Settings = dict[str, Any]
+_Item = TypeVar("_Item")
+
+
+class Arm(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    label: str
+    runs: list[str]
+    paper: dict[str, float] = {}
+    explains: str | None = None
+    control: Literal["placebo", "class-matched", "compute-matched"] | None = None
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    title: str
+    baseline: str | None = None
+    arms: list[Arm]
+
+    @model_validator(mode="after")
+    def _labels_resolve(self) -> Self:
+        for (label, _), count in Counter((arm.label, arm.explains) for arm in self.arms).items():
+            if count > 1:
+                raise ValueError(f"two arms are labelled {label!r}")
+        strategies = {arm.label for arm in self.arms if arm.explains is None}
+        for name in [self.baseline, *(arm.explains for arm in self.arms)]:
+            if name is not None and name not in strategies:
+                raise ValueError(f"no strategy is labelled {name!r}")
+        return self
+
+
+class Plan(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    format: Literal[1] = 1
+    title: str
+    description: str = ""
+    command: str = ""
+    sections: list[Section]
+
+    def run_ids(self) -> set[str]:
+        return {run for section in self.sections for arm in section.arms for run in arm.runs}
+
+
+def read_plan(folder: Folder) -> Plan | None:
+    path = Path(folder, "plan.json")
+    remedy = "repeat the command that wrote it, or report with --all"
+    try:
+        stored = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
+    except ValueError as error:
+        raise ReplayBenchError(f"{path} is damaged (not valid JSON); {remedy}") from error
+    refuse_newer_format(stored, path)
+    try:
+        return Plan.model_validate(stored)
+    except ValidationError as error:
+        raise ReplayBenchError(f"{path} is damaged ({first_problem(error)}); {remedy}") from error
+
+
+def plan_from_results(results: Mapping[str, Result]) -> Plan:
+    """A section per problem and an arm per distinct setting. Only runs that differ in nothing but seed are pooled."""
+    ordered = sorted(results.values(), key=lambda run: (run["data"]["name"], run["id"]))
+    problems = _grouped(ordered, lambda run: _frozen(_problem(run)))
+    names = [runs[0]["data"]["name"] for runs in problems]
+    titles = _told_apart(names, [_problem(runs[0]) for runs in problems])
+    sections = [_section(title, runs) for title, runs in zip(titles, problems, strict=True)]
+    return Plan(title=f"Runs on {', '.join(dict.fromkeys(names))}" if names else "No runs", sections=sections)
+
+
+def settings_of(run: Result) -> Settings:
+    """What makes a run's arm: the settings that apply, and the user's code. The checksum stands for the data's path."""
+    spec = {key: value for key, value in run["spec"].items() if value is not None and key not in ("seed", "root")}
+    return spec | {f"{name} code": checksum[:12] for name, checksum in run["code"].items()}
+
+
+def _problem(run: Result) -> Settings:
+    stream = {key: run["spec"].get(key) for key in STREAM_SETTINGS}
+    return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
+
+
+def _section(title: str, runs: list[Result]) -> Section:
+    groups = [
+        repeat
+        for same in _grouped(runs, lambda run: _frozen([settings_of(run), run["code"]]))
+        for repeat in _one_run_per_seed(same)
+    ]
+    settings = [settings_of(group[0]) for group in groups]
+    random = [own for own in settings if _is_random_replay(own)]
+    # Of several random arms, the fairest baseline is the one that is set up most like the other arms.
+    reference = min(random or settings, key=lambda own: sum(len(_changes(own, other)) for other in settings))
+    labels = _told_apart([_name(own, reference) for own in settings], settings)
+    arms = []
+    for label, own, group in zip(labels, settings, groups, strict=True):
+        uncontrolled = {key: value for key, value in own.items() if key != "control"}
+        explains = labels[settings.index(uncontrolled)] if "control" in own and uncontrolled in settings else None
+        arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
+    baseline = labels[settings.index(reference)] if random else None
+    return Section(title=title, baseline=baseline, arms=sorted(arms, key=lambda arm: arm.label != baseline))
+
+
+def _is_random_replay(settings: Settings) -> bool:
+    return settings.get("method") == "replay" and settings.get("select") == "random" and "control" not in settings
+
+
+def _one_run_per_seed(runs: list[Result]) -> list[list[Result]]:
+    """A seed that was run twice, say by two versions, must not count as two seeds."""
+    by_seed = _grouped(sorted(runs, key=lambda run: run["spec"]["seed"]), lambda run: run["spec"]["seed"])
+    if len(by_seed) == len(runs):
+        return [[same[0] for same in by_seed]]
+    by_version = _grouped(runs, lambda run: _frozen(run["versions"]))
+    if len(by_version) > 1:
+        return [repeat for same in by_version for repeat in _one_run_per_seed(same)]
+    return [[same[turn] for same in by_seed if turn < len(same)] for turn in range(max(map(len, by_seed)))]
+
+
+def _changes(settings: Settings, reference: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if reference.get(key, value) != value}
+
+
+def _name(settings: Settings, reference: Settings) -> str:
+    if settings.get("preset") not in (None, reference.get("preset")):
+        words = [f"preset {settings['preset']}"]
+    else:
+        method = settings.get("method")
+        words = [str(name) for name in (None if method == "replay" else method, settings.get("select")) if name]
+        changes = _changes(settings, reference).items()
+        words += [f"{key}={value}" for key, value in changes if key not in ("method", "select", "select code")]
+    return ", ".join([*words, settings["control"]] if "control" in settings else words)
+
+
+def _told_apart(names: list[str], settings: Sequence[Settings]) -> list[str]:
+    """Extend equal names by the settings in which their owners differ, and failing that by a number."""
+    labels = list(names)
+    for namesakes in _grouped(range(len(names)), names.__getitem__):
+        for key in dict.fromkeys(key for index in namesakes for key in settings[index]):
+            clashes = _grouped(namesakes, labels.__getitem__)
+            for clash in clashes:
+                if len({_frozen(settings[index].get(key)) for index in clash}) > 1:
+                    for index in clash:
+                        if settings[index].get(key) is not None:
+                            labels[index] += f", {key}={settings[index][key]}"
+    for clash in _grouped(range(len(labels)), labels.__getitem__):
+        for number, index in enumerate(clash[1:], start=2):
+            labels[index] += f" (repeat {number})"
+    return labels
+
+
+def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _frozen(value: object) -> str:
+    return json.dumps(value, sort_keys=True)

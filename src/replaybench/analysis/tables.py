@@ -1,0 +1,232 @@
+"""Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from replaybench.analysis.statistics import Estimate
+from replaybench.analysis.summary import ArmSummary, SectionSummary
+
+NOTHING = "-"
+
+# Shown in percent, in this order.
+METRICS = {
+    "accuracy": "Accuracy",
+    "forgetting": "Forgetting",
+    "omega": "Omega",
+    "average_accuracy": "Average accuracy",
+    "anytime_accuracy": "Anytime accuracy",
+    "worst_case_accuracy": "Worst-case accuracy",
+    "backward_transfer": "Backward transfer",
+    "forward_transfer": "Forward transfer",
+}
+
+_Column = tuple[str, Callable[[ArmSummary], str]]
+
+
+@dataclass(frozen=True)
+class Table:
+    """`numeric` says, for each column, whether to align it right. `note` explains the columns."""
+
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    numeric: list[bool]
+    note: str = ""
+
+
+def section_table(section: SectionSummary, compact: bool = False) -> Table:
+    """A row per strategy. The compact form leaves out FLOPs and the paper's figures, to fit a terminal."""
+    columns = [_metric("accuracy"), _metric("forgetting")]
+    if any("omega" in arm.estimates for arm in section.arms):
+        columns.append(_metric("omega"))
+    if not compact:
+        columns += _paper_columns(section)
+    columns.append(("Time s", lambda arm: _amount(arm.estimates.get("train_s"))))
+    if not compact:
+        columns += [("GFLOPs", _gigaflops), ("Seeds", _seeds)]
+    note = "Means over finished seeds ± the 95% interval."
+    if section.baseline:
+        columns += [("Difference", _difference), ("Holm p", _holm_p)]
+        note += (
+            f" Difference: points of accuracy above {section.baseline.label}, paired by seed."
+            " ~N seeds: about how many in all would decide it."
+        )
+    if section.on_validation:
+        note += " Measured on validation data."
+    header = ["Strategy", *(name for name, _ in columns)]
+    rows = [[arm.label, *(cell(arm) for _, cell in columns)] for arm in section.arms]
+    numeric = [False] + [True] * len(columns)
+    if section.baseline or (compact and any(lost_runs(arm) for arm in section.arms)):
+        header.append("Verdict" if section.baseline else "Runs")
+        numeric.append(False)
+        for row, arm in zip(rows, section.arms, strict=True):
+            verdict = arm.comparison.verdict if arm.comparison else "baseline" if section.baseline else ""
+            lost = lost_runs(arm) if compact else ""
+            row.append(f"{verdict} ({lost})" if verdict and lost else verdict or lost)
+    return Table(section.title, header, rows, numeric, note)
+
+
+def controls_table(section: SectionSummary, compact: bool = False) -> Table | None:
+    if not section.controls:
+        return None
+    header = ["Strategy", "Control", "Control accuracy %", "GFLOPs", "Seeds", "Gain", "Over control", "Survives"]
+    rows = []
+    for control in section.controls:
+        lost = lost_runs(control.arm) if compact else ""
+        rows.append(
+            [
+                control.strategy,
+                control.control,
+                percent(control.arm.estimates.get("accuracy")),
+                _gigaflops(control.arm),
+                _seeds(control.arm),
+                points(control.gain),
+                points(control.surviving),
+                NOTHING if control.share is None else f"{control.share:z.0%}",
+                f"{control.finding} ({lost})" if lost else control.finding,
+            ]
+        )
+    header, numeric = [*header, "Finding"], [False, False] + [True] * 6 + [False]
+    if compact:
+        header, numeric = header[:2] + header[5:], numeric[:2] + numeric[5:]
+        rows = [row[:2] + row[5:] for row in rows]
+    note = (
+        "Gain: strategy minus baseline. Over control: strategy minus control. Both are points of accuracy, paired by"
+        " seed, ± the uncorrected 95% interval. Survives: the second as a share of the first, for an established gain."
+    )
+    return Table(f"{section.title}: controls", header, rows, numeric, note)
+
+
+def metrics_table(section: SectionSummary) -> Table | None:
+    """The metrics that `section_table` has no room for."""
+    names = [name for name in list(METRICS)[3:] if any(name in arm.estimates for arm in section.arms)]
+    if not names:
+        return None
+    header = ["Strategy", *(f"{METRICS[name]} %" for name in names)]
+    rows = [[arm.label, *(percent(arm.estimates.get(name)) for name in names)] for arm in section.arms]
+    note = "Means over finished seeds ± the 95% interval."
+    return Table(f"{section.title}: other metrics", header, rows, [False] + [True] * len(names), note)
+
+
+def headline(section: SectionSummary) -> str:
+    """The section's verdict in a sentence or two."""
+    sentences = [_against_baseline(section, section.baseline) if section.baseline else _without_baseline(section)]
+    diverged = sum(len(arm.diverged) for arm in section.every_arm)
+    missing = sum(arm.missing for arm in section.every_arm)
+    if diverged:
+        sentences.append(f"{counted(diverged, 'run')} diverged.")
+    if missing:
+        sentences.append(f"{counted(missing, 'run')} {'is' if missing == 1 else 'are'} missing.")
+    if section.on_validation:
+        sentences.append("Measured on validation data.")
+    return " ".join(sentences)
+
+
+def percent(value: Estimate | None) -> str:
+    return _with_margin(value, 100, "z.1f", ".1f")
+
+
+def points(value: Estimate | None) -> str:
+    return _with_margin(value, 100, "+z.2f", ".2f")
+
+
+def lost_runs(arm: ArmSummary) -> str:
+    counts = {"diverged": len(arm.diverged), "missing": arm.missing}
+    return ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _against_baseline(section: SectionSummary, baseline: ArmSummary) -> str:
+    comparisons = {arm.label: arm.comparison for arm in section.arms if arm.comparison}
+    paired = {label: own.difference for label, own in comparisons.items() if own.difference}
+    if not paired:
+        return _without_baseline(section)
+    if all(difference.n == 1 for difference in paired.values()):
+        return f"One seed cannot decide whether anything beats {baseline.label}."
+    ranked = sorted(paired, key=lambda label: -paired[label].mean)
+    better = [label for label in ranked if comparisons[label].outcome == "better"]
+    worse = [label for label in ranked if comparisons[label].outcome == "worse"]
+    if not better:
+        clauses = [f"Nothing is shown to beat {baseline.label}"]
+    else:
+        gain = f"{points(paired[better[0]]).removeprefix('+')} points of accuracy"
+        clauses = [
+            f"{better[0]} beats {baseline.label} by {gain}"
+            if len(better) == 1
+            else f"{_listed(better)} beat {baseline.label}, led by {better[0]} with {gain}"
+        ]
+    if worse:
+        clauses.append(f"{_listed(worse)} {'is' if len(worse) == 1 else 'are'} worse")
+    undecided = [label for label, own in comparisons.items() if own.outcome == "undecided"]
+    if undecided:
+        clauses.append(f"{_listed(undecided)} {'is' if len(undecided) == 1 else 'are'} undecided")
+    return "; ".join(clauses) + "."
+
+
+def _without_baseline(section: SectionSummary) -> str:
+    scored = [arm for arm in section.arms if arm.finished]
+    if not scored:
+        return "No run finished."
+    top = max(scored, key=lambda arm: arm.estimates["accuracy"].mean)
+    figure = f"{percent(top.estimates['accuracy'])}% over {counted(len(top.finished), 'finished seed')}"
+    if len(scored) == 1:
+        return f"{top.label} reaches an accuracy of {figure}."
+    return f"{top.label} has the highest mean accuracy, {figure}; without a paired baseline, nothing is tested."
+
+
+def _listed(labels: list[str]) -> str:
+    if len(labels) > 3:
+        return f"{len(labels)} strategies"
+    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+
+
+def _metric(name: str) -> _Column:
+    return f"{METRICS[name]} %", lambda arm: percent(arm.estimates.get(name))
+
+
+def _paper_columns(section: SectionSummary) -> list[_Column]:
+    def column(name: str) -> _Column:
+        if name in METRICS:
+            title, scale, style = f"{METRICS[name].lower()} %", 100, ".1f"
+        else:
+            title, scale, style = "time s" if name == "train_s" else name, 1, "g"
+        return f"Paper {title}", lambda arm: format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING
+
+    return [column(name) for name in dict.fromkeys(name for arm in section.arms for name in arm.paper)]
+
+
+def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:
+    if value is None:
+        return NOTHING
+    mean = format(value.mean * scale, mean_style)
+    return f"{mean} ± {value.margin * scale:{margin_style}}" if math.isfinite(value.margin) else mean
+
+
+def _amount(value: Estimate | None, scale: float = 1) -> str:
+    size = value.mean * scale if value else 0
+    style = ",.0f" if size >= 100 else ".1f" if size >= 1 else ".2f" if size >= 0.1 else ".3f"
+    return _with_margin(value, scale, style, style)
+
+
+def _gigaflops(arm: ArmSummary) -> str:
+    # Most strategies do the same work for every seed, and an interval of zero is only clutter.
+    mean, _, margin = _amount(arm.estimates.get("flops"), 1e-9).partition(" ± ")
+    return f"{mean} ± {margin}" if margin.strip("0.") else mean
+
+
+def _seeds(arm: ArmSummary) -> str:
+    return f"{len(arm.finished)} ({lost_runs(arm)})" if lost_runs(arm) else str(len(arm.finished))
+
+
+def _difference(arm: ArmSummary) -> str:
+    return points(arm.comparison.difference if arm.comparison else None)
+
+
+def _holm_p(arm: ArmSummary) -> str:
+    if not arm.comparison or not arm.comparison.difference or arm.comparison.difference.n < 2:
+        return NOTHING
+    return "<0.001" if arm.comparison.holm_p < 0.001 else f"{arm.comparison.holm_p:.3f}"
