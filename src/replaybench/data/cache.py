@@ -4,7 +4,7 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,22 +21,25 @@ Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("REPLAYBENCH_CACHE") or platformdirs.user_cache_dir("replaybench"))
+    return Path(os.environ.get("REPLAYBENCH_CACHE") or platformdirs.user_cache_dir("replaybench")).expanduser()
 
 
-def cached(identity: object, sources: Iterable[Path], build: Callable[[Store], Dataset]) -> Dataset:
+def cached(
+    identity: object, sources: Iterable[Path], build: Callable[[Store], Dataset], linked: Sequence[Path] = ()
+) -> Dataset:
     """The data set that `build` makes, rebuilt only when a source file changes.
 
     `identity` names the source and the options, by its repr. `build` calls the store that it is given once, with
     blocks of samples shaped (n, ...); it gets back the mapped `x`. Only one block is in memory at a time.
+    Source files that only `build` can discover, such as the images that a table lists, it appends to `linked`.
     """
-    folder = cache_folder() / "decoded" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
+    folder = cache_folder().absolute() / "decoded" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     stamp = _stamp(sources)
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not _is_current(folder, stamp):
-                _rebuild(folder, stamp, build)
+                _rebuild(folder, stamp, build, linked)
             return open_entry(folder)
     except OSError as error:
         raise ReplayBenchError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
@@ -74,7 +77,8 @@ def _is_current(folder: Path, stamp: str) -> bool:
     try:
         meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
         whole = meta["written"] == _sizes_and_times(folder)
-        return whole and meta["format"] == FORMAT and meta["stamp"] == stamp
+        same = meta["format"] == FORMAT and meta["stamp"] == stamp
+        return whole and same and meta["linked_stamp"] == _stamp(map(Path, meta["linked"]))
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
@@ -83,7 +87,7 @@ def _sizes_and_times(folder: Path) -> list[list[int]]:
     return [[stat.st_size, stat.st_mtime_ns] for stat in ((folder / name).stat() for name in ("x.bin", "columns.npz"))]
 
 
-def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset]) -> None:
+def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked: Sequence[Path]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     try:
@@ -94,6 +98,7 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset]) -> Non
         meta = {name: getattr(dataset, name) for name in described}
         meta |= {"format": FORMAT, "stamp": stamp, "written": _sizes_and_times(folder)}
         meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
+        meta |= {"linked": [str(path) for path in linked], "linked_stamp": _stamp(linked)}
         # Written last: an entry without it is unfinished.
         (folder / "meta.json").write_text(json.dumps(meta), encoding="utf-8")
     except BaseException:

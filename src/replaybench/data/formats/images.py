@@ -1,0 +1,161 @@
+"""Decoding images of any mode and size into blocks of uint8 (n, C, H, W)."""
+
+import io
+import math
+import statistics
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from replaybench.data.formats.opening import blaming, refuse_impostor
+from replaybench.data.limits import MAX_IMAGE_PIXELS, MAX_UNPACKED_BYTES, check_bytes
+from replaybench.data.progress import with_progress
+from replaybench.errors import ReplayBenchError
+
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+LARGEST_KEPT_SIDE = 128
+DEFAULT_SIDE = 64
+# Pillow knows more formats, but hands some of them (EPS) to outside programs.
+_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_EXIF_ORIENTATION = 0x0112
+
+Picture = Path | tuple[str, bytes | Image.Image]  # A file, or a name for messages with the content.
+Pictures = Callable[[], Iterator[Picture]]  # Called once to survey and once to decode.
+
+
+@dataclass
+class _Survey:
+    sizes: list[tuple[int, int]] = field(default_factory=list)
+    colour: bool = False
+    transparent: int = 0
+    deep_peaks: list[int] = field(default_factory=list)  # The brightest value of each 16-bit image.
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(IMAGE_SUFFIXES)
+
+
+def decode_files(paths: Sequence[Path], side: int | None, notes: list[str], crop: bool = False) -> Iterator[np.ndarray]:
+    return decode(lambda: iter(paths), len(paths), side, notes, crop)
+
+
+def decode(
+    pictures: Pictures, count: int, side: int | None, notes: list[str], crop: bool = False
+) -> Iterator[np.ndarray]:
+    """Images are squashed to the common size, or with `crop` scaled and cut to it. Choices are added to `notes`."""
+    survey = _Survey()
+    for picture in with_progress(pictures(), "Checking images", count):
+        with _opened(picture) as image:
+            _add_to_survey(survey, image)
+    size = (side, side) if side else _default_size(survey.sizes, notes)
+    _check_decoded_size(count * (3 if survey.colour else 1), size)
+    white = _white_level(survey, notes)
+    if survey.transparent:
+        notes.append(f"{survey.transparent:,} images with an alpha channel were laid on white")
+    for picture in with_progress(pictures(), "Decoding images", count):
+        with _opened(picture) as image:
+            image.draft(None, (2 * max(size),) * 2)  # Large JPEGs decode much faster at a fraction of their size.
+            plain = _eight_bit(ImageOps.exif_transpose(image) or image, white).convert("RGB" if survey.colour else "L")
+            block = _as_block(_fit(plain, size, crop))
+        yield block
+
+
+def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterator[np.ndarray]:
+    """Blocks of uint8 images (N, C, H, W), resized if a side is given."""
+    if side is None or images.shape[2:] == (side, side):
+        step = max(1, (1 << 24) // math.prod(images.shape[1:]))
+        yield from (images[start : start + step] for start in range(0, len(images), step))
+        return
+    _check_decoded_size(len(images) * images.shape[1], (side, side))
+    for planes in with_progress(images, "Resizing images", len(images)):
+        image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
+        yield _as_block(_fit(image, (side, side), crop))
+
+
+@contextmanager
+def _opened(picture: Picture) -> Iterator[Image.Image]:
+    name, content = (picture, picture) if isinstance(picture, Path) else picture
+    with blaming(name, "an image"), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # Pillow warns of odd metadata, and of sizes that are refused below.
+        if isinstance(content, Image.Image):
+            yield content
+            return
+        with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as stream:
+            refuse_impostor(name, stream.read(512))
+            too_large = ReplayBenchError(f"{name}: has more than the limit of {MAX_IMAGE_PIXELS:,} pixels")
+            try:
+                image = Image.open(stream, formats=_FORMATS)
+            except Image.UnidentifiedImageError:
+                raise ReplayBenchError(f"{name}: corrupt, or not an image ({', '.join(_FORMATS)})") from None
+            except Image.DecompressionBombError:
+                raise too_large from None
+            if image.width * image.height > MAX_IMAGE_PIXELS:
+                raise too_large
+            yield image
+
+
+def _add_to_survey(survey: _Survey, image: Image.Image) -> None:
+    # The base method reads the header only; PNG's own would decode every pixel in search of late metadata.
+    turned = Image.Image.getexif(image).get(_EXIF_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"
+    survey.sizes.append((image.height, image.width) if turned else image.size)
+    survey.transparent += image.has_transparency_data
+    if image.mode.startswith("I"):
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise ValueError("its values do not fit 16 bits")
+        survey.deep_peaks.append(int(values.max()))
+    elif image.mode in ("P", "PA"):
+        survey.colour = survey.colour or bool(np.ptp(np.asarray(image.convert("RGBA"))[..., :3], axis=2).any())
+    elif image.mode not in ("1", "L", "LA", "F"):
+        survey.colour = True
+
+
+def _default_size(sizes: list[tuple[int, int]], notes: list[str]) -> tuple[int, int]:
+    distinct = set(sizes)
+    if len(distinct) == 1 and max(sizes[0]) <= LARGEST_KEPT_SIDE:
+        return sizes[0]
+    side = min(DEFAULT_SIDE, round(statistics.median(math.sqrt(width * height) for width, height in sizes)))
+    found = f"{len(distinct):,} different sizes" if len(distinct) > 1 else "{}x{} pixels".format(*sizes[0])
+    notes.append(f"images of {found} were resized to {side}x{side}; --image-size chooses another size")
+    return side, side
+
+
+def _white_level(survey: _Survey, notes: list[str]) -> int:
+    """Cameras store 10 or 12 bits in 16-bit files, which the full range would turn almost black."""
+    if not survey.deep_peaks:
+        return 65535
+    all_deep = len(survey.deep_peaks) == len(survey.sizes)
+    white = max(255, 2 ** max(survey.deep_peaks).bit_length() - 1) if all_deep else 65535
+    notes.append(f"{len(survey.deep_peaks):,} 16-bit images were scaled to 8 bits, with {white} as white")
+    return white
+
+
+def _eight_bit(image: Image.Image, white: int) -> Image.Image:
+    if image.mode.startswith("I") or image.mode == "F":
+        values = np.asarray(image) / (1 if image.mode == "F" else white)
+        if not (values.min() >= 0 and values.max() <= 1):
+            raise ValueError("its floating-point values are not between 0 and 1")
+        return Image.fromarray(np.rint(values * 255).astype(np.uint8))
+    if image.has_transparency_data:
+        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image
+
+
+def _fit(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
+    if image.size == size:
+        return image
+    bilinear = Image.Resampling.BILINEAR
+    return ImageOps.fit(image, size, bilinear) if crop else image.resize(size, bilinear)
+
+
+def _as_block(image: Image.Image) -> np.ndarray:
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[None]
+
+
+def _check_decoded_size(planes: int, size: tuple[int, int]) -> None:
+    check_bytes("the decoded data set", planes * math.prod(size), MAX_UNPACKED_BYTES, "; choose a smaller --image-size")

@@ -1,0 +1,38 @@
+"""NumPy's npz format, with each header checked before its array is allocated."""
+
+import math
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib import format as npy
+
+from replaybench.data.formats.opening import open_data, read_at_most
+from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
+from replaybench.errors import ReplayBenchError
+
+
+def read_npz(path: Path, wanted: Callable[[str], object]) -> dict[str, np.ndarray | None]:
+    """Every array's name, with its content if the name is wanted."""
+    arrays: dict[str, np.ndarray | None] = {}
+    with open_data(path, "an npz file") as stream, zipfile.ZipFile(stream) as archive:
+        for member in archive.namelist():
+            name = member.removesuffix(".npy")
+            with archive.open(member) as content:
+                arrays[name] = _read_array(content, f"{path}: array {name!r}") if wanted(name) else None
+    return arrays
+
+
+def _read_array(stream: IO[bytes], origin: str) -> np.ndarray:
+    read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
+    shape, fortran, dtype = read_header(stream)
+    if dtype.hasobject:
+        raise ReplayBenchError(f"{origin} holds pickled objects; save it as numbers, or text with .astype(str)")
+    size = math.prod(shape) * dtype.itemsize
+    check_bytes(origin, size, MAX_ARRAY_BYTES)
+    content = read_at_most(stream, size + 1)
+    if len(content) != size:
+        raise ReplayBenchError(f"{origin} is corrupt; its content does not match its declared shape {shape}")
+    return np.frombuffer(content, dtype).reshape(shape, order="F" if fortran else "C")

@@ -1,0 +1,53 @@
+"""Opening data files by what they hold, whatever their name says, and naming the ones that are broken."""
+
+import gzip
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, cast
+
+from replaybench.errors import ReplayBenchError, one_line
+
+_HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml")
+
+
+@contextmanager
+def blaming(origin: object, expected: str) -> Iterator[None]:
+    """Decoders raise all kinds of errors on bad bytes. Each becomes one line that names the file."""
+    try:
+        yield
+    except ReplayBenchError:
+        raise
+    except Exception as error:
+        if isinstance(error, OSError) and error.strerror:
+            raise ReplayBenchError(f"cannot read {origin}: {error.strerror}") from error
+        raise ReplayBenchError(f"{origin}: corrupt, or not {expected} ({one_line(error)})") from error
+
+
+def refuse_impostor(origin: object, head: bytes) -> None:
+    """Refuse what failed downloads and clones leave under a data file's name."""
+    if not head:
+        raise ReplayBenchError(f"{origin}: the file is empty")
+    text = head[:512].removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(_HTML_STARTS):
+        raise ReplayBenchError(f"{origin}: is an HTML page, not data; its download probably failed")
+    if text.startswith(b"version https://git-lfs"):
+        raise ReplayBenchError(f"{origin}: is a Git LFS pointer, not data; run `git lfs pull`")
+
+
+@contextmanager
+def open_data(path: Path, expected: str) -> Iterator[IO[bytes]]:
+    """The file's content, unpacked if it is gzipped."""
+    with blaming(path, expected), path.open("rb") as file:
+        head = file.read(512)
+        refuse_impostor(path, head)
+        file.seek(0)
+        yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if head.startswith(b"\x1f\x8b\x08") else file
+
+
+def read_at_most(stream: IO[bytes], count: int) -> bytearray:
+    """Memory grows with the bytes that are really there, not with a count that a header declared."""
+    content = bytearray()
+    while len(content) < count and (chunk := stream.read(min(count - len(content), 1 << 24))):
+        content += chunk
+    return content

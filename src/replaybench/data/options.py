@@ -1,0 +1,26 @@
+"""Refusing the read options that are invalid, or that a source cannot use."""
+
+from dataclasses import asdict
+
+from replaybench.data.dataset import ReadOptions
+from replaybench.data.limits import MAX_IMAGE_SIZE
+from replaybench.errors import ReplayBenchError
+
+_CHOICES = {"channels": ("first", "last"), "decimal": ("point", "comma")}
+
+
+def check_values(options: ReadOptions) -> None:
+    size = options.image_size
+    if size is not None and not (isinstance(size, int) and 1 <= size <= MAX_IMAGE_SIZE):
+        raise ReplayBenchError(f"--image-size must be a whole number from 1 to {MAX_IMAGE_SIZE}, not {size!r}")
+    for name, choices in _CHOICES.items():
+        value = getattr(options, name)
+        if value is not None and value not in choices:
+            raise ReplayBenchError(f"--set {name}={value} is not valid; choose {' or '.join(choices)}")
+
+
+def allow_only(options: ReadOptions, source: object, *usable: str) -> None:
+    for name, value in asdict(options).items():
+        if value is not None and name not in ("root", *usable):
+            option = "--image-size" if name == "image_size" else f"--set {name}={value}"
+            raise ReplayBenchError(f"{option} does not apply to {source}")

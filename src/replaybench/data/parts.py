@@ -1,0 +1,38 @@
+"""The training, validation and test parts: their names, and the split of a source that has none."""
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from replaybench.data.dataset import TEST, TRAIN, VALIDATION
+from replaybench.randomness import Streams
+
+PART_WORDS = {
+    **dict.fromkeys(("train", "training"), TRAIN),
+    **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
+    **dict.fromkeys(("test", "testing"), TEST),
+}
+
+
+def part_in_name(name: str) -> int | None:
+    """The part that a name such as `Test`, `seg_train` or `train-00000-of-00001` mentions, if exactly one."""
+    parts = {PART_WORDS[word] for word in re.findall("[a-z]+", name.lower()) if word in PART_WORDS}
+    return parts.pop() if len(parts) == 1 else None
+
+
+def part_column(parts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
+    return np.repeat(np.array(parts, np.int8), counts)
+
+
+def split_by_group(groups: np.ndarray, shuffle: bool = True) -> np.ndarray:
+    """TEST for a fifth of each group, and at least one of two; TRAIN for the rest. Unshuffled, the last fifth."""
+    # Raw bits, because NumPy may change how it shuffles between versions.
+    draws = Streams(0).at("test split").bit_generator.random_raw(len(groups)) if shuffle else np.arange(len(groups))
+    order = np.lexsort((draws, groups))
+    _, starts, counts = np.unique(groups[order], return_index=True, return_counts=True)
+    part = np.full(len(groups), TRAIN, np.int8)
+    for start, count in zip(starts, counts, strict=True):
+        if count > 1:
+            part[order[start + count - max(1, round(count / 5)) : start + count]] = TEST
+    return part

@@ -1,0 +1,110 @@
+"""What a reader found, and the checks and the split that turn it into a cached Dataset."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from replaybench.data.cache import Store, cached
+from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
+from replaybench.data.parts import split_by_group
+from replaybench.errors import ReplayBenchError
+
+
+@dataclass
+class Reading:
+    origin: object  # What messages call the source.
+    blocks: Iterable[np.ndarray]  # Lazy, so that labels are checked before anything is decoded.
+    y: np.ndarray
+    class_names: tuple[str, ...]
+    part: np.ndarray
+    notes: list[str] = field(default_factory=list)
+    task: np.ndarray | None = None
+    task_names: tuple[str, ...] = ()
+    level: np.ndarray | None = None
+    linked: list[Path] = field(default_factory=list)  # Files that the source points to.
+
+
+def cached_reading(
+    name: str, identity: object, options: ReadOptions, files: Iterable[Path], read: Callable[[], Reading]
+) -> Dataset:
+    linked: list[Path] = []
+
+    def build(store: Store) -> Dataset:
+        reading = read()
+        linked.extend(reading.linked)
+        return _assemble(name, reading, store)
+
+    return cached((name, identity, replace(options, root=None)), files, build, linked)
+
+
+def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
+    found = (np.sum(reading.part == TRAIN), np.sum(reading.part == TEST))
+    if found != (train, test):
+        reading.notes.append(
+            f"this copy has {found[0]:,} training and {found[1]:,} test samples; the full set has {train:,} and {test:,}"
+        )
+
+
+def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
+    _check_labels(reading)
+    if not (reading.part == TEST).any():
+        _hold_out_test_part(reading)
+    _check_coverage(reading)
+    x = store(reading.blocks)
+    return Dataset(
+        name=name,
+        kind="features" if x.ndim == 2 else "images",
+        x=x,
+        y=reading.y.astype(np.int64),
+        part=reading.part.astype(np.int8),
+        class_names=reading.class_names,
+        task=reading.task,
+        task_names=reading.task_names,
+        level=reading.level,
+        notes=tuple(reading.notes),
+    )
+
+
+def _check_labels(reading: Reading) -> None:
+    origin, names = reading.origin, reading.class_names
+    if not (reading.part == TRAIN).any():
+        raise ReplayBenchError(f"{origin}: holds no training samples")
+    if len(names) < 2:
+        raise ReplayBenchError(f"{origin}: has only the class {names[0]!r}; at least two are needed")
+    outside = reading.y[(reading.y < 0) | (reading.y >= len(names))]
+    if len(outside):
+        raise ReplayBenchError(f"{origin}: has the label {outside[0]}, but labels run from 0 to {len(names) - 1}")
+    if untrained := _absent(names, reading.y[reading.part == TRAIN]):
+        raise ReplayBenchError(f"{origin}: no training samples of class {untrained}; every class needs some")
+
+
+def _hold_out_test_part(reading: Reading) -> None:
+    rows = np.flatnonzero(reading.part == TRAIN)
+    groups = reading.y[rows].astype(np.int64)
+    single = np.flatnonzero(np.bincount(groups) == 1)
+    if len(single):
+        raise ReplayBenchError(
+            f"{reading.origin}: class {reading.class_names[single[0]]!r} has one sample, "
+            "and needs two to be both trained and tested"
+        )
+    if reading.task is not None:
+        groups = groups * len(reading.task_names) + reading.task[rows]
+    kept = "; the validation part is kept as it is" if len(rows) < len(reading.part) else ""
+    reading.part[rows] = split_by_group(groups)
+    reading.notes.append(f"no test part was given, so each class is split 80/20 with a fixed seed{kept}")
+
+
+def _check_coverage(reading: Reading) -> None:
+    if untested := _absent(reading.class_names, reading.y[reading.part == TEST]):
+        reading.notes.append(f"no test samples of class {untested}")
+    if reading.task is not None:
+        for part, word in ((TRAIN, "training"), (TEST, "test")):
+            if lacking := _absent(reading.task_names, reading.task[reading.part == part]):
+                raise ReplayBenchError(f"{reading.origin}: no {word} samples in task {lacking}")
+
+
+def _absent(names: tuple[str, ...], present: np.ndarray) -> str:
+    missing = [repr(names[index]) for index in np.setdiff1d(np.arange(len(names)), present)]
+    return ", ".join(missing[:3]) + (f" and {len(missing) - 3} more" if len(missing) > 3 else "")

@@ -1,0 +1,56 @@
+"""The entry point for reading data. Readers are imported on use, so that listing the names is quick."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from replaybench.errors import unknown_name
+
+if TYPE_CHECKING:
+    from replaybench.data.dataset import Dataset, ReadOptions
+
+DATA_SETS: dict[str, str] = {
+    "mnist-5k": "5,000 real MNIST digits, 28x28 grey; ships with the package",
+    "mnist": "70,000 handwritten digits, 28x28 grey; found under --root or downloaded",
+    "fashion-mnist": "70,000 clothes in 10 classes, 28x28 grey; found under --root or downloaded",
+    "cifar10": "60,000 photos in 10 classes, 32x32 colour; found under --root or downloaded",
+    "cifar100": "60,000 photos in 100 classes, 32x32 colour; found under --root or downloaded",
+    "miniimagenet": "60,000 ImageNet photos in 100 classes, 84x84 colour; your copy under --root",
+    "openloris": "69 or 121 household objects under four factors, 50x50 colour; your copy under --root",
+    "raven": "RAVEN or I-RAVEN progressive matrices in seven configurations; your copy under --root",
+    "raven-generated": "RAVEN-style progressive matrices, generated on the spot; needs no files",
+}
+
+
+def load(source: object, options: ReadOptions | None = None) -> Dataset:
+    """Read a named data set, a path, `(x, y)`, a map-style torch Dataset, or a dict of parts of either."""
+    from replaybench.data.dataset import ReadOptions
+    from replaybench.data.options import check_values
+
+    options = options or ReadOptions()
+    check_values(options)
+    if isinstance(source, str) and source in DATA_SETS and source not in ("mnist-5k", "raven-generated"):
+        return _load_named(source, options)
+    dataset = _load_without_root(source, replace(options, root=None))
+    if options.root is not None:
+        dataset.notes += (f"--root is not used: {dataset.name} needs none",)
+    return dataset
+
+
+def _load_without_root(source: object, options: ReadOptions) -> Dataset:
+    if isinstance(source, str) and source in DATA_SETS:
+        return _load_named(source, options)
+    raise unknown_name("data set", source, DATA_SETS)
+
+
+def _load_named(name: str, options: ReadOptions) -> Dataset:
+    from replaybench.data.named import cifar, mnist, mnist_5k
+    from replaybench.data.options import allow_only
+
+    allow_only(options, name, "image_size")
+    if name == "mnist-5k":
+        return mnist_5k.load_mnist_5k(options)
+    if name in ("mnist", "fashion-mnist"):
+        return mnist.load_mnist(name, options)
+    return cifar.load_cifar(name, options)
