@@ -114,10 +114,14 @@ def read_result(path: Folder) -> Result:
     return result
 
 
+def result_files(folder: Folder) -> list[Path]:
+    return sorted(Path(folder, "runs").glob("[!.]*.json"))
+
+
 def read_results(folder: Folder) -> dict[str, Result]:
     """The results under `folder`/runs by id. A damaged one is left out with a warning."""
     results = {}
-    for path in sorted(Path(folder, "runs").glob("[!.]*.json")):
+    for path in result_files(folder):
         try:
             result = read_result(path)
         except DamagedResult as error:

@@ -1,6 +1,7 @@
 """Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
 
 import math
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -21,6 +22,7 @@ METRICS = {
     "forward_transfer": "Forward transfer",
 }
 
+_UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _Column = tuple[str, Callable[[ArmSummary], str]]
 
 
@@ -62,8 +64,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
         numeric.append(False)
         for row, arm in zip(rows, section.arms, strict=True):
             verdict = arm.comparison.verdict if arm.comparison else "baseline" if section.baseline else ""
-            lost = lost_runs(arm) if compact else ""
-            row.append(f"{verdict} ({lost})" if verdict and lost else verdict or lost)
+            row.append(_with_lost_runs(verdict, arm) if compact else verdict)
     return Table(section.title, header, rows, numeric, note)
 
 
@@ -73,7 +74,6 @@ def controls_table(section: SectionSummary, compact: bool = False) -> Table | No
     header = ["Strategy", "Control", "Control accuracy %", "GFLOPs", "Seeds", "Gain", "Over control", "Survives"]
     rows = []
     for control in section.controls:
-        lost = lost_runs(control.arm) if compact else ""
         rows.append(
             [
                 control.strategy,
@@ -84,7 +84,7 @@ def controls_table(section: SectionSummary, compact: bool = False) -> Table | No
                 points(control.gain),
                 points(control.surviving),
                 NOTHING if control.share is None else f"{control.share:z.0%}",
-                f"{control.finding} ({lost})" if lost else control.finding,
+                _with_lost_runs(control.finding, control.arm) if compact else control.finding,
             ]
         )
     header, numeric = [*header, "Finding"], [False, False] + [True] * 6 + [False]
@@ -134,6 +134,11 @@ def points(value: Estimate | None) -> str:
 def lost_runs(arm: ArmSummary) -> str:
     counts = {"diverged": len(arm.diverged), "missing": arm.missing}
     return ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)
+
+
+def printable(text: str) -> str:
+    """Line breaks and control characters in a name would end a table's row or make an SVG file unreadable."""
+    return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)
 
 
 def counted(count: int, noun: str) -> str:
@@ -216,6 +221,15 @@ def _gigaflops(arm: ArmSummary) -> str:
     # Most strategies do the same work for every seed, and an interval of zero is only clutter.
     mean, _, margin = _amount(arm.estimates.get("flops"), 1e-9).partition(" ± ")
     return f"{mean} ± {margin}" if margin.strip("0.") else mean
+
+
+def _with_lost_runs(verdict: str, arm: ArmSummary) -> str:
+    """For a table without a Seeds column. The counts replace a reason that only repeats them."""
+    lost = lost_runs(arm)
+    if not lost or not verdict:
+        return verdict or lost
+    repeats = verdict.partition(": ")[2] in ("diverged", "incomplete", "control diverged", "control incomplete")
+    return f"undecided: {lost}" if repeats else f"{verdict} ({lost})"
 
 
 def _seeds(arm: ArmSummary) -> str:

@@ -1,0 +1,88 @@
+"""What all figures share: their look, their layout in inches, and turning them into files."""
+
+import io
+import logging
+import unicodedata
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.font_manager import fontManager
+
+from replaybench.analysis.tables import printable
+
+WIDTH = 9.0
+INK, MUTED, FAINT = "#1c2430", "#5d6877", "#c5cbd3"
+
+_STYLE: dict[str, Any] = {
+    "text.parse_math": False,  # a name with dollar signs is a name
+    "svg.fonttype": "none",  # text stays text, in any script that the viewer has a font for
+    "svg.hashsalt": "replaybench",  # the same results give the same bytes
+    "pdf.fonttype": 42,
+    "font.size": 9,
+    "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
+    "text.color": INK,
+    "axes.edgecolor": FAINT,
+    "axes.labelcolor": MUTED,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "axes.formatter.useoffset": False,
+    "grid.color": "#e9ecf0",
+    "xtick.color": FAINT,
+    "ytick.color": FAINT,
+    "xtick.labelcolor": MUTED,
+    "ytick.labelcolor": MUTED,
+    "legend.frameon": False,
+}
+
+# For PDF, which must embed its glyphs. Matplotlib's own font has Latin, Greek and Cyrillic.
+_WIDE_FONTS = ("Arial Unicode MS", "Microsoft YaHei", "WenQuanYi Micro Hei", "Droid Sans Fallback")
+
+
+@contextmanager
+def house_style() -> Iterator[None]:
+    """Figures are both built and saved inside this, so that the user's own Matplotlib settings do not apply."""
+    installed = {font.name for font in fontManager.ttflist}
+    families = ["sans-serif", *(name for name in _WIDE_FONTS if name in installed)]
+    with matplotlib.style.context(["default", _STYLE | {"font.family": families}]):
+        yield
+
+
+def blank_figure(height: float) -> Figure:
+    return Figure(figsize=(WIDTH, height))
+
+
+def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
+    """Place axes in inches. Matplotlib's automatic layout draws every figure twice."""
+    across, up = figure.get_size_inches()
+    return figure.add_axes((left / across, bottom / up, width / across, height / up))
+
+
+def shortened(name: str, letters: int = 44) -> str:
+    """Cut from the middle: labels tend to share their start or their end, but not both."""
+    name = printable(name)
+    return name if len(name) <= letters else f"{name[: letters // 2]}…{name[-((letters - 1) // 2) :]}"
+
+
+def text_width(names: Iterable[str], points: float = 9) -> float:
+    """A generous guess in inches at the widest name. The viewer's font decides the real width."""
+
+    def ems(letter: str) -> float:
+        return 1.0 if unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW" else 0.6 + 0.1 * letter.isupper()
+
+    return max((sum(map(ems, name)) for name in names), default=0) * points / 72
+
+
+def rendered(figure: Figure, file_format: str, name: str) -> bytes:
+    content = io.BytesIO()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        figure.savefig(content, format=file_format, metadata={"Date" if file_format == "svg" else "CreationDate": None})
+    if file_format == "pdf" and any("Glyph" in str(warning.message) for warning in caught):
+        logging.getLogger("replaybench").warning("%s.pdf lacks a font for some characters; its SVG has them", name)
+    return content.getvalue()

@@ -1,0 +1,58 @@
+"""What a section's runs were made with: their settings, tasks and versions."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from replaybench.analysis.plan import settings_of
+from replaybench.analysis.summary import SectionSummary
+from replaybench.analysis.tables import Table
+
+
+def shared_settings(section: SectionSummary) -> dict[str, str]:
+    """The baseline's settings or, without one, those on which all arms agree."""
+    arms = [_merged(map(settings_of, arm.runs)) for arm in section.every_arm if arm.runs]
+    if section.baseline and section.baseline.runs:
+        return _merged(map(settings_of, section.baseline.runs))
+    return {key: value for key, value in arms[0].items() if all(own.get(key) == value for own in arms)} if arms else {}
+
+
+def own_settings(section: SectionSummary) -> Table | None:
+    """For each arm, how it departs from `shared_settings`."""
+    shared, rows = shared_settings(section), []
+    for arm in section.every_arm:
+        own = _merged(map(settings_of, arm.runs))
+        changes = [f"{key} = {value}" for key, value in own.items() if shared.get(key) != value]
+        unused = [key for key in shared if key not in own]
+        if arm.runs and (changes or unused):
+            rows.append([arm.label, "; ".join([*changes, *([f"without {', '.join(unused)}"] if unused else [])])])
+    return Table("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
+
+
+def tasks_table(section: SectionSummary) -> Table | None:
+    runs = [run for arm in section.every_arm for run in arm.runs]
+    if not runs:
+        return None
+    first = runs[0]
+    rows = [
+        [task["name"], ", ".join(task["classes"]), f"{task['train']:,}", f"{task['test']:,}"] for task in first["tasks"]
+    ]
+    varies = any(run["tasks"] != first["tasks"] for run in runs)
+    note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
+    header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]
+    return Table("Tasks", header, rows, [False, False, True, True], note)
+
+
+def environment(section: SectionSummary) -> dict[str, str]:
+    runs = sorted((run for arm in section.every_arm for run in arm.runs), key=lambda run: run["spec"]["seed"])
+    return _merged(
+        {"seeds": run["spec"]["seed"], "data checksum": run["data"]["checksum"][:12], **run["versions"]} for run in runs
+    )
+
+
+def _merged(records: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Every value that a key takes, so that runs which disagree are seen to."""
+    values: dict[str, dict[str, None]] = {}
+    for record in records:
+        for key, value in record.items():
+            values.setdefault(key, {})[str(value)] = None
+    return {key: ", ".join(taken) for key, taken in values.items()}
