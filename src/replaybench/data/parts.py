@@ -8,6 +8,7 @@ import numpy as np
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION
 from replaybench.randomness import Streams
 
+PART_NAMES = {TRAIN: "train", VALIDATION: "validation", TEST: "test"}
 PART_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),

@@ -43,7 +43,7 @@ def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
     found = (np.sum(reading.part == TRAIN), np.sum(reading.part == TEST))
     if found != (train, test):
         reading.notes.append(
-            f"this copy has {found[0]:,} training and {found[1]:,} test samples; the full set has {train:,} and {test:,}"
+            f"this copy has {found[0]:,} training and {found[1]:,} test samples, not {train:,} and {test:,}"
         )
 
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
-from replaybench.errors import unknown_name
+from replaybench.errors import ReplayBenchError, unknown_name
 
 if TYPE_CHECKING:
     from replaybench.data.dataset import Dataset, ReadOptions
@@ -41,16 +43,38 @@ def load(source: object, options: ReadOptions | None = None) -> Dataset:
 def _load_without_root(source: object, options: ReadOptions) -> Dataset:
     if isinstance(source, str) and source in DATA_SETS:
         return _load_named(source, options)
-    raise unknown_name("data set", source, DATA_SETS)
+    if not isinstance(source, str | os.PathLike):
+        from replaybench.data.own.python import load_python_data
+
+        return load_python_data(source, options)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    if source != "" and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
+        from replaybench.data.own.paths import load_path
+
+        return load_path(path, options)
+    if isinstance(source, str) and len(path.parts) <= 1 and not path.suffix:
+        raise unknown_name("data set", source, DATA_SETS)
+    raise ReplayBenchError(f"{path}: no such file or folder")
 
 
 def _load_named(name: str, options: ReadOptions) -> Dataset:
-    from replaybench.data.named import cifar, mnist, mnist_5k
     from replaybench.data.options import allow_only
 
+    if name in ("raven", "raven-generated"):
+        from replaybench.data import raven
+
+        allow_only(options, name, "image_size", "per_configuration")
+        return raven.read_raven(options) if name == "raven" else raven.generated_raven(options)
+
+    from replaybench.data.named import cifar, miniimagenet, mnist, mnist_5k, openloris
+
     allow_only(options, name, "image_size")
-    if name == "mnist-5k":
-        return mnist_5k.load_mnist_5k(options)
     if name in ("mnist", "fashion-mnist"):
         return mnist.load_mnist(name, options)
-    return cifar.load_cifar(name, options)
+    if name in ("cifar10", "cifar100"):
+        return cifar.load_cifar(name, options)
+    if name == "miniimagenet":
+        return miniimagenet.load_miniimagenet(options)
+    if name == "openloris":
+        return openloris.load_openloris(options)
+    return mnist_5k.load_mnist_5k(options)

@@ -19,6 +19,10 @@ def composed(text: str) -> str:
     return unicodedata.normalize("NFC", text)
 
 
+def decomposed(text: str) -> str:
+    return unicodedata.normalize("NFD", text)
+
+
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the subfolders and of the files."""
     try:

@@ -4,12 +4,21 @@ import io
 import math
 import pickle
 import pickletools
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from replaybench.data.formats.opening import blaming, refuse_impostor
+from replaybench.data.formats.opening import blaming
+from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
+
+_OPCODES = {opcode.code.encode("latin1"): opcode for opcode in pickletools.opcodes}
+_LENGTH_BYTES = {
+    pickletools.TAKEN_FROM_ARGUMENT1: 1,
+    pickletools.TAKEN_FROM_ARGUMENT4: 4,
+    pickletools.TAKEN_FROM_ARGUMENT4U: 4,
+    pickletools.TAKEN_FROM_ARGUMENT8U: 8,
+}
 
 
 class _Dtype:
@@ -66,22 +75,43 @@ class _ArrayUnpickler(pickle.Unpickler):
         )
 
 
-def read_pickled_dict(content: bytes, origin: object) -> dict[str, Any]:
-    refuse_impostor(origin, content)
+def read_pickled_dict(stream: IO[bytes], origin: object) -> dict[str, Any]:
     with blaming(origin, "a pickle of NumPy arrays"):
-        _check_declared_sizes(content)
-        unpickler = _ArrayUnpickler(io.BytesIO(content), encoding="latin1")
+        _check_declared_sizes(stream, origin)
+        stream.seek(0)
+        unpickler = _ArrayUnpickler(stream, encoding="latin1")
         unpickler.origin = origin
-        found = unpickler.load()
-        return {as_text(key): value.array if isinstance(value, _Array) else value for key, value in found.items()}
+        return _plain(unpickler.load(), levels=2)
 
 
-def as_text(key: object) -> str:
-    return key.decode("latin1") if isinstance(key, bytes) else str(key)
+def _plain(found: dict, levels: int) -> dict[str, Any]:
+    """Text keys, and real arrays for their stand-ins."""
+    plain = {}
+    for key, value in found.items():
+        if isinstance(value, _Array):
+            value = value.array
+        elif isinstance(value, dict) and levels > 1:
+            value = _plain(value, levels - 1)
+        plain[key.decode("latin1") if isinstance(key, bytes) else str(key)] = value
+    return plain
 
 
-def _check_declared_sizes(content: bytes) -> None:
-    """The unpickler allocates what lengths and memo numbers declare; pickletools checks lengths against the content."""
-    for opcode, argument, _ in pickletools.genops(content):
-        if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") and isinstance(argument, int) and argument > len(content):
-            raise ValueError(f"{opcode.name} {argument} exceeds the file's size")
+def _check_declared_sizes(stream: IO[bytes], origin: object) -> None:
+    """The unpickler allocates whatever lengths and memo numbers declare, so they are held against the real size."""
+    size = stream.seek(0, io.SEEK_END)
+    check_bytes(origin, size, MAX_ARRAY_BYTES)
+    stream.seek(0)
+    while (code := stream.read(1)) != pickle.STOP:
+        if code not in _OPCODES:
+            raise ValueError(f"unknown opcode {code!r}" if code else "it ends too early")
+        opcode = _OPCODES[code]
+        if opcode.arg is None:
+            continue
+        if opcode.arg.n in _LENGTH_BYTES:
+            declared = int.from_bytes(stream.read(_LENGTH_BYTES[opcode.arg.n]), "little")
+            stream.seek(min(declared, size), io.SEEK_CUR)
+        else:
+            argument = opcode.arg.reader(stream)
+            declared = argument if opcode.name in ("PUT", "LONG_BINPUT", "FRAME") else 0
+        if declared > size:
+            raise ValueError(f"it declares a size of {declared:,}, and has {size:,} bytes")

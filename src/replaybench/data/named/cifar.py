@@ -1,5 +1,6 @@
 """CIFAR-10 and CIFAR-100: the binary and Python forms, packed or not, and class folders."""
 
+import io
 import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -91,7 +92,7 @@ def _parse(name: str, file: Path, content: bytes) -> tuple[np.ndarray, np.ndarra
         records = np.frombuffer(content, np.uint8).reshape(-1, label_bytes + _PIXELS)
         images, labels = records[:, label_bytes:], records[:, label_bytes - 1]
     else:
-        batch = read_pickled_dict(content, file)
+        batch = read_pickled_dict(io.BytesIO(content), file)
         with blaming(file, f"a {name} batch"):
             images = batch["data"]
             labels = np.fromiter(batch["labels" if name == "cifar10" else "fine_labels"], np.int64)

@@ -1,0 +1,150 @@
+"""MiniImageNet: images with CSV lists, cache pickles, or class folders.
+
+A copy's own train, val and test are usually disjoint sets of classes, made for few-shot learning. They are merged,
+and each class is split again: its first 80% to train on, the rest to test.
+"""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.formats.delimited import read_delimited
+from replaybench.data.formats.images import decode_files, is_image_name, resized
+from replaybench.data.formats.listing import files_under, list_folder
+from replaybench.data.formats.opening import blaming, open_data
+from replaybench.data.formats.pickles import read_pickled_dict
+from replaybench.data.named.miniimagenet_classes import CLASSES
+from replaybench.data.named.search import Place, data_root, places
+from replaybench.data.parts import PART_WORDS, split_by_group
+from replaybench.data.reading import Reading, cached_reading, note_unofficial_counts
+from replaybench.errors import ReplayBenchError
+
+_NAME = "miniimagenet"
+_SIDE = 84
+_WORDNET_ID = re.compile(r"n\d{8}")
+
+
+def load_miniimagenet(options: ReadOptions) -> Dataset:
+    root = data_root(options)
+    for place in places(root):
+        # Other cuts of ImageNet look alike, so a copy with other classes needs its folder's name or --root to vouch.
+        vouched = place.path == root or "mini" in str(place.path.relative_to(root.parent)).lower()
+        if pickles := _three_files(place, r"mini-imagenet-cache-(\w+)\.pkl", required=True):
+            return _from_pickles(pickles, options)
+        lists = _three_files(place, r"(\w+)\.csv", required=vouched and "images" in place.folders)
+        if lists and "images" in place.folders and (vouched or _mentions_first_class(lists[0])):
+            return _from_lists(lists, options)
+        classes = _class_folders(place) if place.path == root or place.path.name.lower() not in PART_WORDS else {}
+        if set(classes) == set(CLASSES) or (vouched and 0 < len(classes) <= len(CLASSES)):
+            return _from_class_folders(place.path, classes, options)
+    raise ReplayBenchError(
+        f"miniimagenet is not under {root}, and has no official download; point --root at images/ with train.csv, "
+        "val.csv and test.csv, at the three mini-imagenet-cache-*.pkl, or at class folders such as n01532829/"
+    )
+
+
+def _three_files(place: Place, pattern: str, required: bool) -> list[Path]:
+    """The train, val and test files. If `required`, finding only some of them is an error."""
+    matches = [match for file in place.files if (match := re.fullmatch(pattern, file)) and match[1] in PART_WORDS]
+    found = {PART_WORDS[match[1]]: place.path / match[0] for match in matches}
+    if required and 0 < len(found) < 3:
+        missing = [word for word in ("train", "val", "test") if PART_WORDS[word] not in found]
+        raise ReplayBenchError(f"{place.path}: has {matches[0][0]}, but no such file for {' or '.join(missing)}")
+    return [found[part] for part in sorted(found)] if len(found) == 3 else []
+
+
+def _mentions_first_class(path: Path) -> bool:
+    with blaming(path, "a list of images"), path.open("rb") as file:
+        return CLASSES[0].encode() in file.read(1024)
+
+
+def _class_folders(place: Place) -> dict[str, list[Path]]:
+    parts = sorted((name for name in place.folders if name.lower() in PART_WORDS), key=lambda n: PART_WORDS[n.lower()])
+    classes: dict[str, list[Path]] = {}
+    for parent in [place.path / name for name in parts] or [place.path]:
+        for name in filter(_WORDNET_ID.fullmatch, list_folder(parent)[0] if parts else place.folders):
+            classes.setdefault(name, []).append(parent / name)
+    return classes
+
+
+def _from_class_folders(origin: Path, classes: dict[str, list[Path]], options: ReadOptions) -> Dataset:
+    images = {
+        name: sorted(
+            (file for folder in folders for file in files_under(folder) if is_image_name(file.name)),
+            key=lambda file: file.name,
+        )
+        for name, folders in classes.items()
+    }
+    files = [file for class_files in images.values() for file in class_files]
+    return cached_reading(_NAME, origin, options, files, lambda: _read_files(origin, images, options))
+
+
+def _from_lists(lists: list[Path], options: ReadOptions) -> Dataset:
+    origin = lists[0].parent
+
+    def read() -> Reading:
+        images: dict[str, list[Path]] = {}
+        for path in lists:
+            table = read_delimited(path, ["label", "class"])
+            if len(table.columns) != 2:
+                raise ReplayBenchError(f"{path}: needs the two columns filename and label")
+            for file, name in zip(*table.columns, strict=True):
+                images.setdefault(name, []).append(origin / "images" / file)
+        reading = _read_files(origin, images, options)
+        reading.linked = [file for files in images.values() for file in files]
+        return reading
+
+    return cached_reading(_NAME, lists, options, lists, read)
+
+
+def _read_files(origin: Path, images: dict[str, list[Path]], options: ReadOptions) -> Reading:
+    reading = _labelled(origin, {name: len(files) for name, files in images.items()})
+    files = [file for name in reading.class_names for file in images[name]]
+    reading.blocks = decode_files(files, options.image_size or _SIDE, reading.notes, crop=True)
+    return reading
+
+
+def _from_pickles(pickles: list[Path], options: ReadOptions) -> Dataset:
+    def read() -> Reading:
+        classes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+        for path in pickles:
+            for name, images, rows in _pickled_classes(path):
+                if name in classes:
+                    raise ReplayBenchError(f"{path}: repeats the class {name!r} of another cache file")
+                classes[name] = images, rows
+        reading = _labelled(pickles[0].parent, {name: len(rows) for name, (_, rows) in classes.items()})
+        reading.blocks = _pickled_blocks((classes[name] for name in reading.class_names), options.image_size or _SIDE)
+        return reading
+
+    return cached_reading(_NAME, pickles, options, pickles, read)
+
+
+def _pickled_classes(path: Path) -> list[tuple[str, np.ndarray, np.ndarray]]:
+    with open_data(path, "a MiniImageNet cache with image_data and class_dict") as stream:
+        content = read_pickled_dict(stream, path)
+        images = content["image_data"]
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] != 3 or not images.size:
+            raise ValueError(f"image_data is {images.dtype} {images.shape}")
+        classes = [(name, images, np.fromiter(rows, np.int64)) for name, rows in content["class_dict"].items()]
+        if not np.array_equal(np.sort(np.concatenate([rows for *_, rows in classes])), np.arange(len(images))):
+            raise ValueError("class_dict does not list each image once")
+        return classes
+
+
+def _pickled_blocks(classes: Iterable[tuple[np.ndarray, np.ndarray]], side: int) -> Iterator[np.ndarray]:
+    for images, rows in classes:
+        yield from resized(images[rows].transpose(0, 3, 1, 2), side, crop=True)
+
+
+def _labelled(origin: Path, counts: dict[str, int]) -> Reading:
+    """Labels and parts for samples that will come class by class, in label order."""
+    names = tuple(name for name in CLASSES if name in counts) + tuple(name for name in counts if name not in CLASSES)
+    y = np.repeat(np.arange(len(names)), [counts[name] for name in names])
+    reading = Reading(origin, (), y, names, split_by_group(y, shuffle=False))
+    if names != CLASSES:
+        reading.notes.append(f"the {len(names)} classes of this copy are not the usual 100, so its tasks differ")
+    note_unofficial_counts(reading, 48_000, 12_000)
+    return reading

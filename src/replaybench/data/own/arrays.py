@@ -1,0 +1,137 @@
+"""Arrays of images or of feature vectors, from Python or from npz files."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from replaybench.data.dataset import TRAIN, ReadOptions
+from replaybench.data.formats.images import resized
+from replaybench.data.formats.npz import read_npz
+from replaybench.data.formats.pixels import as_bytes, channels_first
+from replaybench.data.options import allow_only
+from replaybench.data.own.labels import annotated, as_texts, name_classes
+from replaybench.data.own.tables import PartFiles
+from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
+from replaybench.data.reading import Reading
+from replaybench.errors import ReplayBenchError
+
+Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split" and "level".
+
+_ROLES = {
+    **dict.fromkeys(("x", "images", "image", "imgs", "data", "features", "embeddings", "inputs", "arr_0"), "x"),
+    **dict.fromkeys(("y", "labels", "label", "targets", "target", "arr_1"), "label"),
+    **dict.fromkeys(("class_names", "label_names", "target_names"), "names"),
+    **{role: role for role in ("task", "split", "level")},
+}
+
+
+def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Reading:
+    parts: dict[int | None, Arrays] = {}
+    unused, names = [], []
+    for path, file_part in files.items():
+        arrays = read_npz(path, _role)
+        if "arr_2" in arrays:
+            raise ReplayBenchError(f"{path}: has over two unnamed arrays; name them, as in savez(x_train=..., ...)")
+        for key, array in arrays.items():
+            part = file_part if part_in_name(key) is None else part_in_name(key)
+            if array is None:
+                unused.append(key)
+            elif _role(key) == "names":
+                names = as_texts(array, f"{path}: array {key!r}")
+            elif parts.setdefault(part, {}).setdefault(_role(key), array) is not array:
+                raise ReplayBenchError(f"{path}: {key!r} and another array could each be the {_role(key)}; keep one")
+        if not parts or any(not {"x", "label"} <= set(part) for part in parts.values()):
+            raise ReplayBenchError(
+                f"{path}: needs arrays x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)[:8]}"
+            )
+    if None in parts and len(parts) > 1:
+        if TRAIN in parts:
+            raise ReplayBenchError(f"{origin}: has both x and x_train; keep one")
+        parts[TRAIN] = parts.pop(None)
+    reading = read_arrays(origin, parts, options)
+    if names:
+        name_classes(reading, names)
+    if unused:
+        reading.notes.append(f"these arrays are not used: {', '.join(unused)}")
+    return reading
+
+
+def _role(key: str) -> str:
+    return _ROLES.get("_".join(word for word in re.split(r"[_\W]", key.lower()) if word not in PART_WORDS), "")
+
+
+def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions) -> Reading:
+    """`parts` has the single key None where the source has no parts."""
+    parts = dict(sorted(parts.items()))
+    for part, arrays in parts.items():
+        _check_samples(describe(origin, part), arrays)
+    samples = [arrays["x"] for arrays in parts.values()]
+    if len({x.shape[1:] for x in samples}) > 1:
+        raise ReplayBenchError(f"{origin}: its parts differ in shape: {', '.join(str(x.shape) for x in samples)}")
+    reading = labelled_parts(origin, {part: _without_samples(arrays) for part, arrays in parts.items()})
+    if samples[0].ndim <= 2:
+        allow_only(options, f"{origin}, feature vectors")
+        reading.blocks = (_features(describe(origin, part), arrays["x"]) for part, arrays in parts.items())
+    else:
+        usable = ("image_size", "channels") if samples[0].ndim == 4 else ("image_size",)
+        allow_only(options, f"{origin}, images of shape {samples[0].shape[1:]}", *usable)
+        images = [channels_first(x, options.channels, origin) for x in samples]
+        reading.blocks = _resized_blocks(as_bytes(images, origin, reading.notes), options.image_size)
+    return reading
+
+
+def labelled_parts(origin: object, parts: dict[int | None, Arrays]) -> Reading:
+    if len({frozenset(arrays) for arrays in parts.values()}) > 1:
+        raise ReplayBenchError(f"{origin}: only some of its parts have task, split or level")
+    columns: dict[str, list[str]] = {}
+    for part, arrays in parts.items():
+        for role, values in arrays.items():
+            columns.setdefault(role, []).extend(as_texts(values, f"{describe(origin, part)}: the {role} array"))
+    counts = [len(arrays["label"]) for arrays in parts.values()]
+    starts = np.cumsum([0, *counts])
+
+    def where(row: int) -> str:
+        index = np.searchsorted(starts, row, side="right") - 1
+        return f"{describe(origin, list(parts)[index])}: row {row - starts[index]}"
+
+    stated = [part for part in parts if part is not None]
+    return annotated(origin, columns, where, part_column(stated, counts) if stated else None)
+
+
+def describe(origin: object, part: int | None) -> str:
+    return str(origin) if part is None else f"{origin} ({PART_NAMES[part]})"
+
+
+def _without_samples(arrays: Arrays) -> Arrays:
+    return {role: values for role, values in arrays.items() if role != "x"}
+
+
+def _check_samples(origin: str, arrays: Arrays) -> None:
+    x = arrays["x"]
+    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4 or not x.size:
+        raise ReplayBenchError(
+            f"{origin}: samples of type {x.dtype} and shape {x.shape} are neither images nor vectors"
+        )
+    for role, values in arrays.items():
+        if values.shape[:1] != x.shape[:1]:
+            raise ReplayBenchError(f"{origin}: has {len(x):,} samples, but a {role} array of shape {values.shape}")
+    if x.ndim > 2 and not (np.isfinite(x.min()) and np.isfinite(x.max())):
+        row = next(row for row, image in enumerate(x) if not np.isfinite(image).all())
+        raise ReplayBenchError(f"{origin}: the image in row {row} has NaN or infinite values")
+
+
+def _features(origin: str, x: np.ndarray) -> np.ndarray:
+    x = x.reshape(len(x), -1)
+    with np.errstate(over="ignore"):
+        features = x.astype(np.float32, copy=False)
+    if not (finite := np.isfinite(features)).all():
+        row, column = np.unravel_index(finite.argmin(), finite.shape)
+        raise ReplayBenchError(f"{origin}: row {row}, column {column}: {x[row, column]} is not a finite float32")
+    return features
+
+
+def _resized_blocks(blocks: Iterator[np.ndarray], side: int | None) -> Iterator[np.ndarray]:
+    for block in blocks:
+        yield from resized(block, side)

@@ -1,0 +1,117 @@
+"""Labels, tasks, splits and levels as users write them, turned into numbers that count from 0."""
+
+import re
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from replaybench.data.dataset import TRAIN
+from replaybench.data.formats.listing import composed
+from replaybench.data.parts import PART_WORDS
+from replaybench.data.reading import Reading
+from replaybench.errors import ReplayBenchError
+
+_NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d+)?", re.ASCII)
+_MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
+_LEVEL_WORDS = {"easy": 0, "medium": 1, "hard": 2}
+
+Where = Callable[[int], str]  # Names a row in a message.
+
+
+def numbered(texts: Sequence[str], names: Sequence[str] = ()) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each text's place among `names`: by default in numeric order if all are numbers, else in alphabetical order."""
+    if not names:
+        names = sorted(set(texts))
+        if all(map(_NUMBER.fullmatch, names)):
+            names = sorted(names, key=float)
+    places = {name: place for place, name in enumerate(names)}
+    return np.array([places[text] for text in texts], np.int64), tuple(names)
+
+
+def as_texts(values: Sequence[str] | np.ndarray, origin: object) -> list[str]:
+    """One text per sample, from text cells or an array shaped (N,), (N, 1) or one-hot."""
+    if not isinstance(values, np.ndarray):
+        return list(values)
+    if values.ndim == 2 and values.shape[1] > 1 and np.isin(values, (0, 1)).all() and (values.sum(axis=1) == 1).all():
+        values = values.argmax(axis=1)
+    if values.ndim == 0 or values.size != len(values):
+        raise ReplayBenchError(f"{origin}: has shape {values.shape}; give one value per sample, or one-hot rows")
+    return [_as_text(value) for value in values.ravel().tolist()]
+
+
+def _as_text(value: object) -> str:
+    if isinstance(value, bytes):
+        value = value.decode(errors="backslashreplace")
+    return "" if value is None else composed(str(value)).strip()
+
+
+def annotated(origin: object, columns: dict[str, list[str]], where: Where, part: np.ndarray | None) -> Reading:
+    """A reading, still without samples, from a `label` column and optional `task`, `split` and `level` columns."""
+    columns = {role: _cleaned(texts, role, where) for role, texts in columns.items()}
+    y, class_names = numbered(columns["label"])
+    _refuse_doubtful_classes(class_names, columns["label"], where)
+    if "split" in columns:
+        stated = _looked_up([text.lower() for text in columns["split"]], PART_WORDS, "split", where)
+        if part is not None and len(differing := np.flatnonzero(stated != part)):
+            raise ReplayBenchError(f"{where(differing[0])}: its split column contradicts the file's name")
+        part = stated
+    reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN) if part is None else part)
+    if "task" in columns:
+        in_order_of_appearance = list(dict.fromkeys(columns["task"]))
+        numeric = all(map(_NUMBER.fullmatch, in_order_of_appearance))
+        reading.task, reading.task_names = numbered(columns["task"], () if numeric else in_order_of_appearance)
+    if "level" in columns:
+        texts = [text.lower() for text in columns["level"]]
+        known = _LEVEL_WORDS if texts[0] in _LEVEL_WORDS else {str(level): level for level in range(10)}
+        reading.level = np.unique(_looked_up(texts, known, "level", where), return_inverse=True)[1]
+    return reading
+
+
+def name_classes(reading: Reading, names: Sequence[str]) -> None:
+    """Replace labels that are positions in `names` by those names."""
+    positions = {str(position): name for position, name in enumerate(names)}
+    if set(reading.class_names) <= set(positions):
+        reading.class_names = tuple(positions[label] for label in reading.class_names)
+    elif not set(reading.class_names) <= set(names):
+        label = next(label for label in reading.class_names if label not in positions)
+        raise ReplayBenchError(f"{reading.origin}: the label {label} is none of its {len(names)} named classes")
+
+
+def _cleaned(texts: list[str], role: str, where: Where) -> list[str]:
+    spellings = {}
+    for text in dict.fromkeys(texts):
+        if text in _MISSING or "\n" in text:
+            fault = "spans lines; a quotation mark may be left open" if "\n" in text else f"is missing ({text!r})"
+            raise ReplayBenchError(f"{where(texts.index(text))}: the {role} {fault}")
+        whole = re.fullmatch(r"([-+]?\d{1,30})(\.0+|,0{1,2})?", text, re.ASCII)
+        spellings[text] = str(int(whole[1])) if whole else _whole_in_exponent_form(text)
+    return [spellings[text] for text in texts]
+
+
+def _whole_in_exponent_form(text: str) -> str:
+    """numpy.savetxt writes the label 12 as 1.200000000000000000e+01."""
+    if re.fullmatch(r"-?\d\.\d+[eE]\+0\d", text, re.ASCII) and float(text).is_integer():
+        return str(int(float(text)))
+    return text
+
+
+def _refuse_doubtful_classes(names: Sequence[str], labels: list[str], where: Where) -> None:
+    seen: dict[str, str] = {}
+    for name in names:
+        # Single letters may differ by case on purpose, as in handwriting.
+        twin = seen.setdefault(" ".join(name.casefold().split()) if len(name) > 1 else name, name)
+        if twin != name:
+            raise ReplayBenchError(
+                f"{where(labels.index(name))}: the labels {name!r} and {twin!r} differ only in case or spacing; "
+                "spell them alike, or further apart"
+            )
+
+
+def _looked_up(texts: list[str], known: dict[str, int], role: str, where: Where) -> np.ndarray:
+    for row, text in enumerate(texts):
+        if text not in known:
+            raise ReplayBenchError(
+                f"{where(row)}: the {role} {text!r} is none of {', '.join(known)}; "
+                f"rename the column if it means something else"
+            )
+    return np.array([known[text] for text in texts], np.int64)

@@ -1,0 +1,112 @@
+"""Telling what kind of data a path holds."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from replaybench.data.cache import cache_folder
+from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.formats.archives import ARCHIVE_SUFFIXES, unpack
+from replaybench.data.formats.delimited import TABLE_SUFFIXES
+from replaybench.data.formats.images import is_image_name
+from replaybench.data.formats.listing import files_under
+from replaybench.data.own.arrays import read_npz_files
+from replaybench.data.own.folders import has_class_folders, read_image_folder
+from replaybench.data.own.parquet import read_parquet
+from replaybench.data.own.tables import PartFiles, read_text_tables
+from replaybench.data.parts import part_in_name
+from replaybench.data.reading import Reading, cached_reading
+from replaybench.errors import ReplayBenchError
+
+_READERS: dict[tuple[str, ...], Callable[[Path, PartFiles, ReadOptions], Reading]] = {
+    (".parquet",): read_parquet,
+    (".npz",): read_npz_files,
+    TABLE_SUFFIXES: read_text_tables,
+}
+_FILES_OF_NAMED_SETS = {
+    r".*idx\d-ubyte.*": "mnist or fashion-mnist",
+    r"data_batch_1(\.bin)?|cifar-10-(binary|python)\..*": "cifar10",
+    r"fine_label_names\.txt|cifar-100-(binary|python)\..*": "cifar100",
+    r"mini-imagenet-cache-.*": "miniimagenet",
+    r"RAVEN_\d+_\w+\.npz": "raven",
+}
+_FORMS = "an image folder, or an npz, CSV, TSV or parquet file, or a zip or tar archive of one"
+
+
+def load_path(path: Path, options: ReadOptions) -> Dataset:
+    # A file's own link is not followed: Hugging Face's cache links named files to blobs without an extension.
+    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    if path.is_dir():
+        own_cache = str(cache_folder().resolve() / "decoded")
+        files = [file for file in files_under(path) if not str(file).startswith(own_cache)]
+        return cached_reading(path.name, path, options, files, lambda: _read_folder(path, files, options))
+    _refuse_named_set(path.parent, [path])
+    if path.name.lower().endswith(ARCHIVE_SUFFIXES):
+        return _load_archive(path, options)
+    readers = [reader for suffixes, reader in _READERS.items() if path.name.lower().endswith(suffixes)]
+    if not readers and path.suffix.lower() not in (".txt", ".data"):
+        raise ReplayBenchError(f"{path}: this kind of file cannot be read; give {_FORMS}")
+    read = readers[0] if readers else read_text_tables
+    return cached_reading(path.name, path, options, [path], lambda: read(path, {path: None}, options))
+
+
+def _load_archive(archive: Path, options: ReadOptions) -> Dataset:
+    def read() -> Reading:
+        unpack(archive, folder)
+        reading = _read_folder(folder, list(files_under(folder)), options)
+        reading.linked = []  # The unpacked files are temporary, and the archive stands for them.
+        return reading
+
+    try:
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=cache_folder().resolve())
+    except OSError as error:
+        raise ReplayBenchError(f"cannot use {cache_folder()}: {error.strerror}") from error
+    with scratch:
+        folder = Path(scratch.name)
+        try:
+            return cached_reading(archive.name, archive, options, [archive], read)
+        except ReplayBenchError as error:
+            raise ReplayBenchError(str(error).replace(str(folder), str(archive))) from error
+
+
+def _read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Reading:
+    if not has_class_folders(folder, files):
+        _refuse_named_set(folder, files)
+        for suffixes, read in _READERS.items():
+            if found := [file for file in files if file.name.lower().endswith(suffixes)]:
+                chosen = _part_files(folder, found)
+                reading = read(folder if len(chosen) > 1 else next(iter(chosen)), chosen, options)
+                if skipped := [file.name for file in found if file not in chosen]:
+                    reading.notes.append(f"these files name no part and are not used: {', '.join(skipped[:5])}")
+                return reading
+    if not any(is_image_name(file.name) for file in files):
+        raise ReplayBenchError(f"{folder}: holds no data that can be read; give {_FORMS}")
+    return read_image_folder(folder, files, options)
+
+
+def _part_files(folder: Path, files: list[Path]) -> PartFiles:
+    """A single file, or the files of one data set that their names or folders assign to parts."""
+    if len(files) == 1:
+        return {files[0]: None}
+    parts, homes = {}, set()
+    for file in files:
+        for holder in (file, file.parent):
+            if holder != folder and (part := part_in_name(holder.name)) is not None:
+                parts[file] = part
+                # Shards differ only by their numbers; anything else marks another data set or version.
+                homes.add((part, holder.parent, re.sub(r"-\d+-of-\d+.*", "", holder.name)))
+                break
+    if not parts or len({home[1] for home in homes}) > 1 or len(homes) > len(set(parts.values())):
+        listed = ", ".join(str(file.relative_to(folder)) for file in files[:4])
+        raise ReplayBenchError(
+            f"{folder}: holds several data files ({listed}); give one, or a folder with one train and one test file"
+        )
+    return dict(sorted(parts.items(), key=lambda item: item[1]))
+
+
+def _refuse_named_set(folder: Path, files: list[Path]) -> None:
+    for pattern, name in _FILES_OF_NAMED_SETS.items():
+        if any(re.fullmatch(pattern, file.name) for file in files):
+            raise ReplayBenchError(f"{folder}: looks like {name}; give that name to --data, with --root {folder}")
