@@ -9,15 +9,26 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
 from replaybench.analysis.averages import mean_curve
-from replaybench.analysis.drawing import FAINT, INK, WIDTH, add_axes, blank_figure, shortened, text_width
+from replaybench.analysis.drawing import (
+    FAINT,
+    INK,
+    MUTED,
+    WIDTH,
+    add_axes,
+    blank_figure,
+    scale_without_collapses,
+    shortened,
+    text_width,
+)
 from replaybench.analysis.summary import ArmSummary, SectionSummary
+from replaybench.analysis.tables import lost_runs
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fb5"]
 _MARKERS = "osD^v"
 _NAMED = 2 * len(_COLOURS)
 _HEIGHT = 3.5
 
-_Look = dict[str, Any]
+_Looks = list[tuple[ArmSummary, dict[str, Any]]]
 
 
 def stream_figure(section: SectionSummary) -> Figure | None:
@@ -41,38 +52,50 @@ def compute_figure(section: SectionSummary) -> Figure | None:
     if not looks:
         return None
     figure, width = _with_legend(looks, lines=False)
+    accuracies = [arm.estimates["accuracy"] for arm, _ in looks]
+    low, high = scale_without_collapses(accuracies, including=accuracies[0].mean)
+    collapsed = [100 * accuracy.mean for accuracy in accuracies if 100 * accuracy.mean < low]
+    # Each band is a bottom, a height and a range of accuracy. Collapsed strategies get their own, under a break.
+    bands = [(0.55, _HEIGHT - 0.7, (low, high))]
+    if collapsed:
+        padding = min(max(0.25 * (collapsed[0] - collapsed[-1]), 3), low - collapsed[0])
+        bands = [(0.55, 0.7, (collapsed[-1] - padding, collapsed[0] + padding)), (1.45, _HEIGHT - 1.6, (low, high))]
     panel = (width - 0.95) / 2
-    left = add_axes(figure, 0.65, 0.55, panel, _HEIGHT - 0.7)
-    right = add_axes(figure, 0.95 + panel, 0.55, panel, _HEIGHT - 0.7)
-    _against_cost(left, looks, "flops", 1e-9, "GFLOPs")
-    _against_cost(right, looks, "train_s", 1, "Seconds")
-    left.set_ylabel("Final accuracy, %")
-    right.tick_params(labelleft=False)
+    for column, (cost, scale, unit) in enumerate([("flops", 1e-9, "GFLOPs"), ("train_s", 1, "Seconds")]):
+        for band, (bottom, height, limits) in enumerate(bands):
+            axes = add_axes(figure, 0.65 + column * (panel + 0.3), bottom, panel, height)
+            _against_cost(axes, looks, [arm.estimates[cost].mean * scale for arm, _ in looks], limits)
+            axes.locator_params(axis="y", nbins=round(3 * height), steps=[1, 2, 5, 10])
+            axes.tick_params(labelleft=column == 0, labelbottom=band == 0, bottom=band == 0)
+            axes.spines["bottom"].set_visible(band == 0)
+            if band == 0:
+                axes.set_xlabel(f"{unit}, log scale" if axes.get_xscale() == "log" else unit)
+    figure.text(0.015, 0.55, "Final accuracy, %", rotation=90, va="center", color=MUTED)
     return figure
 
 
-def _against_cost(axes: Axes, looks: list[tuple[ArmSummary, _Look]], cost: str, scale: float, unit: str) -> None:
-    costs = [arm.estimates[cost].mean * scale for arm, _ in looks]
+def _against_cost(axes: Axes, looks: _Looks, costs: list[float], limits: tuple[float, float]) -> None:
     for spent, (arm, look) in zip(costs, looks, strict=True):
         accuracy = arm.estimates["accuracy"]
+        if not limits[0] <= 100 * accuracy.mean <= limits[1]:
+            continue
         if math.isfinite(accuracy.margin):
-            ends = [100 * max(accuracy.low, 0), 100 * min(accuracy.high, 1)]
+            ends = [100 * accuracy.low, 100 * accuracy.high]
             axes.plot([spent, spent], ends, color=look["color"], linewidth=1, alpha=0.5)
-        axes.plot(spent, 100 * accuracy.mean, markersize=6, **look)
+        axes.plot(spent, 100 * accuracy.mean, markersize=6, clip_on=False, **look)
     if 0 < 10 * min(costs) < max(costs):
-        axes.set_xscale("log")
+        axes.set(xscale="log", xlim=(min(costs) / 1.4, max(costs) * 1.4))
         axes.xaxis.set_major_locator(LogLocator(subs=(1,) if max(costs) > 300 * min(costs) else (1, 3)))
         axes.xaxis.set_minor_locator(NullLocator())
-        unit += ", log scale"
     else:
         axes.set_xlim(0, 1.1 * max(costs) or 1)
-        axes.locator_params(axis="x", nbins=5)
+        axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    axes.set_xlabel(unit)
+    axes.set_ylim(max(limits[0], 0), min(limits[1], 100))
     axes.grid(axis="y")
 
 
-def _looks(section: SectionSummary) -> list[tuple[ArmSummary, _Look]]:
+def _looks(section: SectionSummary) -> _Looks:
     """Arms from best to worst. Past the number that colours can tell apart, the worst are grey."""
     arms = sorted((arm for arm in section.arms if arm.finished), key=lambda arm: -arm.estimates["accuracy"].mean)
     looks, rank = [], 0
@@ -89,9 +112,13 @@ def _looks(section: SectionSummary) -> list[tuple[ArmSummary, _Look]]:
     return looks
 
 
-def _with_legend(looks: list[tuple[ArmSummary, _Look]], lines: bool = True) -> tuple[Figure, float]:
+def _legend_label(arm: ArmSummary) -> str:
+    return f"{shortened(arm.label, 24)} ({lost_runs(arm)})" if lost_runs(arm) else shortened(arm.label)
+
+
+def _with_legend(looks: _Looks, lines: bool = True) -> tuple[Figure, float]:
     """A figure with the legend at its right edge, and the width that is left."""
-    entries = [(shortened(arm.label), look) for arm, look in looks if look["color"] != FAINT]
+    entries = [(_legend_label(arm), look) for arm, look in looks if look["color"] != FAINT]
     grey = [look for _, look in looks if look["color"] == FAINT]
     if grey:
         entries.append((f"{len(grey)} more", grey[0]))

@@ -2,9 +2,10 @@
 
 import io
 import logging
+import math
 import unicodedata
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,7 +13,9 @@ import matplotlib.style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.font_manager import fontManager
+from matplotlib.text import Text
 
+from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.tables import printable
 
 WIDTH = 9.0
@@ -22,7 +25,6 @@ _STYLE: dict[str, Any] = {
     "text.parse_math": False,  # a name with dollar signs is a name
     "svg.fonttype": "none",  # text stays text, in any script that the viewer has a font for
     "svg.hashsalt": "replaybench",  # the same results give the same bytes
-    "pdf.fonttype": 42,
     "font.size": 9,
     "font.sans-serif": ["DejaVu Sans", "Helvetica", "Arial"],
     "text.color": INK,
@@ -41,7 +43,7 @@ _STYLE: dict[str, Any] = {
 }
 
 # For PDF, which must embed its glyphs. Matplotlib's own font has Latin, Greek and Cyrillic.
-_WIDE_FONTS = ("Arial Unicode MS", "Microsoft YaHei", "WenQuanYi Micro Hei", "Droid Sans Fallback")
+_WIDE_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Droid Sans Fallback")
 
 
 @contextmanager
@@ -57,13 +59,17 @@ def blank_figure(height: float) -> Figure:
     return Figure(figsize=(WIDTH, height))
 
 
+def add_footnote(figure: Figure, words: str) -> None:
+    figure.text(0.99, 0.05 / figure.get_figheight(), words, ha="right", va="bottom", size=8, color=MUTED)
+
+
 def add_axes(figure: Figure, left: float, bottom: float, width: float, height: float) -> Axes:
     """Place axes in inches. Matplotlib's automatic layout draws every figure twice."""
     across, up = figure.get_size_inches()
     return figure.add_axes((left / across, bottom / up, width / across, height / up))
 
 
-def shortened(name: str, letters: int = 44) -> str:
+def shortened(name: str, letters: int = 36) -> str:
     """Cut from the middle: labels tend to share their start or their end, but not both."""
     name = printable(name)
     return name if len(name) <= letters else f"{name[: letters // 2]}…{name[-((letters - 1) // 2) :]}"
@@ -73,16 +79,35 @@ def text_width(names: Iterable[str], points: float = 9) -> float:
     """A generous guess in inches at the widest name. The viewer's font decides the real width."""
 
     def ems(letter: str) -> float:
-        return 1.0 if unicodedata.east_asian_width(letter) in "WF" or letter in "mwMW" else 0.6 + 0.1 * letter.isupper()
+        return 1.0 if _is_wide(letter) or letter in "mwMW" else 0.6 + 0.1 * letter.isupper()
 
     return max((sum(map(ems, name)) for name in names), default=0) * points / 72
 
 
+def scale_without_collapses(descending: Sequence[Estimate], including: float) -> tuple[float, float]:
+    """Axis limits in percent. Strategies far below the rest are left off, or the rest would blur into one."""
+    low = high = including
+    for shown, value in enumerate(descending):
+        margin = value.margin if math.isfinite(value.margin) else 0
+        far_below = value.mean + margin < low - max(2 * (high - low), 0.05)
+        if far_below and high > low and 3 * shown >= len(descending):
+            break
+        low, high = min(low, value.mean - margin), max(high, value.mean + margin)
+    padding = 0.08 * (high - low) or 0.01
+    return 100 * (low - padding), 100 * (high + padding)
+
+
 def rendered(figure: Figure, file_format: str, name: str) -> bytes:
     content = io.BytesIO()
-    with warnings.catch_warnings(record=True) as caught:
+    # Publishers want TrueType in a PDF, but Matplotlib cannot embed most East Asian fonts that way.
+    wide = file_format == "pdf" and any(_is_wide(letter) for text in figure.findobj(Text) for letter in text.get_text())
+    with warnings.catch_warnings(record=True) as caught, matplotlib.rc_context({"pdf.fonttype": 3 if wide else 42}):
         warnings.simplefilter("always")
         figure.savefig(content, format=file_format, metadata={"Date" if file_format == "svg" else "CreationDate": None})
     if file_format == "pdf" and any("Glyph" in str(warning.message) for warning in caught):
         logging.getLogger("replaybench").warning("%s.pdf lacks a font for some characters; its SVG has them", name)
     return content.getvalue()
+
+
+def _is_wide(letter: str) -> bool:
+    return unicodedata.east_asian_width(letter) in ("W", "F")

@@ -9,7 +9,7 @@ from typing import Any
 
 from replaybench.analysis.averages import replay_shares
 from replaybench.analysis.statistics import Estimate
-from replaybench.analysis.summary import ArmSummary, SectionSummary
+from replaybench.analysis.summary import ArmSummary, Comparison, SectionSummary
 from replaybench.analysis.tables import Table, printable
 
 Record = dict[str, Any]
@@ -76,15 +76,8 @@ def arm_records(section: SectionSummary) -> list[Record]:
     records = []
     for arm in section.arms:
         record = {"strategy": arm.label, **_counts(arm)}
-        if arm.comparison:
-            difference = arm.comparison.difference
-            record |= {"verdict": arm.comparison.verdict, "seeds_needed": arm.comparison.seeds_needed}
-            if difference:
-                record |= {"pairs": difference.n, **_interval("difference", difference)}
-            if difference and difference.n > 1:
-                record |= {"p": difference.p, "holm_p": arm.comparison.holm_p}
-        elif section.baseline:
-            record["verdict"] = "baseline"
+        if section.baseline:
+            record |= _comparison(arm.comparison)
         for name, value in arm.estimates.items():
             record |= _interval(name, value)
         records.append(record | {f"paper_{name}": value for name, value in arm.paper.items()})
@@ -116,6 +109,19 @@ def replay_records(section: SectionSummary) -> list[Record]:
         for by in ("by_class", "by_age")
         for name, share in replay_shares(arm, by).items()
     ]
+
+
+def _comparison(comparison: Comparison | None) -> Record:
+    difference = comparison.difference if comparison else None
+    tested = comparison and difference and difference.n > 1
+    return {
+        "verdict": comparison.verdict if comparison else "baseline",
+        "seeds_needed": comparison.seeds_needed if comparison else None,
+        "pairs": difference.n if difference else None,
+        **_interval("difference", difference),
+        "p": difference.p if difference and tested else None,
+        "holm_p": comparison.holm_p if comparison and tested else None,
+    }
 
 
 def _counts(arm: ArmSummary) -> Record:

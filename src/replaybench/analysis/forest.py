@@ -1,10 +1,20 @@
 """Paired differences from the baseline, as a forest plot."""
 
 import math
+from typing import Any
 
 from matplotlib.figure import Figure
 
-from replaybench.analysis.drawing import INK, MUTED, WIDTH, add_axes, blank_figure, shortened, text_width
+from replaybench.analysis.drawing import (
+    INK,
+    MUTED,
+    WIDTH,
+    add_axes,
+    blank_figure,
+    scale_without_collapses,
+    shortened,
+    text_width,
+)
 from replaybench.analysis.statistics import Difference
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.tables import points
@@ -34,31 +44,19 @@ def _forest(rows: list[_Row], axis_label: str) -> Figure:
     width = WIDTH - left - figures_width - text_width(words for *_, words in rows) - 0.3
     figure = blank_figure(_ROW * len(rows) + 0.8)
     axes = add_axes(figure, left, 0.55, width, _ROW * len(rows) + 0.15)
-    low, high = _limits([difference for _, difference, *_ in rows])
+    low, high = scale_without_collapses([difference for _, difference, *_ in rows], including=0)
     axes.set(xlim=(low, high), ylim=(len(rows) - 0.3, -0.7), yticks=[], xlabel=axis_label)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     axes.locator_params(axis="x", nbins=7, steps=[1, 2, 5, 10])
     axes.axvline(0, color=INK, linewidth=0.9)
-    beside = {"transform": axes.get_yaxis_transform(), "va": "center"}
+    beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
     for row, (_, difference, colour, words) in enumerate(rows):
         if math.isfinite(difference.margin):
             axes.plot([100 * difference.low, 100 * difference.high], [row, row], color=colour, linewidth=1.8)
         off_scale = 100 * difference.mean < low
         axes.plot(max(100 * difference.mean, low), row, "<" if off_scale else "o", color=colour, ms=6, clip_on=False)
-        axes.text(-0.15 / width, row, labels[row], ha="right", **beside)  # type: ignore[arg-type]
-        axes.text(1 + figures_width / width, row, figures[row], ha="right", **beside)  # type: ignore[arg-type]
-        axes.text(1 + (figures_width + 0.2) / width, row, words, color=colour, **beside)  # type: ignore[arg-type]
+        axes.text(-0.15 / width, row, labels[row], ha="right", **beside)
+        axes.text(1 + figures_width / width, row, figures[row], ha="right", **beside)
+        axes.text(1 + (figures_width + 0.2) / width, row, words, color=colour, **beside)
     return figure
-
-
-def _limits(descending: list[Difference]) -> tuple[float, float]:
-    """Strategies that collapse are left off the scale, or they would squeeze all the others into the zero line."""
-    low = high = 0.0
-    for shown, difference in enumerate(descending):
-        margin = difference.margin if math.isfinite(difference.margin) else 0
-        if high > low and 3 * shown >= len(descending) and difference.mean + margin < low - 3 * (high - low):
-            break
-        low, high = min(low, difference.mean - margin), max(high, difference.mean + margin)
-    padding = 0.08 * (high - low) or 0.01
-    return 100 * (low - padding), 100 * (high + padding)

@@ -1,6 +1,7 @@
 """Accuracy matrices and replay shares. All tiles of a figure share one canvas, as axes are slow to make."""
 
 import math
+import textwrap
 from typing import Literal
 
 import numpy as np
@@ -25,17 +26,18 @@ def matrices_figure(section: SectionSummary) -> Figure | None:
         return None
     columns = 4 if len(matrices) <= 4 or len(matrices) in (7, 8) else 5
     pitch = (WIDTH - 0.35) / columns
-    side, row_height = pitch - 0.35, pitch + 0.25
+    side, row_height = pitch - 0.35, pitch + 0.3
     rows = math.ceil(len(matrices) / columns)
-    figure, canvas = _canvas(rows * row_height + 0.45)
+    figure, canvas = _canvas(rows * row_height + 0.5)
     cells = sum(matrix.size for _, matrix in matrices)
     for index, (label, matrix) in enumerate(matrices):
-        left, top = 0.55 + pitch * (index % columns), 0.3 + row_height * (index // columns)
+        left, top = 0.55 + pitch * (index % columns), 0.4 + row_height * (index // columns)
         tasks = len(matrix)
         _shade(
             canvas, 100 * matrix, (left, top, side, side), 100, ".0f" if tasks <= 7 and cells <= _MOST_NUMBERS else ""
         )
-        canvas.text(left + side / 2, top - 0.08, shortened(label, int(pitch * 15)), ha="center", size=8.5)
+        title = textwrap.fill(shortened(label), int(pitch * 13), max_lines=2, placeholder="…")
+        canvas.text(left + side / 2, top - 0.05, title, ha="center", va="bottom", size=8.5)
         for task in range(tasks) if tasks <= 7 and len(matrices) <= 15 else sorted({0, tasks - 1}):
             middle = side * (task + 0.5) / tasks
             canvas.text(left + middle, top + side + 0.14, str(task + 1), ha="center", size=7, color=MUTED)
@@ -43,9 +45,9 @@ def matrices_figure(section: SectionSummary) -> Figure | None:
                 canvas.text(left - 0.06, top + middle, str(task + 1), ha="right", va="center", size=7, color=MUTED)
         if index % columns == 0:
             canvas.text(0.2, top + side / 2, "After task", rotation=90, ha="center", va="center", size=8, color=MUTED)
-        if index + columns >= len(matrices):
+        if index // columns == rows - 1:
             canvas.text(left + side / 2, top + side + 0.31, "Tested on task", ha="center", size=8, color=MUTED)
-    _key(canvas, 0.55, rows * row_height + 0.2, 100, "accuracy")
+    _key(canvas, 0.55, rows * row_height + 0.25, 100, "accuracy")
     return figure
 
 
@@ -65,12 +67,12 @@ def _shares_figure(section: SectionSummary, by: Literal["by_class", "by_age"], t
     shares = 100 * np.array([[own.get(name, 0.0) for name in names] for _, own in arms])
     names = [shortened(name, 20) for name in names]
     left = max(text_width(label for label, _ in arms), 0.5) + 0.25
-    cell = min(0.75, (WIDTH - left - 0.15) / len(names))
+    cell = min(1.5, (WIDTH - left - 0.15) / len(names))
     upright = text_width(names, 8) < cell
     top, height = 0.35 + (0.12 if upright else text_width(names, 8)), _ROW * len(arms)
     figure, canvas = _canvas(top + height + 0.45)
     numbered = cell >= 0.3 and shares.size <= _MOST_NUMBERS
-    highest = math.ceil(shares.max())
+    highest = math.ceil(10 * shares.max()) / 10
     _shade(canvas, shares, (left, top, cell * len(names), height), highest, ".1f" if numbered else "")
     for row, (label, _) in enumerate(arms):
         canvas.text(left - 0.1, top + _ROW * (row + 0.5), label, ha="right", va="center")
@@ -98,7 +100,7 @@ def _shade(canvas: Axes, values: Array, box: _Box, highest: float, number_style:
         rows, columns = values.shape
         for (row, column), value in np.ndenumerate(values):
             x, y = left + width * (column + 0.5) / columns, top + height * (row + 0.5) / rows
-            colour = "white" if value > 0.6 * highest else INK
+            colour = "white" if value > 0.58 * highest else INK
             canvas.text(x, y, format(value, number_style), ha="center", va="center", size=7, color=colour)
 
 

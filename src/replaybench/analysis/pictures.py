@@ -19,7 +19,7 @@ class Picture:
 
 
 def first_picture(arm: ArmSummary, name: str, folder: Path) -> Picture | None:
-    """The picture of the lowest finished seed that has one, so that nobody chooses the nicest."""
+    """The picture of the first finished seed that has one, so that nobody chooses the nicest."""
     for run in arm.finished.values():
         if name in run["files"] and (picture := _read(folder, run, name)):
             return picture

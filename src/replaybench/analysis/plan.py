@@ -12,7 +12,20 @@ from replaybench.analysis.results import Folder, Result, first_problem, refuse_n
 from replaybench.errors import ReplayBenchError
 
 # Runs that differ in one of these solve different problems, so their accuracies are not compared.
-STREAM_SETTINGS = ("scenario", "tasks", "samples_per_task", "order", "evaluate_on")
+STREAM_SETTINGS = (
+    "evaluate_on",
+    "scenario",
+    "tasks",
+    "class_order",
+    "task_order",
+    "order",
+    "samples_per_task",
+    "test_per_task",
+    "validation",
+    "test_mask",
+)
+_NAMING = ("preset", "method", "select", "select code")
+_PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")
@@ -107,9 +120,11 @@ def _section(title: str, runs: list[Result]) -> Section:
     ]
     settings = [settings_of(group[0]) for group in groups]
     random = [own for own in settings if _is_random_replay(own)]
-    # Of several random arms, the fairest baseline is the one that is set up most like the other arms.
-    reference = min(random or settings, key=lambda own: sum(len(_changes(own, other)) for other in settings))
-    labels = _told_apart([_name(own, reference) for own in settings], settings)
+    reference = min(random or settings, key=lambda own: _unfitness_as_baseline(own, settings))
+    # With two memory sizes of random replay, a bare "random" would not say which one is meant.
+    variants = [own for own in settings if all(own.get(key) == reference.get(key) for key in _NAMING)]
+    ambiguous = {key for own in variants for key in _changes(own, reference)}
+    labels = _told_apart([_name(own, reference, ambiguous) for own in settings], settings)
     arms = []
     for label, own, group in zip(labels, settings, groups, strict=True):
         uncontrolled = {key: value for key, value in own.items() if key != "control"}
@@ -121,6 +136,11 @@ def _section(title: str, runs: list[Result]) -> Section:
 
 def _is_random_replay(settings: Settings) -> bool:
     return settings.get("method") == "replay" and settings.get("select") == "random" and "control" not in settings
+
+
+def _unfitness_as_baseline(own: Settings, arms: list[Settings]) -> tuple[bool, int, int]:
+    """The fairest baseline is no tuned recipe, is set up most like the other arms, and is otherwise the plainest."""
+    return "preset" in own, sum(len(_changes(own, other)) for other in arms), len(_changes(own, _PLAIN_REPLAY))
 
 
 def _one_run_per_seed(runs: list[Result]) -> list[list[Result]]:
@@ -138,14 +158,14 @@ def _changes(settings: Settings, reference: Settings) -> Settings:
     return {key: value for key, value in settings.items() if reference.get(key, value) != value}
 
 
-def _name(settings: Settings, reference: Settings) -> str:
+def _name(settings: Settings, reference: Settings, always: set[str]) -> str:
     if settings.get("preset") not in (None, reference.get("preset")):
         words = [f"preset {settings['preset']}"]
     else:
         method = settings.get("method")
         words = [str(name) for name in (None if method == "replay" else method, settings.get("select")) if name]
-        changes = _changes(settings, reference).items()
-        words += [f"{key}={value}" for key, value in changes if key not in ("method", "select", "select code")]
+        shown = (always | _changes(settings, reference).keys()) - set(_NAMING)
+        words += [f"{key}={value}" for key, value in settings.items() if key in shown]
     return ", ".join([*words, settings["control"]] if "control" in settings else words)
 
 

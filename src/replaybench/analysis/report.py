@@ -7,7 +7,7 @@ from typing import Any
 import jinja2
 
 from replaybench.analysis import charts, exports, forest, heatmaps, provenance, tables
-from replaybench.analysis.drawing import house_style, rendered
+from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.pictures import data_uri, first_picture
 from replaybench.analysis.plan import plan_from_results, read_plan
 from replaybench.analysis.results import flat_record, read_results, result_files
@@ -80,10 +80,12 @@ def _table_files(summary: SectionSummary, stem: str) -> _Files:
 
 
 def _figure_files(summary: SectionSummary, stem: str, formats: list[str]) -> dict[str, bytes]:
-    files = {}
+    files: dict[str, bytes] = {}
     with house_style():
         for name, draw in _FIGURES.items():
             if figure := draw(summary):
+                if summary.on_validation and name not in ("classes", "ages"):
+                    add_footnote(figure, "Measured on validation data")
                 path = f"figures/{stem}-{name}"
                 files |= {f"{path}.{kind}": rendered(figure, kind, path) for kind in formats}
     return files

@@ -39,15 +39,16 @@ class Table:
 
 def section_table(section: SectionSummary, compact: bool = False) -> Table:
     """A row per strategy. The compact form leaves out FLOPs and the paper's figures, to fit a terminal."""
-    columns = [_metric("accuracy"), _metric("forgetting")]
-    if any("omega" in arm.estimates for arm in section.arms):
-        columns.append(_metric("omega"))
-    if not compact:
-        columns += _paper_columns(section)
-    columns.append(("Time s", lambda arm: _amount(arm.estimates.get("train_s"))))
+    published = [] if compact else list(dict.fromkeys(name for arm in section.arms for name in arm.paper))
+    omega = ["omega"] if any("omega" in arm.estimates for arm in section.arms) else []
+    columns = []
+    for name in dict.fromkeys(["accuracy", "forgetting", *omega, *(n for n in published if n != "train_s"), "train_s"]):
+        columns += [_measured(name), _published(name)] if name in published else [_measured(name)]
     if not compact:
         columns += [("GFLOPs", _gigaflops), ("Seeds", _seeds)]
     note = "Means over finished seeds ± the 95% interval."
+    if published:
+        note += " Paper: the published figure for the column to its left."
     if section.baseline:
         columns += [("Difference", _difference), ("Holm p", _holm_p)]
         note += (
@@ -189,19 +190,15 @@ def _listed(labels: list[str]) -> str:
     return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
 
 
-def _metric(name: str) -> _Column:
-    return f"{METRICS[name]} %", lambda arm: percent(arm.estimates.get(name))
+def _measured(name: str) -> _Column:
+    if name in METRICS:
+        return f"{METRICS[name]} %", lambda arm: percent(arm.estimates.get(name))
+    return "Time s" if name == "train_s" else name, lambda arm: _amount(arm.estimates.get(name))
 
 
-def _paper_columns(section: SectionSummary) -> list[_Column]:
-    def column(name: str) -> _Column:
-        if name in METRICS:
-            title, scale, style = f"{METRICS[name].lower()} %", 100, ".1f"
-        else:
-            title, scale, style = "time s" if name == "train_s" else name, 1, "g"
-        return f"Paper {title}", lambda arm: format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING
-
-    return [column(name) for name in dict.fromkeys(name for arm in section.arms for name in arm.paper)]
+def _published(name: str) -> _Column:
+    scale, style = (100, ".1f") if name in METRICS else (1, ",g")
+    return "Paper", lambda arm: format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING
 
 
 def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:

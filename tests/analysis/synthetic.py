@@ -1,0 +1,79 @@
+"""Results and plans in the stored format, with figures that a test chooses."""
+
+import json
+
+from replaybench.analysis.plan import Arm, Plan, Section
+from replaybench.analysis.summary import summarise
+
+
+def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c", "d"), code=None, **settings):
+    """A run whose last row averages `accuracy`. An accuracy of None makes it a diverged run."""
+    finished = accuracy is not None
+    matrix = [
+        [accuracy if row == tasks - 1 else 0.9 * (column <= row) for column in range(tasks)]
+        for row in range(tasks if finished else 0)
+    ]
+    spec = {"data": "toy", "method": "replay", "select": select, "seed": seed, "control": None, "preset": None}
+    spec |= {"memory": 500, "lr": 0.1, "evaluate_on": "test", "root": None, "tasks": tasks} | settings
+    name = json.dumps([spec, code]).encode().hex()
+    return {
+        "format": 1,
+        "id": f"seed{seed}-{int(name, 16) % (2**61 - 1):x}",
+        "status": "finished" if finished else "diverged",
+        "spec": spec,
+        "data": {"name": spec["data"], "kind": "images", "checksum": spec["data"] * 4, "class_names": list(classes)},
+        "code": code or {},
+        "tasks": [
+            {"name": f"task {task + 1}", "classes": list(classes[task::tasks]), "train": 100, "test": 50}
+            for task in range(tasks)
+        ],
+        "accuracy_matrix": matrix,
+        "curve": [
+            {"samples": 100 * (task + 1), "task": task, "accuracies": row[: task + 1]}
+            for task, row in enumerate(matrix)
+        ],
+        "metrics": {"accuracy": accuracy, "forgetting": 1 - accuracy, "average_accuracy": 0.85} if finished else {},
+        "cost": {"train_s": 2.0 + seed, "select_s": 0.5, "eval_s": 0.1, "flops": 3 * 10**10, "select_flops": 0},
+        "replay": {
+            "by_class": [10 * (index + 1) for index in range(len(classes))],
+            "by_age": [10 * (tasks - age) for age in range(tasks)],
+            "evenness": 0.7,
+            "never_replayed": 0.1,
+            "most_replayed": [{"row": 3, "label": classes[0], "count": 9}, {"row": 5, "label": classes[1], "count": 7}],
+        },
+        "files": {},
+        "versions": {"replaybench": "0.1.0", "torch": "2", "numpy": "2", "python": "3", "device": "cpu"},
+    }
+
+
+def by_id(runs):
+    return {run["id"]: run for run in runs}
+
+
+def comparison(accuracies, baseline="random", **settings):
+    """A plan and its results from {label or (label, control): accuracy per seed}. "missing" is planned but absent."""
+    arms, runs = [], []
+    for key, values in accuracies.items():
+        select, control = key if isinstance(key, tuple) else (key, None)
+        own = [
+            result(select, seed, 0.5 if value == "missing" else value, control=control, **settings)
+            for seed, value in enumerate(values)
+        ]
+        runs += [run for run, value in zip(own, values, strict=True) if value != "missing"]
+        label, explains = (f"{select}, {control}", select) if control else (select, None)
+        arms.append(Arm(label=label, runs=[run["id"] for run in own], explains=explains, control=control))
+    section = Section(title="Toy", baseline=baseline, arms=arms)
+    return Plan(title="A comparison", command="replaybench compare --data toy", sections=[section]), by_id(runs)
+
+
+def summary(accuracies, baseline="random", **settings):
+    return summarise(*comparison(accuracies, baseline, **settings))[0]
+
+
+def write_folder(folder, plan, results):
+    (folder / "runs").mkdir(parents=True, exist_ok=True)
+    for run in results.values():
+        (folder / "runs" / f"{run['id']}.json").write_text(json.dumps(run))
+    if plan:
+        (folder / "plan.json").write_text(plan.model_dump_json())
+    return folder

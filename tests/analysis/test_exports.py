@@ -1,0 +1,56 @@
+import csv
+import io
+
+import pytest
+from analysis.synthetic import by_id, comparison, result, summary
+
+from replaybench.analysis.averages import mean_curve, mean_matrix, replay_shares
+from replaybench.analysis.exports import arm_records, as_csv, as_latex, as_markdown
+from replaybench.analysis.summary import summarise
+from replaybench.analysis.tables import Table
+
+
+def table_of(name):
+    return Table("Title", ["Name", "Gain %"], [[name, "-1.0 ± 0.5"]], [False, True])
+
+
+def test_names_stay_text_in_markdown():
+    row = as_markdown(table_of("a|b\n<i>*c*</i> [d](e) $f$ &lt;")).splitlines()[4]
+    assert row == r"| a\|b &lt;i&gt;\*c\*&lt;/i&gt; \[d\](e) \$f\$ &amp;lt; | -1.0 ± 0.5 |"
+
+
+def test_names_stay_text_in_latex():
+    lines = as_latex(table_of("[1] \\input{x}\n& 5% a_b^c --")).splitlines()
+    assert lines[3] == r"Name & Gain \% \\"
+    assert lines[5] == (r"{[}1{]} \textbackslash{}input\{x\} \& 5\% a\_b\textasciicircum{}c -{}- & $-$1.0 $\pm$ 0.5 \\")
+
+
+@pytest.mark.parametrize("name", ["=SUM(A1)", "+1", "-1+1", "@name", " =1"])
+def test_names_are_no_formulas_in_csv_and_numbers_stay_numbers(name):
+    assert list(csv.reader(io.StringIO(as_csv([{name: name, "gain": -0.5}])))) == [
+        [f"'{name}", "gain"],
+        [f"'{name}", "-0.5"],
+    ]
+
+
+def test_csv_holds_unrounded_numbers_and_no_interval_for_one_seed():
+    rows = csv.DictReader(io.StringIO(as_csv(arm_records(summary({"random": [0.5, 0.6], "mir": [0.61234, None]})))))
+    random, mir = rows
+    assert float(random["accuracy_high"]) == pytest.approx(0.55 + 12.7062 * 0.05)
+    assert float(mir["difference"]) == pytest.approx(0.11234)
+    assert (mir["accuracy_low"], mir["holm_p"], mir["diverged"]) == ("", "", "1")
+
+
+def test_averages_weigh_finished_seeds_equally():
+    plan, _ = comparison({"random": [0.4, 0.6, None]})
+    first, second, diverged = result(seed=0, accuracy=0.4), result(seed=1, accuracy=0.6), result(seed=2, accuracy=None)
+    first["replay"]["by_class"], second["replay"]["by_class"] = [1, 1, 0, 0], [0, 300, 100, 0]
+    first["curve"].insert(1, {"samples": 150, "task": 1, "accuracies": [0.1, 0.3]})
+    second["curve"][0]["samples"] = 40
+    second["curve"].insert(1, {"samples": 120, "task": 1, "accuracies": [0.3, 0.5]})
+    (arm,) = summarise(plan, by_id([first, second, diverged]))[0].arms
+    assert replay_shares(arm, "by_class") == {"a": 0.25, "b": 0.625, "c": 0.125, "d": 0}
+    assert mean_matrix(arm).tolist() == [[0.9, 0], [0.5, 0.5]]
+    positions, accuracies = mean_curve(arm)
+    assert positions.tolist() == [1, 1.5, 2]
+    assert accuracies == pytest.approx([0.9, 0.3, 0.5])
