@@ -13,5 +13,5 @@ MAX_IMAGE_SIZE = 1024
 
 def check_bytes(origin: object, declared: int, limit: int, advice: str = "") -> None:
     if declared > limit:
-        size = f"{declared / GIB:,.1f} GiB, over the limit of {limit / GIB:g} GiB"
+        size = f"{declared / GIB:,.1f} GiB or more, over the limit of {limit / GIB:g} GiB"
         raise ReplayBenchError(f"{origin}: needs {size}{advice}")

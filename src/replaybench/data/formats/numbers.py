@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from replaybench.data.formats.table import Table
+from replaybench.data.formats.table import Column, Table
 from replaybench.errors import ReplayBenchError
 
 _SPACES = " \u00a0\u202f\u2009'\u2019"  # These only ever group thousands.
@@ -22,11 +22,18 @@ _TO_PYTHON = {
     "point": str.maketrans("\u2212", "-", "," + _SPACES),
     "comma": str.maketrans("\u2212,", "-.", "." + _SPACES),
 }
+# With room for a currency sign or bracket before, and a unit after.
+_MEANT_AS_NUMBER = re.compile(r"\W{0,3}(\d[\d.,'\s]*(e[-+]?\d+)?\D{0,6}|nan|inf|infinity|true|false)", re.IGNORECASE)
 _TRUTH_VALUES = {"true": 1.0, "false": 0.0}
 
 
 def looks_numeric(cell: str) -> bool:
     return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+
+
+def holds_no_numbers(cells: Column) -> bool:
+    """True for names, dates and remarks. False even for broken numbers, which must be reported rather than dropped."""
+    return not isinstance(cells, np.ndarray) and not any(map(_MEANT_AS_NUMBER.fullmatch, dict.fromkeys(cells)))
 
 
 def read_numbers(table: Table, columns: Sequence[int], decimal: str) -> np.ndarray:
@@ -58,7 +65,7 @@ def _fault(cell: str, decimal: str) -> str:
         return f"{cell} is too large for float32"
     if looks_numeric(cell):
         return f"{cell!r} is not a number with a decimal {decimal}; a table keeps to one of --set decimal=point|comma"
-    return f"{cell!r} is not a finite number; every column but label, task, split, level and ids is a feature"
+    return f"{cell!r} is not a finite number"
 
 
 def find_decimal(tables: Sequence[Table], columns: Sequence[int]) -> str:

@@ -18,6 +18,8 @@ def blaming(origin: object, expected: str) -> Iterator[None]:
         yield
     except ReplayBenchError:
         raise
+    except MemoryError:
+        raise ReplayBenchError(f"{origin}: does not fit in this machine's memory") from None
     except Exception as error:
         if isinstance(error, OSError) and error.strerror:
             raise ReplayBenchError(f"cannot read {origin}: {error.strerror}") from error

@@ -1,9 +1,11 @@
 """Checked downloads, from the first mirror that works."""
 
+import logging
 import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from replaybench.data.progress import DownloadBar
 from replaybench.errors import ReplayBenchError
 
 _TIMEOUT_SECONDS = 20
@@ -66,11 +68,13 @@ def _fetch(mirrors: tuple[str, ...], target: Path, sha256: str) -> str | None:
         return "REPLAYBENCH_OFFLINE is set"
     import pooch
 
+    pooch.get_logger().setLevel(logging.WARNING)
     failures = []
     for mirror in mirrors:
         try:
-            downloader = pooch.HTTPDownloader(timeout=_TIMEOUT_SECONDS, chunk_size=1 << 16)
-            pooch.retrieve(mirror + target.name, f"sha256:{sha256}", target.name, target.parent, downloader=downloader)
+            with DownloadBar(target.name) as bar:
+                fetcher = pooch.HTTPDownloader(bar, chunk_size=1 << 16, timeout=_TIMEOUT_SECONDS)
+                pooch.retrieve(mirror + target.name, f"sha256:{sha256}", target.name, target.parent, downloader=fetcher)
         except OSError as error:
             status = getattr(getattr(error, "response", None), "status_code", None)
             failures.append(f"HTTP {status}" if status else error.strerror or type(error).__name__)

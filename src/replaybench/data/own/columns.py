@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from replaybench.data.formats.numbers import holds_no_numbers
 from replaybench.data.formats.table import Column, Table, plain_name
 from replaybench.errors import ReplayBenchError
 
@@ -29,10 +30,13 @@ def find_roles(table: Table, label_column: str | None, image_columns: Sequence[i
         if role in names:
             roles[role] = names.index(role)
     candidates = _label_candidates(table, label_column)
+    taken = {*roles.values(), *(image_columns or ())}
+    spare = [index for index in range(len(names)) if index not in taken and not _has_id_name(table, index)]
     if not candidates and label_column is None and image_columns is not None:
-        taken = {*roles.values(), *image_columns}
-        spare = [index for index in range(len(names)) if index not in taken and not _has_id_name(table, index)]
         candidates = spare if len(spare) == 1 else []
+    elif label_column is None and image_columns is None and [names[index] for index in candidates] == ["y"]:
+        # In a table of x, y and species, y is a coordinate.
+        candidates += [index for index in spare if index not in candidates and holds_no_numbers(table.columns[index])]
     if len(candidates) != 1:
         raise ReplayBenchError(f"{table.path}: {_label_fault(table, label_column, candidates)}")
     return {role: index for role, index in roles.items() if index != candidates[0]} | {"label": candidates[0]}

@@ -8,7 +8,7 @@ from replaybench.data.dataset import ReadOptions
 from replaybench.data.formats.delimited import read_delimited
 from replaybench.data.formats.images import decode_files, is_image_name
 from replaybench.data.formats.listing import decomposed
-from replaybench.data.formats.numbers import find_decimal, read_numbers
+from replaybench.data.formats.numbers import find_decimal, holds_no_numbers, read_numbers
 from replaybench.data.formats.table import Table
 from replaybench.data.options import allow_only
 from replaybench.data.own.columns import LABEL_NAMES, find_roles, identifies_rows
@@ -43,14 +43,21 @@ def read_tables(origin: Path, tables: list[Table], files: PartFiles, options: Re
         reading.blocks = decode_files(reading.linked, options.image_size, reading.notes)
         return reading
     allow_only(options, f"{origin}, a table of features", "label_column", *(["decimal"] if tables[0].delimiter else []))
-    ids = [index for index in others if identifies_rows(tables[0], index)]
-    features = [index for index in others if index not in ids]
-    if not features:
-        raise ReplayBenchError(f"{origin}: has no column of image paths, and no features besides ids or row numbers")
-    note_unused(reading, tables[0], ids, "identify or count rows, so they are not features")
+    features = _feature_columns(reading, tables, others)
     decimal = options.decimal or find_decimal(tables, features)
     reading.blocks = (read_numbers(table, features, decimal) for table in tables)
     return reading
+
+
+def _feature_columns(reading: Reading, tables: list[Table], others: list[int]) -> list[int]:
+    ids = [index for index in others if identifies_rows(tables[0], index)]
+    texts = [i for i in others if i not in ids and all(holds_no_numbers(table.columns[i]) for table in tables)]
+    note_unused(reading, tables[0], ids, "identify or count rows, so they are not features")
+    note_unused(reading, tables[0], texts, "hold no numbers, so they are not features")
+    features = [index for index in others if index not in ids and index not in texts]
+    if not features:
+        raise ReplayBenchError(f"{reading.origin}: has no column of image paths, and no numbers besides ids")
+    return features
 
 
 def aligned(tables: list[Table]) -> list[Table]:

@@ -1,0 +1,163 @@
+import shutil
+import struct
+import unicodedata
+import zlib
+
+import numpy as np
+import pytest
+from data.builders import HTML, LFS_POINTER, labels, noise, notes, read, refusal, write, write_image
+from PIL import Image
+
+from replaybench.data.dataset import TEST, TRAIN, VALIDATION
+
+
+def write_classes(folder, names=("cat", "dog"), count=3, size=(4, 4)):
+    for label, name in enumerate(names):
+        for index in range(count):
+            write_image(folder / name / f"{index}.png", 10 * label + index, size)
+    return folder
+
+
+def beside_plain_images(folder, name, image, **save_options):
+    """The data set in which `image` is the first sample."""
+    write_classes(folder, size=(4, 4))
+    write_image(folder / "cat" / f"-{name}", image, **save_options)
+    return read(folder)
+
+
+def test_three_samples_a_class_are_split_two_to_one(tmp_path):
+    dataset = read(write_classes(tmp_path / "pets"))
+    assert (dataset.name, dataset.x.shape) == ("pets", (6, 1, 4, 4))
+    assert dataset.x[:, 0, 0, 0].tolist() == [0, 1, 2, 10, 11, 12] and labels(dataset) == ["cat"] * 3 + ["dog"] * 3
+    assert dataset.y[dataset.part == TEST].tolist() == [0, 1] and "80/20" in notes(dataset)
+
+
+def test_part_folders_inside_a_wrapper(tmp_path):
+    for name, count in (("Training", 3), ("val", 1), ("seg_test", 2)):
+        write_classes(tmp_path / "pets" / name, count=count)
+    dataset = read(tmp_path)
+    assert dataset.part.tolist() == [TRAIN] * 6 + [VALIDATION] * 2 + [TEST] * 4 and not dataset.notes
+    assert dataset.x[dataset.part == TEST, 0, 0, 0].tolist() == [0, 1, 10, 11]
+
+
+@pytest.mark.parametrize("names", [("2", "10", "11"), ("bus", "test", "train")])
+def test_class_order_and_classes_named_like_parts(tmp_path, names):
+    dataset = read(write_classes(tmp_path, names))
+    assert dataset.class_names == names and np.array_equal(dataset.x[:, 0, 0, 0] // 10, dataset.y)
+
+
+@pytest.mark.parametrize("packing", [None, "zip", "gztar"])
+def test_litter_is_skipped_and_accents_match_across_systems(tmp_path, packing):
+    source = tmp_path / "set"
+    write_classes(source / "train", ("café", "猫"))
+    write_classes(source / "test", (unicodedata.normalize("NFD", "café"), "猫"))
+    for litter in (".DS_Store", "__MACOSX/train/猫/._0.png", "train/猫/._0.png", "train/猫/Thumbs.db"):
+        write(source / litter, b"litter")
+    write(source / "train/猫/photo.heic", b"unknown")
+    dataset = read(shutil.make_archive(source, packing, tmp_path, "set") if packing else source)
+    assert dataset.class_names == ("café", "猫") and dataset.x[:, 0, 0, 0].tolist() == [0, 1, 2, 10, 11, 12] * 2
+    assert dataset.notes == ("files that are not readable images are not used: 1 .heic",)
+
+
+def palette_image(colour):
+    image = Image.new("P", (4, 4), 1)
+    image.putpalette([255, 0, 0, *colour])
+    return image
+
+
+@pytest.mark.parametrize(
+    ("name", "image", "expected"),
+    [
+        ("upper.PNG", Image.new("RGB", (4, 4), (1, 2, 3)), [1, 2, 3]),
+        ("half.png", Image.new("RGBA", (4, 4), (0, 0, 255, 128)), [127, 127, 255]),
+        ("clear.png", Image.new("LA", (4, 4), (0, 0)), [255]),
+        ("print.JPG", Image.new("CMYK", (4, 4), (255, 0, 0, 0)), [0, 255, 255]),
+        ("palette.gif", palette_image((9, 8, 7)), [9, 8, 7]),
+        ("grey-palette.png", palette_image((9, 9, 9)), [9]),
+        ("bits.bmp", Image.new("1", (4, 4), 1), [255]),
+        ("deep.png", Image.fromarray(np.full((4, 4), 257 * 100, np.uint16)), [100]),
+        ("float.tif", Image.new("F", (4, 4), 0.2), [51]),
+    ],
+)
+def test_image_modes(tmp_path, name, image, expected):
+    dataset = beside_plain_images(tmp_path, name, image)
+    assert dataset.x[0, :, 0, 0].tolist() == expected
+    assert dataset.x[-1, :, 0, 0].tolist() == [12] * len(expected)
+
+
+def test_twelve_bit_sets_share_one_scale(tmp_path):
+    for index, value in enumerate((0, 819, 1638, 4095)):
+        write_image(tmp_path / "ab"[index // 2] / f"{index}.png", Image.fromarray(np.full((4, 4), value, np.uint16)))
+    dataset = read(tmp_path)
+    assert dataset.x[:, 0, 0, 0].tolist() == [0, 51, 102, 255] and "4095 as white" in notes(dataset)
+
+
+@pytest.mark.parametrize("suffix", ["png", "jpg", "tif"])
+def test_exif_rotation(tmp_path, suffix):
+    upright = np.zeros((16, 8), np.uint8)
+    upright[:8] = 200
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    write_classes(tmp_path, size=(8, 16))
+    write_image(
+        tmp_path / f"cat/-.{suffix}",
+        Image.fromarray(np.rot90(upright)),
+        exif=exif,
+        quality=100 if suffix == "jpg" else None,
+    )
+    assert np.array_equal(read(tmp_path).x[0, 0], upright)
+
+
+def test_sizes(tmp_path):
+    large = read(write_classes(tmp_path / "large", size=(400, 300)))
+    assert large.x.shape[2:] == (64, 64) and "400x300 pixels were resized to 64x64" in notes(large)
+    write_image(write_classes(tmp_path / "mixed", size=(20, 20)) / "dog/odd.png", 77, (50, 9))
+    mixed = read(tmp_path / "mixed")
+    assert mixed.x.shape[2:] == (20, 20) and (mixed.x[-1] == 77).all() and "2 different sizes" in notes(mixed)
+    assert read(tmp_path / "mixed", image_size=7).x.shape[2:] == (7, 7)
+
+
+def png_declaring(width, height):
+    chunks = (b"IHDR" + struct.pack(">2I5B", width, height, 8, 0, 0, 0, 0), b"IDAT")
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (HTML, "HTML page"),
+        (LFS_POINTER, "LFS pointer"),
+        (b"words", "not an image"),
+        (png_declaring(10_000, 10_000), "limit of 80,000,000 pixels"),
+        (png_declaring(10**6, 10**6), "limit of 80,000,000 pixels"),
+    ],
+    ids=["html", "lfs", "text", "large", "huge"],
+)
+def test_a_bad_image_is_named(tmp_path, content, expected):
+    bad = write(write_classes(tmp_path) / "dog/bad.png", content)
+    message = refusal(tmp_path)
+    assert message.startswith(str(bad)) and expected in message
+
+
+def test_a_truncated_image_is_named_inside_its_archive(tmp_path):
+    cut = write_image(write_classes(tmp_path / "set") / "dog/cut.jpg", Image.fromarray(noise(64, 64)))
+    write(cut, cut.read_bytes()[:-500])
+    assert "set.zip/dog/cut.jpg: corrupt" in refusal(shutil.make_archive(tmp_path / "set", "zip", tmp_path / "set"))
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        (["train/a", "train/b", "test/a", "test/c"], "no training samples of class 'c'"),
+        (["train/a", "train/b", "test"], "is in no class folder"),
+        (["train/a", "train/b", "extra/a"], "extra: lies beside train"),
+        (["photo/a", "photo/b", "sketch/a", "sketch/b"], "unclear which level"),
+        (["a/train", "a/test", "b/train", "b/test"], "unclear which level"),
+        (["a"], "at least two"),
+        (["."], "no class folders"),
+    ],
+)
+def test_unclear_layouts_are_refused(tmp_path, folders, expected):
+    assert expected in refusal(write_classes(tmp_path, folders))

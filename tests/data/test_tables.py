@@ -1,0 +1,144 @@
+import gzip
+
+import numpy as np
+import pytest
+from data.builders import HTML, labels, notes, read, refusal, write, write_image
+
+from replaybench.data.dataset import TEST, TRAIN
+
+PLAIN = "a,b,label\n1.5,-2,thé\n1234.25,4,tea\n5,0.125,thé\n7,8,tea\n"
+VALUES = [[1.5, -2], [1234.25, 4], [5, 0.125], [7, 8]]
+GERMAN = PLAIN.replace(",", ";").replace(".", ",")
+
+
+def with_column(name, *cells):
+    return "".join(f"{cell},{line}\n" for cell, line in zip((name, *cells), PLAIN.splitlines(), strict=True))
+
+
+FORMS = {
+    "plain": PLAIN,
+    "bom and crlf": "\ufeff" + PLAIN.replace("\n", "\r\n"),
+    "utf-16 tabs": PLAIN.replace(",", "\t").encode("utf-16"),
+    "windows-1252": PLAIN.encode("cp1252"),
+    "gzip": gzip.compress(PLAIN.encode()),
+    "decimal commas": GERMAN,
+    "thousands points": "sep=;\n" + GERMAN.replace("1234", "1.234"),
+    "thousands commas": PLAIN.replace("1234.25", '"1,234.25"'),
+    "title": "Tea, measured\nExported;today;\n;;\n" + GERMAN,
+    "blank rows": "\n" + PLAIN.replace("\n", "\n,,\n\n"),
+    "spaces and empty columns": "".join(f", {line.replace(',', ' , ')},\n" for line in PLAIN.splitlines()),
+    "other label name": PLAIN.replace("label", "Class"),
+    "y as a feature": PLAIN.replace("a,b,", "x,y,"),
+    "numeric header": PLAIN.replace("a,b,", "400.5,410.5,"),
+    "repeated header": PLAIN.replace("5,0.125", "a,b,label\n5,0.125"),
+    "pandas index": with_column("", 0, 1, 2, 3),
+    "id": with_column("SampleID", 17, 4, 99, 3),
+    "remarks": with_column("remarks", "checked", "", "2024-01-05", "see row 1"),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_ordinary_forms(tmp_path, form):
+    dataset = read(write(tmp_path / "data.CSV", FORMS[form]))
+    assert dataset.kind == "features" and dataset.x.tolist() == VALUES and labels(dataset) == ["thé", "tea"] * 2
+
+
+def test_columns_that_are_left_out_are_noted(tmp_path):
+    rows = "".join(f"{101 + row},{row % 3},x,{row // 3}\n" for row in range(6))
+    dataset = read(write(tmp_path / "data.csv", "sample,body_mass_index,site,label\n" + rows))
+    assert dataset.x.tolist() == [[0], [1], [2]] * 2
+    assert "count rows, so they are not features: 'sample'" in notes(dataset)
+    assert "no numbers, so they are not features: 'site'" in notes(dataset)
+
+
+def test_choosing_the_label_column(tmp_path):
+    path = write(tmp_path / "named.csv", PLAIN.replace("label", "Kind of tea"))
+    assert "'Kind of tea'; choose one with --set label_column=" in refusal(path)
+    assert read(path, label_column="kind of tea").x.tolist() == VALUES
+    path = write(tmp_path / "bare.csv", "10,0,255\n2,1,254\n10.0,2,253\n2,3,252\n")
+    assert "--set label_column=" in refusal(path)
+    dataset = read(path, label_column="first")
+    assert dataset.x[:, 1].tolist() == [255, 254, 253, 252] and dataset.y.tolist() == [1, 0, 1, 0]
+    assert len(read(write(tmp_path / "yes.csv", "1,2,n\n3,4,y\n5,6,n\n7,8,y\n"), label_column="last").y) == 4
+
+
+@pytest.mark.parametrize(("cell", "point", "comma"), [("1,250", 1250, 1.25), ("1.250", 1.25, 1250)])
+def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
+    path = write(tmp_path / "data.csv", "a;label\n" + f"{cell};p\n7;q\n" * 2)
+    message = refusal(path)
+    assert f"line 2, column 'a': {cell}" in message and "--set decimal=point|comma" in message
+    assert [read(path, decimal=decimal).x[0, 0] for decimal in ("point", "comma")] == [point, comma]
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        (PLAIN.replace("0.125", "NaN"), "line 4, column 'b': 'NaN'"),
+        (PLAIN.replace("0.125", "-inf"), "line 4, column 'b': '-inf'"),
+        (PLAIN.replace("0.125", "1e99"), "too large"),
+        (PLAIN.replace("0.125", ""), "line 4, column 'b': the value is missing"),
+        (with_column("share", "5%", "6%", "7%", "8%"), "line 2, column 'share': '5%'"),
+        (GERMAN.replace("0,125", "0.125"), "not a number with a decimal comma"),
+        (PLAIN.replace("0.125", "0,125"), "line 4 has 4 cells, but line 1 has 3"),
+        (PLAIN + "1247.75,10,\n", "line 6: the label is missing"),
+        (PLAIN.replace("8,tea", "8,Tea"), "differ only in case"),
+        (PLAIN.replace("4,tea", '4,"tea'), "quotation mark"),
+        (PLAIN.replace("b,label", "class,label"), "'class' and 'label' could each be the label"),
+        (with_column("split", "train", "train", "test", "holdout"), "line 5: the split 'holdout'"),
+        (with_column("level", 0.5, 1, 2, 3), "line 2: the level '0.5'"),
+        (with_column("task", 0, 0, 0, 1), "in task '1'"),
+        (PLAIN.replace("a,b,label", "x,y,species"), "'y' and 'species' could each be the label"),
+        ("a,b,label\n", "no rows"),
+        (HTML, "HTML page"),
+        (b"PK\x03\x04", "save it as CSV"),
+    ],
+)
+def test_bad_tables_are_refused(tmp_path, content, expected):
+    message = refusal(write(tmp_path / "data.csv", content))
+    assert "data.csv" in message and expected in message
+
+
+def test_task_split_and_level_columns(tmp_path):
+    rows = [
+        f"{task},{split},{level},{level / 2},{level % 2}\n"
+        for task in ("night", "day")
+        for split, level in (("Train", 3), ("train", 2), ("TEST", 1))
+    ]
+    dataset = read(write(tmp_path / "data.csv", "Task,split,level,a,label\n" + "".join(rows)))
+    assert dataset.task_names == ("night", "day") and dataset.task.tolist() == [0, 0, 0, 1, 1, 1]
+    assert dataset.part.tolist() == [TRAIN, TRAIN, TEST] * 2 and dataset.level.tolist() == [2, 1, 0] * 2
+    assert dataset.x.tolist() == [[1.5], [1], [0.5]] * 2
+
+
+def test_the_automatic_split_covers_each_class_in_each_task(tmp_path):
+    rows = [f"{task},0.5,{label}\n" for task in (10, 9, 8) for label in "ab" for _ in range(3)]
+    dataset = read(write(tmp_path / "data.csv", "task,a,label\n" + "".join(rows)))
+    assert dataset.task_names == ("8", "9", "10")
+    assert (dataset.part.reshape(6, 3) == TEST).sum(axis=1).tolist() == [1] * 6
+
+
+def test_a_folder_with_a_table_for_each_part(tmp_path):
+    write(tmp_path / "tea_train.csv", GERMAN)
+    write(tmp_path / "tea_test.csv", "label;b;a\ntea;2;1,250\n")
+    dataset = read(tmp_path)
+    assert dataset.x.tolist() == [*VALUES, [1.25, 2]] and dataset.part.tolist() == [TRAIN] * 4 + [TEST]
+    write(tmp_path / "coffee_train.csv", GERMAN)
+    assert "several data files" in refusal(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [("path,label\n", "images\\{}.PNG,{}\n"), ("id;file;animal\n", "7;{}.PNG;{}\n"), ("", "images/{}.PNG\t{}\n")],
+)
+def test_path_tables_follow_their_images(tmp_path, header, row):
+    for index in range(4):
+        write_image(tmp_path / f"images/{index}.PNG", index)
+    table = write(tmp_path / "list.csv", header + "".join(row.format(3 - index, "pq"[index % 2]) for index in range(4)))
+    for source in (table, tmp_path):
+        dataset = read(source, image_size=2)
+        assert np.array_equal(dataset.x[:, 0, 1], [[3, 3], [2, 2], [1, 1], [0, 0]]) and labels(dataset) == [*"pqpq"]
+    write_image(tmp_path / "images/3.PNG", 200)
+    assert read(table, image_size=2).x[0].max() == 200
+    assert "--set decimal=comma does not apply" in refusal(table, decimal="comma")
+    (tmp_path / "images/0.PNG").unlink()
+    assert "0.PNG" in refusal(table, image_size=2)
