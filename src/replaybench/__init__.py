@@ -1,0 +1,35 @@
+"""What should a continually learning network replay? A replay buffer and a paired benchmark."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from replaybench import metrics, parts
+    from replaybench.analysis.results import load_results
+    from replaybench.errors import ReplayBenchError
+    from replaybench.experiments.api import compare, run, study
+    from replaybench.memory.buffer import ReplayBuffer
+
+__all__ = ["ReplayBenchError", "ReplayBuffer", "compare", "load_results", "metrics", "parts", "run", "study"]
+
+# Imported on first use, so that the command's help and the analysis need no torch.
+_HOMES = {
+    "ReplayBenchError": "errors",
+    "ReplayBuffer": "memory.buffer",
+    "load_results": "analysis.results",
+    **dict.fromkeys(("compare", "run", "study"), "experiments.api"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"replaybench.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"replaybench.{name}")
+    if name == "__version__":
+        return import_module("importlib.metadata").version("replaybench")
+    raise AttributeError(f"module 'replaybench' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

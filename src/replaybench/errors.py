@@ -18,3 +18,11 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ReplayBenchEr
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
     return text if isinstance(error, ReplayBenchError) else f"{type(error).__name__}: {text}"
+
+
+class Diverged(ReplayBenchError):
+    """The model's loss or outputs are no longer finite."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Work stopped on request, after saving. Repeating the command resumes it."""

@@ -1,0 +1,51 @@
+"""The `replaybench` command. Each subcommand imports its work when it runs, so that --help is quick."""
+
+import sys
+
+import typer
+
+from replaybench.cli import data, experiments, look
+from replaybench.cli.terminal import complain, show_log
+from replaybench.errors import ReplayBenchError, one_line
+
+app = typer.Typer(
+    help="What should a continually learning network replay? Start with: replaybench compare",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (experiments.compare, experiments.run, experiments.study, experiments.recommend, look.report):
+    app.command()(command)
+app.command("list")(look.list_names)
+app.add_typer(data.app, name="data")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        import replaybench
+
+        print(replaybench.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    show_log()
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    try:
+        sys.exit(app(arguments or ["--help"], prog_name="replaybench", standalone_mode=False, obj=arguments))
+    except ReplayBenchError as error:
+        complain(one_line(error))
+        sys.exit(1)
+    except Exception as error:
+        # Typer's usage errors, whose class lives in different places from one release to the next.
+        if not hasattr(error, "format_message"):
+            raise
+        complain(" ".join(error.format_message().split()))
+        sys.exit(2)

@@ -1,0 +1,53 @@
+"""The `data` commands."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replaybench.cli.options import with_settings
+from replaybench.cli.terminal import show_table
+
+app = typer.Typer(help="Look at a data set, or generate one.", rich_markup_mode=None)
+
+
+@app.command()
+@with_settings("root", "image_size", "scenario", "tasks", "samples_per_task", "order", "seed")
+def inspect(
+    source: Annotated[str, typer.Argument(metavar="SOURCE", help="A data set's name, or your own folder or file.")],
+    *,
+    settings: dict[str, Any],
+    sheet: Annotated[Path, typer.Option(metavar="FILE", help="Where to draw the samples.")] = Path("contact-sheet.png"),
+) -> None:
+    """Show what was understood: shape, classes, tasks and a contact sheet."""
+    from replaybench.analysis.tables import printable
+    from replaybench.data import inspection
+    from replaybench.experiments.design import Designer
+    from replaybench.files import write_atomically
+
+    designer = Designer()
+    job = designer.job(settings, {"data": source} | settings)
+    dataset, tasks = job.dataset, job.setup().tasks
+    print(printable(inspection.overview(dataset)))
+    if dataset.kind != "puzzles":
+        print()
+        show_table(["Class", "Train", "Validation", "Test"], inspection.class_rows(dataset), [False, True, True, True])
+    print(f"\n{job.spec.scenario} scenario")
+    header = ["Task", "Classes", "Train", "Validation", "Test"]
+    show_table(header, inspection.task_rows(tasks), [False, True, True, True, True])
+    if dataset.kind != "features":
+        write_atomically(sheet, inspection.contact_sheet(dataset, tasks))
+        print(f"\nContact sheet: {sheet}")
+
+
+@app.command()
+def generate_raven(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")],
+    per_configuration: Annotated[int, typer.Option(metavar="N", help="Problems in each of the seven.")] = 1000,
+    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+) -> None:
+    """Write RAVEN-style problems in the published npz layout."""
+    from replaybench.data.raven import CONFIGURATIONS, write_raven
+
+    write_raven(folder, per_configuration, seed)
+    print(f"{len(CONFIGURATIONS) * per_configuration:,} problems in {folder}")

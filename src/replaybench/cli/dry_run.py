@@ -1,0 +1,50 @@
+"""Listing what a command would run, and how long it would take."""
+
+from replaybench.analysis.tables import counted, printable
+from replaybench.cli.terminal import duration, show_table
+from replaybench.errors import ReplayBenchError
+from replaybench.experiments.design import Design, Designer
+from replaybench.experiments.estimate import estimated_seconds
+from replaybench.experiments.folder import Folder
+from replaybench.experiments.runner import Execution
+from replaybench.experiments.study import Study
+
+
+def show_study(designer: Designer, study: Study, execution: Execution) -> None:
+    """A section whose data set is not here yet is listed all the same."""
+    sections, absent = [], []
+    for outline in study.outlines:
+        try:
+            outline.read_data(designer)
+        except ReplayBenchError as reason:
+            absent.append((outline, reason))
+        else:
+            sections.append(outline.section(designer))
+    if sections:
+        show_design(designer, Design(study.title, study.description, sections), execution)
+    for outline, reason in absent:
+        print(f"\n{printable(outline.title)}: no estimate, since {reason}")
+        show_table(["Arm", "Runs"], [[label, str(len(outline.seeds))] for label in outline.arms], [False, True])
+
+
+def show_design(designer: Designer, design: Design, execution: Execution) -> None:
+    designer.check(design.first_jobs())
+    own = execution.own_share(design.jobs())
+    left = {job.id for job in own if not Folder(execution.out).result_path(job.id).is_file()}
+    seconds: dict[str, float] = {}
+    for section in design.sections:
+        rows = []
+        for arm in section.arms:
+            jobs = [job for job in section.jobs(arm) if job.id in left]
+            each = estimated_seconds(jobs[0]) if jobs else 0
+            seconds |= {job.id: each for job in jobs}
+            times = [duration(each), duration(each * len(jobs))] if jobs else ["-", "-"]
+            rows.append([arm.label, str(len(section.seeds)), str(len(jobs)), *times])
+        print(f"\n{printable(section.title)}: seeds {', '.join(map(str, section.seeds))}")
+        show_table(["Arm", "Runs", "To do", "Each", "In all"], rows, [False, True, True, True, True])
+    width = min(execution.width(own), max(1, len(left)))
+    wall = max([sum(seconds.values()) / width, *seconds.values()])
+    print(
+        f"\n{counted(len(own), 'run')}, {len(left):,} to do: "
+        f"about {duration(wall)} on this machine with {counted(width, 'job')}."
+    )

@@ -1,0 +1,176 @@
+"""The commands that train."""
+
+import logging
+import shlex
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from replaybench.cli import options
+from replaybench.cli.options import DEFAULT_OUT, with_settings
+from replaybench.cli.terminal import complain, progress
+from replaybench.errors import ReplayBenchError
+
+if TYPE_CHECKING:
+    from replaybench.experiments.design import Design, Designer
+    from replaybench.experiments.runner import Execution
+
+log = logging.getLogger("replaybench")
+
+
+@with_settings()
+def run(
+    *,
+    settings: dict[str, Any],
+    out: options.Out = DEFAULT_OUT,
+    json: Annotated[bool, typer.Option("--json", help="Print the result file, and nothing else, on stdout.")] = False,
+    save_model: options.SaveModel = False,
+    tensorboard: options.TensorBoard = False,
+    checkpoint_every: options.CheckpointEvery = 120,
+) -> None:
+    """Train and test one learner with one seed."""
+    with _resumable():
+        from replaybench.cli.findings import show_run
+        from replaybench.experiments.conduct import conduct_one
+        from replaybench.experiments.folder import Folder, as_json
+        from replaybench.experiments.runner import Execution
+
+        if any("," in settings.get(name, "") for name in ("select", "method")):
+            raise ReplayBenchError("run takes one strategy and one method; compare takes several")
+        # A user's own code may print.
+        with progress("tasks") as advance, redirect_stdout(sys.stderr):
+            execution = Execution(out, 1, None, None, save_model, tensorboard, checkpoint_every, on_step=advance)
+            result = conduct_one(settings, execution, raises=False)
+    if json:
+        print(as_json(result), end="")
+    else:
+        show_run(result)
+    if result["status"] == "diverged":
+        log.warning("the run diverged: its loss became NaN or infinite; try a lower --lr")
+    log.info("result: %s", Folder(out).result_path(result["id"]))
+    for name, path in result["files"].items():
+        if name != "most-replayed.png":
+            log.info("%s: %s", name.partition(".")[0], out / path)
+
+
+@with_settings()
+def compare(
+    context: typer.Context,
+    *,
+    settings: dict[str, Any],
+    seeds: options.Seeds = None,
+    controls: Annotated[bool, typer.Option("--controls", help="Add the runs that explain each gain.")] = False,
+    omega: Annotated[bool | None, typer.Option(help="Run the offline reference. Default: on RAVEN only.")] = None,
+    out: options.Out = DEFAULT_OUT,
+    dry_run: options.DryRun = False,
+    jobs: options.Jobs = None,
+    dask: options.Dask = None,
+    shard: options.Shard = None,
+    save_model: options.SaveModel = False,
+    tensorboard: options.TensorBoard = False,
+    checkpoint_every: options.CheckpointEvery = 120,
+) -> None:
+    """Compare strategies with random replay, seed by seed.
+
+    --select and --method take lists, such as random,entropy:hard,mir. The default is every strategy and 10 seeds.
+    """
+    with _resumable():
+        from replaybench.cli.dry_run import show_design
+        from replaybench.experiments.comparison import design_comparison
+        from replaybench.experiments.design import Designer
+        from replaybench.experiments.runner import Execution
+
+        execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
+        design = design_comparison(designer, settings, seeds, controls, omega)
+        if dry_run:
+            show_design(designer, design, execution)
+        else:
+            _conduct(context, designer, design, execution)
+
+
+@with_settings()
+def study(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="FILE.toml|NAME", help="A study file, or a name from the list.")],
+    *,
+    settings: dict[str, Any],
+    quick: Annotated[bool, typer.Option("--quick", help="The study's small scale, which suits 2 cores.")] = False,
+    only: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="Only the sections with this in their title.")
+    ] = None,
+    seeds: options.Seeds = None,
+    out: options.Out = DEFAULT_OUT,
+    dry_run: options.DryRun = False,
+    jobs: options.Jobs = None,
+    dask: options.Dask = None,
+    shard: options.Shard = None,
+    save_model: options.SaveModel = False,
+    tensorboard: options.TensorBoard = False,
+    checkpoint_every: options.CheckpointEvery = 120,
+) -> None:
+    """Run a grid of settings and seeds. Settings given here win over the study's."""
+    with _resumable():
+        from replaybench.cli.dry_run import show_study
+        from replaybench.experiments.design import Designer
+        from replaybench.experiments.runner import Execution
+        from replaybench.experiments.study import open_study
+
+        execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
+        opened = open_study(name, settings, seeds, quick, only)
+        if dry_run:
+            show_study(designer, opened, execution)
+        else:
+            _conduct(context, designer, opened.design(designer), execution)
+
+
+@with_settings(
+    *["data", "root", "image_size", "scenario", "tasks", "samples_per_task", "order", "model", "memory"],
+    *["candidates", "replay_batch", "batch", "device", "threads"],
+)
+def recommend(
+    *,
+    settings: dict[str, Any],
+    budget: Annotated[
+        str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 2h; 0 for the paper's rule.")
+    ] = "10m",
+    out: options.Out = DEFAULT_OUT,
+    jobs: options.Jobs = None,
+    dask: options.Dask = None,
+) -> None:
+    """Find what to replay on your data, by a race on validation data."""
+    with _resumable():
+        from replaybench.cli.advice import show_advice
+        from replaybench.experiments.recommendation import recommend, seconds_in
+        from replaybench.experiments.runner import Execution
+
+        show_advice(recommend(settings, seconds_in(budget), Execution(out, jobs, dask)))
+
+
+def _conduct(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
+    from dataclasses import replace
+
+    from replaybench.cli.findings import show_failures, show_sections
+    from replaybench.experiments.conduct import conduct
+
+    with progress("runs") as advance:
+        command = shlex.join(["replaybench", *context.obj])
+        findings = conduct(designer, design, replace(execution, on_run=advance), command)
+    if findings.results:
+        show_sections(findings.plan, findings.results)
+        print(f"\nReport: {findings.report}", flush=True)
+    if findings.failures:
+        show_failures(findings.failures)
+        raise typer.Exit(1)
+
+
+@contextmanager
+def _resumable() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        complain("interrupted; repeat the command to carry on from what was saved")
+        raise typer.Exit(128 + int(interrupt.args[0] if interrupt.args else signal.SIGINT)) from None

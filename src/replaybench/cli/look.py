@@ -1,0 +1,54 @@
+"""The commands that only show things."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from replaybench.cli.terminal import show_table
+
+
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that was given as --out.")],
+    every_run: Annotated[bool, typer.Option("--all", help="Every run there, not only the last command's.")] = False,
+    export: Annotated[bool, typer.Option("--export", help="Also write the figures as PDF.")] = False,
+) -> None:
+    """Rebuild DIR/report.html, with its tables and figures."""
+    from replaybench.analysis.report import write_report
+
+    print(write_report(folder, every_run, export))
+
+
+def list_names(
+    settings: Annotated[bool, typer.Option("--settings", help="List the settings that --set takes instead.")] = False,
+) -> None:
+    """List the strategies, methods, data sets, presets and studies."""
+    from replaybench.data.sources import DATA_SETS
+    from replaybench.experiments.study_file import named_studies, read_study
+    from replaybench.selection.strategies import RECIPES
+    from replaybench.training.methods import METHODS
+    from replaybench.training.presets import PRESETS
+    from replaybench.training.spec import Spec
+
+    if settings:
+        rows = [[name, str(field.default), field.description or ""] for name, field in Spec.model_fields.items()]
+        show_table(["Setting", "Default", "Meaning"], rows)
+        print("\nData sets, methods and presets change some defaults. A result's spec holds the values that it used.")
+        return
+    groups = {
+        "Strategies (--select)": {name: recipe.summary for name, recipe in RECIPES.items()},
+        "Suffixes of a strategy": {
+            ":hard :easy": "which end of a score is replayed",
+            ":live :cached": "score at each draw, or keep the score from an item's last use",
+            ":top :proportional": "take the best, or sample in proportion",
+            ":balanced": "an equal share from each task",
+        },
+        "Methods (--method)": {name: method.summary for name, method in METHODS.items()},
+        "Data sets (--data), or a path to your own": DATA_SETS,
+        "Presets (--preset)": {name: preset.summary for name, preset in PRESETS.items()},
+        "Studies (replaybench study NAME)": {name: read_study(path).title for name, path in named_studies().items()},
+    }
+    for title, entries in groups.items():
+        print(title)
+        show_table([], [[f"  {name:20}", summary] for name, summary in entries.items()])
+        print()

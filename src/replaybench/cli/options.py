@@ -1,0 +1,96 @@
+"""Options that several commands share."""
+
+import functools
+import inspect
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from replaybench.errors import ReplayBenchError
+
+# Values stay text here: the spec converts and checks them, for flags and --set alike.
+_SETTINGS = {
+    "data": ("NAME|PATH", "A data set's name, or your own folder or file. Default: mnist-5k."),
+    "root": ("DIR", "Where named data sets are found or downloaded. Default: REPLAYBENCH_DATA, else your cache."),
+    "image_size": ("N", "Resize images to N x N."),
+    "scenario": ("NAME", "class, domain, instance or factors."),
+    "tasks": ("N", "Split the stream into N tasks; of domains, use the first N."),
+    "samples_per_task": ("N|all", "Training samples in each task."),
+    "order": ("NAME", "Within each task: shuffled, easy-first or hard-first."),
+    "select": ("NAME", "A strategy, or my_file.py:my_score. See: replaybench list."),
+    "method": ("NAME", "A learner, such as replay, finetune or offline."),
+    "preset": ("NAME", "A named set of settings, such as best."),
+    "model": ("NAME", "mlp, resnet18, raven-small, rel-base, or my_file.py:build."),
+    "memory": ("N|unbounded", "Items in the buffer."),
+    "candidates": ("N|all", "Items that a strategy chooses among at each step."),
+    "replay_batch": ("N", "Items replayed at each step."),
+    "batch": ("N", "New samples at each step."),
+    "lr": ("RATE", "Learning rate."),
+    "scoring_norm": ("NAME", "Batch-norm statistics in scoring: running, batch or update."),
+    "eval_every": ("N", "Also test every N steps, for anytime and worst-case accuracy."),
+    "seed": ("N", "The seed; with --seeds, the first one."),
+    "device": ("NAME", "auto, cpu, cuda, cuda:N or mps."),
+    "threads": ("N", "CPU threads for each run. Default: 1."),
+}
+_LISTS = ("select", "method")
+
+Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for results.")]
+Seeds = Annotated[int | None, typer.Option(metavar="N", help="How many seeds.")]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Local processes. Default: one per core.")]
+Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
+Shard = Annotated[str | None, typer.Option(metavar="i/n", help="Run only the i-th of n equal shares.")]
+SaveModel = Annotated[bool, typer.Option("--save-model", help="Write the trained weights to OUT/files/.")]
+TensorBoard = Annotated[bool, typer.Option("--tensorboard", help="Write TensorBoard events to OUT/tensorboard/.")]
+CheckpointEvery = Annotated[float, typer.Option(metavar="SECONDS", help="Time between checkpoints within a task.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="List the runs and estimate their time; train nothing.")]
+DEFAULT_OUT = Path("replaybench-results")
+
+
+def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Gives a command the flags for these settings, or for all, and --set. It gets them as `settings`."""
+    flags = {name: _SETTINGS[name] for name in names or _SETTINGS}
+    flags["set"] = "KEY=VALUE", "Any other setting; repeatable. See: replaybench list --settings."
+
+    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+        @functools.wraps(command)
+        def wrapper(**arguments: Any) -> None:
+            settings = _gathered({name: arguments.pop(name) or [] for name in flags})
+            command(settings=settings, **arguments)
+
+        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+        added = [
+            inspect.Parameter(
+                name,
+                inspect.Parameter.KEYWORD_ONLY,
+                default=None,
+                annotation=Annotated[
+                    list[str] | None, typer.Option(f"--{name.replace('_', '-')}", metavar=metavar, help=text)
+                ],
+            )
+            for name, (metavar, text) in flags.items()
+        ]
+        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        return wrapper
+
+    return decorate
+
+
+def _gathered(given: dict[str, list[str]]) -> dict[str, str]:
+    settings = {}
+    for name, values in given.items():
+        if values and name != "set":
+            settings[name] = ",".join(values) if name in _LISTS else values[-1]
+            if name not in _LISTS and len(set(values)) > 1:
+                flag = name.replace("_", "-")
+                logging.getLogger("replaybench").warning("--%s is given twice; %s counts", flag, values[-1])
+    for pair in given["set"]:
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not (name and equals and value):
+            raise ReplayBenchError(f"--set takes key=value, not {pair!r}")
+        if settings.setdefault(name := name.replace("-", "_"), value) != value:
+            raise ReplayBenchError(f"{name} is given twice, as {settings[name]} and as {value}")
+    return settings

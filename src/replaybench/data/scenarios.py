@@ -1,0 +1,136 @@
+"""Cutting a data set into a stream of tasks."""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+
+from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.randomness import Streams
+
+RAVEN_ORDERS = {
+    1: ("Center", "Out-InCenter", "Left-Right", "Up-Down", "2x2Grid", "3x3Grid", "Out-InGrid"),
+    2: ("Up-Down", "Center", "Out-InCenter", "Out-InGrid", "3x3Grid", "2x2Grid", "Left-Right"),
+    3: ("2x2Grid", "Left-Right", "Out-InGrid", "Up-Down", "3x3Grid", "Center", "Out-InCenter"),
+}
+
+
+class StreamSettings(Protocol):
+    seed: int
+    scenario: Literal["class", "domain", "instance", "factors"]
+    tasks: int
+    class_order: Literal["fixed", "seeded"] | list[str]
+    task_order: Literal[1, 2, 3, "by-seed"]
+    order: Literal["shuffled", "easy-first", "hard-first"]
+    samples_per_task: int | Literal["all"]
+    test_per_task: int | Literal["all"]
+    validation: float
+    evaluate_on: Literal["test", "validation"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Rows of the data set. `train` is in the order of arrival; `test` is whichever part the run is evaluated on."""
+
+    name: str
+    classes: np.ndarray
+    train: np.ndarray
+    validation: np.ndarray
+    test: np.ndarray
+
+
+def make_tasks(dataset: Dataset, settings: StreamSettings) -> list[Task]:
+    streams = Streams(settings.seed)
+    part = _with_validation(dataset, settings.validation)
+    groups = {"class": _by_class, "instance": _by_instance}.get(settings.scenario, _by_domain)
+    tasks = []
+    for number, (name, member) in enumerate(groups(dataset, part, settings, streams.at("split"))):
+        train, validation, test = (np.flatnonzero(member & (part == which)) for which in (TRAIN, VALIDATION, TEST))
+        test = test if settings.evaluate_on == "test" else validation
+        for rows, which in ((train, "training"), (test, settings.evaluate_on)):
+            if not len(rows):
+                raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples")
+        train = _at_most(streams.at("order", number).permutation(train), settings, "samples_per_task", name)
+        if settings.test_per_task != "all":
+            test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings, "test_per_task", name))
+        classes = np.unique(dataset.y[member])
+        tasks.append(Task(name, classes, in_order(dataset, train, settings.order), validation, test))
+    return tasks
+
+
+def in_order(dataset: Dataset, rows: np.ndarray, order: str) -> np.ndarray:
+    if order == "shuffled":
+        return rows
+    if dataset.level is None:
+        raise ReplayBenchError(f"--order {order} needs difficulty levels, which {dataset.name} lacks; "
+                               "--scenario factors adds them to any image set")  # fmt: skip
+    levels = dataset.level[rows].astype(np.int64)
+    return rows[np.argsort(levels if order == "easy-first" else -levels, kind="stable")]
+
+
+def dealt(keys: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
+    """A hand from 0 to hands - 1 for each sample, such that samples with one key are spread evenly."""
+    shuffled = rng.permutation(len(keys))
+    hand = np.empty(len(keys), np.int64)
+    hand[shuffled[np.argsort(keys[shuffled], kind="stable")]] = np.arange(len(keys)) % hands
+    return hand
+
+
+def _at_most(rows: np.ndarray, settings: StreamSettings, setting: str, task: str) -> np.ndarray:
+    limit = getattr(settings, setting)
+    if limit != "all" and limit > len(rows):
+        raise ReplayBenchError(f"{setting} is {limit}, but task {task!r} has only {len(rows)} such samples")
+    return rows if limit == "all" else rows[:limit]
+
+
+def _with_validation(dataset: Dataset, share: float) -> np.ndarray:
+    """The same samples are held out for every seed, so no seed trains on another's validation data."""
+    if not share:
+        return dataset.part
+    part, rows = dataset.part.copy(), Streams(0).at("validation").permutation(np.flatnonzero(dataset.part == TRAIN))
+    keys = dataset.y[rows] + (0 if dataset.task is None else dataset.task[rows].astype(np.int64) * len(dataset.y))
+    for key in np.unique(keys):
+        members = rows[keys == key]
+        part[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = VALIDATION
+    return part
+
+
+Groups = list[tuple[str, np.ndarray]]
+
+
+def _by_class(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
+    names = dataset.class_names
+    if settings.tasks > len(names):
+        raise ReplayBenchError(f"cannot split the {len(names)} classes of {dataset.name} into {settings.tasks} tasks")
+    if isinstance(settings.class_order, list):
+        for name in settings.class_order:
+            if name not in names:
+                raise unknown_name("class", name, names)
+        if sorted(settings.class_order) != sorted(names):
+            raise ReplayBenchError(f"class_order must name each of the {len(names)} classes exactly once")
+        order = np.array([names.index(name) for name in settings.class_order])
+    else:
+        order = rng.permutation(len(names)) if settings.class_order == "seeded" else np.arange(len(names))
+    splits = np.array_split(order, settings.tasks)
+    return [(_task_name([names[label] for label in split]), np.isin(dataset.y, split)) for split in splits]
+
+
+def _task_name(classes: list[str]) -> str:
+    return ", ".join(classes) if len(classes) <= 3 else f"{classes[0]} and {len(classes) - 1} more"
+
+
+def _by_instance(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
+    hand = dealt(part.astype(np.int64) * len(dataset.class_names) + dataset.y, settings.tasks, rng)
+    return [(f"part {number + 1}", hand == number) for number in range(settings.tasks)]
+
+
+def _by_domain(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
+    names = dataset.task_names
+    if dataset.task is None:
+        raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")
+    if settings.tasks > len(names):
+        raise ReplayBenchError(f"{dataset.name} has {len(names)} tasks, not {settings.tasks}")
+    if dataset.kind == "puzzles":
+        names = RAVEN_ORDERS[settings.seed % 3 + 1 if settings.task_order == "by-seed" else settings.task_order]
+    return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.tasks]]

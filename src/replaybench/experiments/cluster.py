@@ -1,0 +1,100 @@
+"""Running orders on a Dask cluster. Dask schedules them, and repeats those of a lost worker."""
+
+import hashlib
+import math
+import platform
+import shutil
+import tempfile
+import time
+import uuid
+import warnings
+from concurrent.futures import Future
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import distributed
+import numpy as np
+
+from replaybench.data.dataset import Dataset
+from replaybench.errors import ReplayBenchError, one_line
+from replaybench.experiments.orders import Order, Reply, fulfil_in_worker
+from replaybench.files import write_atomically
+
+
+class Cluster:
+    width: float = math.inf
+
+    def __init__(self, client_or_address: Any, out: Path) -> None:
+        self._owns_client = isinstance(client_or_address, str)
+        self.client = _connect(client_or_address) if self._owns_client else client_or_address
+        self._executor = self.client.get_executor(pure=False)
+        self._token = f"replaybench-{uuid.uuid4().hex}"
+        # A worker that sees this file shares our disk.
+        self._marker = out / ".locks" / self._token
+        write_atomically(self._marker, "")
+        # Named after the output folder, so that a repeated command finds a worker's checkpoints.
+        self._scratch = "replaybench-" + hashlib.sha256(f"{platform.node()} {out}".encode()).hexdigest()[:16]
+        self._shipped: dict[str, distributed.Future] = {}
+
+    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+        shipped = None if order.data_folder else self._ship(dataset)
+        return self._executor.submit(_work, order, self._marker, self._scratch, shipped)
+
+    def stop(self) -> None:
+        distributed.Event(self._token, self.client).set()
+
+    def close(self, is_complete: bool) -> None:
+        self._marker.unlink(missing_ok=True)
+        with suppress(OSError, distributed.client.ClosedClientError):
+            self._executor.shutdown(wait=False)
+            if is_complete:
+                self.client.run(_remove_scratch, self._scratch, on_error="ignore")
+        if self._owns_client:
+            self.client.close()
+
+    def _ship(self, dataset: Dataset) -> distributed.Future:
+        """As a task and not by scattering: the scheduler can then supply it again after a worker is lost."""
+        if dataset.checksum not in self._shipped:
+            copy = replace(dataset, x=np.asarray(dataset.x), folder=None)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "Sending large graph")
+                self._shipped[dataset.checksum] = self.client.submit(_unwrap, _Parcel(copy), pure=False)
+        return self._shipped[dataset.checksum]
+
+
+class _Parcel:
+    """Dask would take a bare dataclass apart."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.dataset = dataset
+
+
+def _unwrap(parcel: _Parcel) -> Dataset:
+    return parcel.dataset
+
+
+def _connect(address: str) -> distributed.Client:
+    try:
+        return distributed.Client(address, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise ReplayBenchError(f"cannot reach the Dask scheduler at {address}: {one_line(error)}") from error
+
+
+def _work(order: Order, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
+    if not marker.exists():
+        order = replace(order, out=Path(tempfile.gettempdir(), scratch))
+    event, asked_at, stopped = distributed.Event(marker.name), -math.inf, False
+
+    def should_stop() -> bool:
+        nonlocal asked_at, stopped
+        if not stopped and time.monotonic() - asked_at > 1:
+            asked_at, stopped = time.monotonic(), event.is_set()
+        return stopped
+
+    return fulfil_in_worker(order, should_stop, dataset)
+
+
+def _remove_scratch(scratch: str) -> None:
+    shutil.rmtree(Path(tempfile.gettempdir(), scratch), ignore_errors=True)

@@ -1,0 +1,89 @@
+"""The design behind `compare`: methods and strategies beside random replay."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments.design import Arm, Design, Designer, seed_list
+from replaybench.experiments.jobs import Job
+from replaybench.selection.strategies import RECIPES
+from replaybench.training.methods import METHODS
+from replaybench.training.presets import PRESETS
+from replaybench.training.spec import checked
+
+_BOTH_WAYS = ("entropy", "confidence", "margin", "bald")
+_POLICIES = ("random", "min-logit-distance", "min-confidence", "min-margin", "max-loss", "max-time", "min-replays")
+EVERY_STRATEGY = [
+    full for name in RECIPES for full in ([f"{name}:hard", f"{name}:easy"] if name in _BOTH_WAYS else [name])
+]
+
+
+def design_comparison(
+    designer: Designer, settings: Mapping[str, Any], seeds: Any, controls: bool, omega: bool | None
+) -> Design:
+    shared = {name: value for name, value in settings.items() if value is not None}
+    selects, methods = _listed(shared.pop("select", None), "select"), _listed(shared.pop("method", None), "method")
+    if "seed" in shared and not isinstance(seeds, int | None):
+        raise ReplayBenchError("give a first seed or a list of seeds, not both")
+    first_seed = checked({"seed": shared.get("seed", 0)})["seed"]
+    recipe = PRESETS.get(shared.get("preset", ""))
+    if recipe and recipe.method and not selects and not methods:
+        # A recipe on its own is a contender; the baseline stays plain.
+        arms = [Arm("random", designer.job(shared | {"preset": None}))]
+        arms.append(Arm(f"preset {shared['preset']}", designer.job(shared)))
+    else:
+        methods = methods or ([recipe.method] if recipe and recipe.method else [])
+        arms = _arms(designer, shared, selects, methods)
+    job = arms[0].job
+    seeds = seed_list((3 if job.dataset.kind == "puzzles" else 10) if seeds is None else seeds, first_seed)
+    section = designer.section(job.dataset.name, seeds, arms, arms[0].label, shared, controls, omega)
+    return Design(f"Replay on {job.dataset.name}", "", [section])
+
+
+def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[str]) -> list[Arm]:
+    """The baseline comes first, and is added if it was not asked for."""
+    for method in methods:
+        if method not in METHODS:
+            raise unknown_name("method", method, METHODS)
+    replaying = [method for method in methods if METHODS[method].replays]
+    if selects and methods and not replaying:
+        raise ReplayBenchError(f"--select has no effect with method {methods[0]}")
+    base_method = "replay" if "replay" in replaying or not replaying else replaying[0]
+    baseline = designer.job(shared | {"control": None}, {"method": base_method, "select": "random"})
+    if not selects and not methods:
+        jobs = _every_strategy(designer, shared, baseline)
+    else:
+        jobs = [
+            designer.job(shared | ({"control": None} if select == "random" else {}), {"method": method} | own)
+            for method in methods or ["replay"]
+            for select in (selects or ["random"] if METHODS[method].replays else [None])
+            for own in [{"select": select} if select else {}]
+        ]
+    if not any(job.id == baseline.id for job in jobs):
+        jobs.append(baseline)
+    return [Arm(label_of(job), job) for job in sorted(jobs, key=lambda job: job.id != baseline.id)]
+
+
+def _every_strategy(designer: Designer, shared: dict[str, Any], baseline: Job) -> list[Job]:
+    names = _POLICIES if baseline.dataset.kind == "puzzles" else EVERY_STRATEGY
+    return [baseline, *(designer.job(shared, {"select": name}) for name in names if name != "random")]
+
+
+def label_of(job: Job) -> str:
+    spec = job.spec
+    if not METHODS[spec.method].replays:
+        return spec.method
+    words = [spec.select if spec.method == "replay" else f"{spec.method} {spec.select}", spec.control]
+    return ", ".join(filter(None, words)).replace("generative random", "generative")
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    if value is None:
+        return []
+    values: Sequence[Any] = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    # A tuple that starts with a function is one strategy with its suffixes.
+    if callable(value) or (isinstance(value, tuple) and value and callable(value[0]) and isinstance(value[-1], str)):
+        values = [value]
+    if not isinstance(values, list | tuple) or not values or "" in values:
+        raise ReplayBenchError(f"{name} should be a list of names, not {value!r}")
+    return list(values)

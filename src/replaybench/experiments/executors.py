@@ -1,0 +1,112 @@
+"""Where orders run: in this process, or in local worker processes. Dask is in `cluster.py`."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import BrokenExecutor, Future
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from typing import Protocol
+
+import loky
+
+from replaybench.data.dataset import Dataset
+from replaybench.experiments.orders import Order, Reply, failure, fulfil, fulfil_in_worker
+from replaybench.training.checkpoints import OnStep
+
+
+class Executor(Protocol):
+    width: float  # How many orders to have under way at once.
+
+    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]: ...
+
+    def stop(self) -> None:
+        """Ask the running orders to save and return."""
+
+    def close(self, is_complete: bool) -> None: ...
+
+
+class ThisProcess:
+    width: float = 1
+
+    def __init__(self, should_stop: Callable[[], bool], on_step: OnStep, raises: bool) -> None:
+        self.should_stop, self.on_step, self.raises = should_stop, on_step, raises
+
+    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+        future: Future[Reply] = Future()
+        try:
+            future.set_result(fulfil(order, dataset, self.should_stop, self.on_step))
+        except (Exception, SystemExit) as error:
+            if self.raises:
+                raise
+            future.set_result(failure(error))
+        return future
+
+    def stop(self) -> None:
+        pass
+
+    def close(self, is_complete: bool) -> None:
+        pass
+
+
+class LocalProcesses:
+    """A pool of one process for each job slot, so that a killed worker takes no other run with it."""
+
+    def __init__(self, width: int) -> None:
+        self.width: float = width
+        # Workers stop when this pipe closes, which it also does if this process is killed.
+        self._lifeline, self._held_end = Pipe(duplex=False)
+        self._pools: dict[loky.ProcessPoolExecutor, Future[Reply]] = {}
+
+    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+        for pool in [pool for pool, last in self._pools.items() if last.done()]:
+            try:
+                return self._start(pool, order)
+            except BrokenExecutor:
+                del self._pools[pool]
+        # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
+        single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+        return self._start(
+            loky.ProcessPoolExecutor(1, initializer=_watch, initargs=(self._lifeline,), env=single), order
+        )
+
+    def stop(self) -> None:
+        self._held_end.close()
+
+    def close(self, is_complete: bool) -> None:
+        # Everything is on disk by now, and waiting for torch to unload would add a second.
+        for pool in self._pools:
+            pool.shutdown(kill_workers=True)
+        self._held_end.close()
+        self._lifeline.close()
+
+    def _start(self, pool: loky.ProcessPoolExecutor, order: Order) -> Future[Reply]:
+        self._pools[pool] = pool.submit(_work, order)
+        return self._pools[pool]
+
+
+_STOP = threading.Event()
+_WORKING = threading.Lock()
+
+
+def _work(order: Order) -> Reply:
+    with _WORKING:
+        return fulfil_in_worker(order, _STOP.is_set)
+
+
+def _watch(lifeline: Connection) -> None:
+    parent = os.getppid()
+
+    def stop_with_parent() -> None:
+        lifeline.poll(None)
+        _STOP.set()
+        while os.getppid() == parent != 1:
+            time.sleep(0.1)
+        with _WORKING:
+            os._exit(1)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: _STOP.set())
+    threading.Thread(target=stop_with_parent, daemon=True).start()

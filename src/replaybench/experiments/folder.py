@@ -1,0 +1,92 @@
+"""The output folder. Every file in it appears whole or not at all."""
+
+import json
+import logging
+from contextlib import suppress
+from pathlib import Path
+
+from replaybench import metrics
+from replaybench.analysis.plan import Plan
+from replaybench.analysis.results import DamagedResult, Result, read_result
+from replaybench.errors import ReplayBenchError
+from replaybench.experiments.execution import Outcome
+from replaybench.files import held_lock, write_atomically
+
+
+class Folder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def result_path(self, run_id: str) -> Path:
+        return self.path / "runs" / f"{run_id}.json"
+
+    def lock_target(self, run_id: str) -> Path:
+        return self.path / run_id
+
+    def checkpoint_path(self, key: str) -> Path:
+        return self.path / "checkpoints" / f"{key}.ckpt"
+
+    def finished(self, run_id: str, with_model: bool = False) -> Result | None:
+        """The stored result. A damaged one is set aside, and counts as absent."""
+        path = self.result_path(run_id)
+        if not path.is_file():
+            return None
+        try:
+            result = read_result(path)
+            if result["id"] != run_id:
+                raise DamagedResult(f"the result {path} is damaged: it belongs to another run")
+        except DamagedResult as error:
+            aside = path.with_suffix(".damaged")
+            logging.getLogger("replaybench").warning("%s; it is now %s, and its run is repeated", error, aside.name)
+            with suppress(OSError):
+                path.replace(aside)
+            return None
+        lacks_model = result["status"] == "finished" and not (self.path / "files" / run_id / "model.pt").is_file()
+        return None if with_model and lacks_model else result
+
+    def store(self, outcome: Outcome) -> None:
+        result = outcome.result
+        for name, content in outcome.files.items():
+            write_atomically(self.path / result["files"][name], content)
+        self._write(result)
+        self.forget_checkpoint(result["id"])
+
+    def outcome(self, result: Result) -> Outcome:
+        paths = {name: self.path / path for name, path in result["files"].items()}
+        return Outcome(result, {name: path.read_bytes() for name, path in paths.items() if path.is_file()})
+
+    def forget_checkpoint(self, key: str) -> None:
+        path = self.checkpoint_path(key)
+        for leftover in (path, *path.parent.glob(f".{path.name}.*.partial")):
+            leftover.unlink(missing_ok=True)
+
+    def with_omega(self, result: Result, reference: Result) -> Result:
+        """Omega needs another run, the offline one, so it joins a result once both are there."""
+        if {result["status"], reference["status"]} != {"finished"} or result.get("omega_reference") == reference["id"]:
+            return result
+        offline = [sum(row) / len(row) for row in reference["accuracy_matrix"]]
+        if not all(offline):
+            return result
+        omega = metrics.omega(result["accuracy_matrix"], offline)
+        result = result | {"metrics": result["metrics"] | {"omega": omega}, "omega_reference": reference["id"]}
+        with held_lock(self.lock_target(result["id"])):
+            self._write(result)
+        return result
+
+    def store_plan(self, plan: Plan) -> None:
+        write_atomically(self.path / "plan.json", plan.model_dump_json(indent=1))
+
+    def check_writable(self) -> None:
+        try:
+            (self.path / "runs").mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ReplayBenchError(f"cannot use {self.path} as the output folder: {error.strerror}") from error
+
+    def _write(self, result: Result) -> None:
+        write_atomically(self.result_path(result["id"]), as_json(result))
+
+
+def as_json(result: Result) -> str:
+    """A line per top-level key: readable, and small enough to commit."""
+    lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in result.items())
+    return "{\n" + ",\n".join(lines) + "\n}\n"

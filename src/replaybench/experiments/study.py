@@ -1,0 +1,152 @@
+"""Expanding a study file into sections of arms."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from replaybench.data.sources import DATA_SETS
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments import user_code
+from replaybench.experiments.design import Arm, Design, Designer, Section, seed_list
+from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
+from replaybench.selection import strategies
+from replaybench.training.methods import METHODS
+from replaybench.training.spec import checked
+
+_CONTENDERS = ("preset", "method", "select")
+# Runs that differ in one of these solve different problems, so they are never compared with each other.
+_PROBLEM = ["data", "root", "label_column", "per_configuration", "scenario", "tasks", "class_order", "task_order", "test_per_task", "evaluate_on"]  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Outline:
+    """A section as far as it is known without reading any data."""
+
+    title: str
+    seeds: list[int]
+    shared: dict[str, Any]
+    arms: dict[str, dict[str, Any]]
+    table: SectionTable
+
+    def read_data(self, designer: Designer) -> None:
+        designer.maker.dataset(self.shared.get("data", "mnist-5k"), checked(self.shared))
+
+    def section(self, designer: Designer) -> Section:
+        table = self.table
+        arms = [
+            Arm(label, designer.job(self.shared, own), table.paper.get(label, {})) for label, own in self.arms.items()
+        ]
+        random = (arm.label for arm in arms if (arm.job.spec.method, arm.job.spec.select) == ("replay", "random"))
+        baseline = table.baseline or ("random" if "random" in self.arms else next(random, arms[0].label))
+        for label in (baseline, *table.paper):
+            if label not in self.arms:
+                raise unknown_name("arm", label, self.arms)
+        return designer.section(self.title, self.seeds, arms, baseline, self.shared, bool(table.controls), table.omega)
+
+
+@dataclass(frozen=True)
+class Study:
+    title: str
+    description: str
+    outlines: list[Outline]
+
+    def design(self, designer: Designer) -> Design:
+        return Design(self.title, self.description, [outline.section(designer) for outline in self.outlines])
+
+
+def open_study(
+    study: str | Path, overrides: Mapping[str, Any], seeds: Any = None, quick: bool = False, only: str | None = None
+) -> Study:
+    """`overrides` and `seeds` come from the caller, and win over the file."""
+    path = study_path(study)
+    file = read_study(path)
+    tables = [_inheriting(table, file) for table in file.section] or [file]
+    if quick and not any(table.quick for table in tables):
+        raise ReplayBenchError(f"{path} has no [quick] table, so --quick would change nothing")
+    if overrides.get("seed") is not None:
+        raise ReplayBenchError("a study takes --seeds, not a seed")
+    outlines = [
+        outline
+        for table in tables
+        if not (quick and table.quick is False)
+        for outline in _outlines(table, file, path, overrides, seeds, quick)
+    ]
+    if only is not None:
+        titles = [outline.title for outline in outlines]
+        outlines = [outline for outline in outlines if only.lower() in outline.title.lower()]
+        if not outlines:
+            raise unknown_name("section", only, titles)
+    note = " This is the quick scale, so its figures are not comparable with the paper's." * bool(
+        quick and any(outline.table.paper for outline in outlines)
+    )
+    return Study((file.title or path.stem) + " (quick)" * quick, (file.description + note).strip(), outlines)
+
+
+def _inheriting(table: SectionTable, file: StudyFile) -> SectionTable:
+    given = {name: getattr(table, name) for name in table.model_fields_set}
+    inherited = {name: getattr(file, name) for name in SectionTable.model_fields if name != "title"}
+    grid = {name: values for name, values in file.grid.items() if name not in table.settings} | table.grid
+    return SectionTable(**inherited | given | {"settings": file.settings | table.settings, "grid": grid})
+
+
+def _outlines(
+    table: SectionTable, file: StudyFile, path: Path, overrides: Mapping[str, Any], seeds: Any, quick: bool
+) -> Iterator[Outline]:
+    scale = table.quick if quick and table.quick else None
+    chosen = (seeds, scale and scale.seeds, table.seeds, 10)
+    seeds = seed_list(next(value for value in chosen if value is not None))
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    for name in (*overrides, *(scale.settings if scale else ())):
+        if name in table.grid or any(name in arm.settings for arm in table.arm):
+            raise ReplayBenchError(f"the study varies {name}, so it cannot be set for all runs")
+    shared = _located(table.settings | (scale.settings if scale else {}), path) | overrides
+    # With contenders in the grid, every other setting makes a section of its own, so that each has a fair baseline.
+    has_contenders = table.arm or any(name in table.grid for name in _CONTENDERS)
+    between = [name for name in table.grid if name in _PROBLEM or (has_contenders and name not in _CONTENDERS)]
+    within = {name: values for name, values in table.grid.items() if name not in between}
+    for fixed in _combinations({name: table.grid[name] for name in between}):
+        arms = {
+            _label(own): _located(own, path) for own in map(_possible, _combinations(within)) if own or not table.arm
+        }
+        for arm in table.arm:
+            if arm.label in arms:
+                raise ReplayBenchError(f"{path}: two arms are called {arm.label}")
+            arms[arm.label] = _located(arm.settings, path)
+        name = table.title if table is not file and table.title else str((shared | fixed).get("data", "mnist-5k"))
+        words = [f"{key}={value}" for key, value in fixed.items() if (key, value) != ("data", name)]
+        yield Outline(", ".join([name, *words]), seeds, shared | _located(fixed, path), arms, table)
+
+
+def _combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
+    return [dict(zip(grid, values, strict=True)) for values in itertools.product(*grid.values())]
+
+
+def _possible(own: dict[str, Any]) -> dict[str, Any]:
+    """A method that replays nothing is one arm, however many strategies the grid lists."""
+    method = METHODS.get(str(own.get("method")))
+    return {name: value for name, value in own.items() if name != "select" or method is None or method.replays}
+
+
+def _label(own: Mapping[str, Any]) -> str:
+    select = own.get("select")
+    if isinstance(select, str) and not user_code.is_reference(select):
+        select = strategies.parse(select).name
+    method = None if select and own.get("method") == "replay" else own.get("method")
+    words = [f"preset {own['preset']}" if "preset" in own else None, method, select]
+    others = [f"{name}={value}" for name, value in own.items() if name not in _CONTENDERS]
+    return ", ".join(filter(None, [" ".join(str(word) for word in words if word), *others])) or "all runs"
+
+
+def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
+    """Paths in a study file are relative to the file."""
+
+    def is_path(name: str, value: Any) -> bool:
+        if not isinstance(value, str) or value.startswith("~"):
+            return False
+        if name == "data":
+            return value not in DATA_SETS and (study.parent / value).exists()
+        return name == "root" or (name in ("select", "model") and user_code.is_reference(value))
+
+    return {name: str(study.parent / value) if is_path(name, value) else value for name, value in settings.items()}

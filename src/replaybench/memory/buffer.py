@@ -1,0 +1,154 @@
+"""The replay buffer as users see it: checked arguments around a Memory."""
+
+import operator
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, get_args
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.memory.drawing import Candidates
+from replaybench.memory.memory import Memory, loose_pool
+from replaybench.memory.policies import POLICIES
+from replaybench.selection import strategies
+from replaybench.selection.access import Access
+from replaybench.selection.isolation import Norm
+from replaybench.selection.view import ModelView
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Replayed samples, with their slots and their positions in the stream."""
+
+    samples: Any
+    slots: np.ndarray
+    ids: np.ndarray
+
+
+class ReplayBuffer:
+    """Stores samples from a stream, and chooses which of them to replay.
+
+    Args:
+        capacity: The most items to hold, or None for no limit.
+        select: A strategy such as "entropy:hard", a score function, or a tuple of a function and suffixes.
+        seed: Fixes what is kept and drawn. Global random state is never used.
+        candidates: How many random items a strategy chooses among, or "all".
+        keep: The storage policy: reservoir, class-balanced, ring, herding or gss.
+        scoring_norm: The batch-norm statistics used in scoring: running, batch or update.
+        forward: `forward(model, samples)` gives logits. By default the model is called on the samples' inputs.
+        features: A layer's name, or `features(model, samples)`. By default, the last linear layer's input.
+        labels: The key or position of the labels in a batch, or `labels(samples)`.
+        transform: Applied to samples on their way out, to the caller and to the model.
+    """
+
+    def __init__(
+        self,
+        capacity: int | None,
+        select: strategies.Select = "random",
+        *,
+        seed: int = 0,
+        candidates: Candidates | None = None,
+        keep: str = "reservoir",
+        scoring_norm: Norm = "running",
+        forward: Callable[[nn.Module, Any], Tensor] | None = None,
+        features: str | Callable[[nn.Module, Any], Tensor] | None = None,
+        labels: str | int | Callable[[Any], Tensor] | None = None,
+        transform: Callable[[Any], Any] | None = None,
+    ) -> None:
+        if keep not in POLICIES:
+            raise unknown_name("storage policy", keep, POLICIES)
+        if scoring_norm not in get_args(Norm):
+            raise unknown_name("scoring_norm", scoring_norm, get_args(Norm))
+        if capacity is None and keep != "reservoir":
+            raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={keep!r} would do nothing")
+        self._access, self._norm = Access(forward, features, labels), scoring_norm
+        self._memory = Memory(
+            None if capacity is None else _whole("capacity", capacity, 1),
+            strategies.parse(select),
+            _whole("seed", seed, 0),
+            candidates if candidates in (None, "all") else _whole("candidates", candidates, 1),
+            keep,
+            self._access,
+            transform or (lambda batch: batch),
+        )
+
+    def __len__(self) -> int:
+        return len(self._memory)
+
+    def add(
+        self, batch: Any, *, task: int = 0, model: nn.Module | None = None, logits: Tensor | None = None, uses: int = 1
+    ) -> None:
+        """Offer a batch. A cached strategy scores it from `logits` or `model`, or else at the next `sample`."""
+        can_score = logits is not None or (model is not None and "incoming" not in self._memory.strategy.needs)
+        self._memory.add(batch, self._view(model), _whole("task", task, 0), _whole("uses", uses, 0), logits, can_score)
+
+    def sample(
+        self,
+        k: int,
+        model: nn.Module | None = None,
+        *,
+        incoming: Any = None,
+        optimizer: Optimizer | None = None,
+        exclude_task: int | None = None,
+    ) -> Any:
+        """Up to k samples, in the structure in which they were added."""
+        return self.draw(k, model, incoming=incoming, optimizer=optimizer, exclude_task=exclude_task).samples
+
+    def draw(
+        self,
+        k: int,
+        model: nn.Module | None = None,
+        *,
+        incoming: Any = None,
+        optimizer: Optimizer | None = None,
+        exclude_task: int | None = None,
+    ) -> Draw:
+        """As `sample`, with what `update` needs. Given the model, a cached strategy rescores what it drew."""
+        if not len(self):
+            raise ReplayBenchError("the buffer is empty; check len(buffer) before sampling")
+        view = self._view(model, incoming, optimizer)
+        pool = self._memory.choose(_whole("k", k, 0), view, exclude_task)
+        if model is not None:
+            self._memory.rescore(pool, view)
+        return Draw(pool.samples, pool.slots, pool.ids)
+
+    def update(self, draw: Draw, logits: Tensor) -> None:
+        """Refresh a draw's cached scores from the logits of your own forward pass. Replaced items are skipped."""
+        if len(logits) != len(draw.slots):
+            raise ReplayBenchError(f"the draw has {len(draw.slots)} samples, but there are {len(logits)} logits")
+        pool = self._memory.stored(draw.slots)
+        held = pool.ids == draw.ids
+        self._memory.rescore(pool[held], self._view(None), logits[torch.from_numpy(held)])
+
+    def samples(self) -> Any:
+        """A copy of everything held. This does not count as replay."""
+        if not len(self):
+            raise ReplayBenchError("the buffer is empty")
+        return self._memory.stored().samples
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data, which torch.load reads with weights_only=True."""
+        return self._memory.state()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was."""
+        self._memory.load(state)
+
+    def _view(self, model: nn.Module | None, incoming: Any = None, optimizer: Optimizer | None = None) -> ModelView:
+        if model is not None and not isinstance(model, nn.Module):
+            raise ReplayBenchError(f"model must be an nn.Module, not {type(model).__name__}")
+        new = None if incoming is None else lambda: loose_pool(incoming, self._access)
+        return ModelView(model, self._access, self._norm, new, optimizer)
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    try:
+        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
+            return number
+    except TypeError:
+        pass
+    raise ReplayBenchError(f"{name} must be a whole number of {least} or more, not {value!r}")

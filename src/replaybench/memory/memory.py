@@ -1,0 +1,125 @@
+"""A storage policy and a strategy over one set of slots. The training loop and ReplayBuffer both use it."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from replaybench.errors import ReplayBenchError
+from replaybench.memory import samples
+from replaybench.memory.contents import Contents
+from replaybench.memory.drawing import Candidates, Drawing, default_candidates
+from replaybench.memory.policies import POLICIES, Offer
+from replaybench.randomness import Streams
+from replaybench.selection import scores
+from replaybench.selection.access import Access
+from replaybench.selection.pool import Pool, Shelf
+from replaybench.selection.strategies import Strategy
+from replaybench.selection.view import ModelView
+
+FORMAT = 1
+
+
+class Memory:
+    def __init__(
+        self,
+        capacity: int | None,
+        strategy: Strategy,
+        seed: int,
+        candidates: Candidates | None,
+        keep: str,
+        access: Access,
+        transform: Callable[[Any], Any],
+    ) -> None:
+        self.strategy, self.candidates, self.keep = strategy, candidates, keep
+        self.access, self.transform = access, transform
+        self.contents, self.streams = Contents(capacity), Streams(seed)
+
+    def __len__(self) -> int:
+        return self.contents.size
+
+    def add(
+        self, batch: Any, view: ModelView, task: int, uses: int, logits: Tensor | None = None, score: bool = True
+    ) -> np.ndarray:
+        """Returns the slot that each item was given, or DROP."""
+        contents = self.contents
+        structure, tensors = contents.unpack(batch)
+        n = tensors[0].shape[0]
+        if logits is not None and len(logits) != n:
+            raise ReplayBenchError(f"the batch has {n} samples, but there are {len(logits)} logits")
+        starts = {"task": task, "uses": uses, "last_used": contents.draws, "score": np.nan, "priority": np.nan}
+        columns = {name: np.full(n, start) for name, start in starts.items()} | _label_column(batch, self.access)
+        slots = columns["id"] = np.arange(contents.seen, contents.seen + n)
+        shelf = Shelf(lambda rows: self.transform(samples.read(structure, tensors, rows)), columns, contents.draws)
+        new = Pool(shelf, np.arange(n))
+        if score:
+            self.rescore(new, view, logits)
+        if n and contents.capacity is not None:
+            rng = self.streams.at("storage", contents.seen)
+            offer = Offer(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng)
+            slots = POLICIES[self.keep](offer)
+        contents.put(slots, structure, tensors, columns)
+        return slots
+
+    def choose(self, k: int, view: ModelView, exclude_task: int | None = None) -> Pool:
+        contents = self.contents
+        candidates = self.candidates or default_candidates(self.strategy, k)
+        if candidates != "all" and candidates < k:
+            raise ReplayBenchError(f"cannot choose {k} samples among {candidates} candidates")
+        if not k or not contents.size:
+            return self.stored(np.empty(0, np.int64))
+        if self.strategy.cached_score and contents.may_lack_scores:
+            self.rescore(self.stored(np.flatnonzero(np.isnan(contents.columns["score"][: contents.size]))), view)
+            contents.may_lack_scores = False
+        step = contents.draws + 1
+        drawing = Drawing(self._shelf(step), contents.size, self.strategy, view, lambda use: self.streams.at(use, step))
+        pool = drawing.choose(k, candidates, exclude_task)
+        contents.draws = step
+        np.add.at(contents.columns["uses"], pool.slots, 1)
+        pool.set_column("last_used", step)
+        return pool
+
+    def rescore(self, pool: Pool, view: ModelView, logits: Tensor | None = None) -> None:
+        if self.strategy.cached_score and len(pool):
+            pool.known_logits = logits
+            rng = self.streams.at("scores", self.contents.draws + self.contents.seen)
+            pool.set_column("score", scores.evaluate(self.strategy.cached_score, pool, view, rng))
+
+    def stored(self, slots: np.ndarray | None = None) -> Pool:
+        return Pool(self._shelf(self.contents.draws), np.arange(len(self)) if slots is None else slots)
+
+    def state(self) -> dict[str, Any]:
+        settings = {"capacity": self.contents.capacity, "keep": self.keep, "select": self.strategy.name}
+        return {"format": FORMAT, "seed": self.streams.seed, **settings, **self.contents.state()}
+
+    def load(self, state: Mapping[str, Any]) -> None:
+        try:
+            if state["format"] != FORMAT:
+                raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads {FORMAT}")
+            for name, own in (("capacity", self.contents.capacity), ("keep", self.keep)):
+                if state[name] != own:
+                    raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {own!r}")
+            contents, streams = Contents.from_state(self.contents.capacity, state), Streams(int(state["seed"]))
+            if contents.size and state["select"] != self.strategy.name:
+                contents.columns["score"][:] = np.nan  # Another strategy's scores mean nothing to this one.
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
+        self.contents, self.streams = contents, streams
+
+    def _shelf(self, step: int) -> Shelf:
+        contents = self.contents
+        return Shelf(lambda slots: self.transform(contents.read(slots)), contents.columns, step)
+
+
+def loose_pool(batch: Any, access: Access) -> Pool:
+    """A pool over samples that are in no buffer: the incoming batch, or generated candidates."""
+    structure = samples.outline(batch)
+    tensors = samples.leaves(batch, structure)
+    shelf = Shelf(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access))
+    return Pool(shelf, np.arange(len(tensors[0])))
+
+
+def _label_column(batch: Any, access: Access) -> dict[str, np.ndarray]:
+    labels = access.labels_of(batch)
+    return {} if labels is None else {"label": labels.cpu().numpy()}

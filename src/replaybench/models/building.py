@@ -1,0 +1,60 @@
+"""Networks by name, or from a user's function."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.models.classifiers import MLP, CosineHead, ResNet18
+from replaybench.models.raven import RelBase, SmallReasoner
+
+Build = Callable[[tuple[int, ...], int], nn.Module]
+
+# Each with the kinds of data that it takes.
+MODELS: dict[str, tuple[Build, tuple[str, ...]]] = {
+    "mlp": (MLP, ("images", "features")),
+    "resnet18": (ResNet18, ("images",)),
+    "rel-base": (lambda shape, _: RelBase(shape), ("puzzles",)),
+    "raven-small": (lambda shape, _: SmallReasoner(shape), ("puzzles",)),
+}
+
+
+def built_in(name: str, kind: str, head: str) -> Build:
+    if name not in MODELS:
+        raise unknown_name("model", name, [*MODELS, "my_file.py:build"])
+    build, kinds = MODELS[name]
+    if kind not in kinds:
+        raise ReplayBenchError(f"model {name} takes {' or '.join(kinds)}, not {kind}")
+
+    def with_cosine_head(shape: tuple[int, ...], n_classes: int) -> nn.Module:
+        model = build(shape, n_classes)
+        model.head = CosineHead(model.get_parameter("head.weight").shape[1], n_classes)
+        return model
+
+    return with_cosine_head if head == "cosine" else build
+
+
+def checked_build(build: Build, name: str, shape: tuple[int, ...], n_classes: int) -> nn.Module:
+    """Builds a model and tries it on two samples, so that a mismatch shows before training."""
+    try:
+        model = build(shape, n_classes)
+        if not isinstance(model, nn.Module):
+            raise ReplayBenchError(f"it returned {type(model).__name__}, not an nn.Module")
+        with torch.no_grad():
+            found = getattr(model.eval()(torch.zeros(2, *shape)), "shape", None)
+        if found != (2, n_classes):
+            raise ReplayBenchError(f"it must give logits shaped (2, {n_classes}) for two samples, not {found}")
+        if not any(weight.requires_grad for weight in model.parameters()):
+            raise ReplayBenchError("it has no parameter to train")
+    except Exception as error:
+        raise ReplayBenchError(f"model {name} does not work on inputs shaped {shape}: {one_line(error)}") from error
+    return model.train()
+
+
+def treats_samples_alike(model: nn.Module) -> bool:
+    """True if a sample's logits depend on neither its batch nor the mode. Only our own networks can be known to."""
+    ours = type(model) in (MLP, SmallReasoner)
+    return ours and not any(isinstance(module, _NormBase | _DropoutNd) for module in model.modules())

@@ -1,0 +1,89 @@
+"""The two networks of the image benchmark."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+
+class MLP(nn.Module):
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400) -> None:
+        super().__init__()
+        self.first = nn.Linear(math.prod(input_shape), width)
+        self.second = nn.Linear(width, width)
+        self.head = nn.Linear(width, n_classes)
+
+    def replay_features(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x.flatten(1)).relu_()).relu_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.replay_features(x))
+
+
+class ConvNorm(nn.Module):
+    def __init__(self, inputs: int, outputs: int, kernel: int, stride: int) -> None:
+        super().__init__()
+        self.conv = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=False)
+        self.norm = nn.BatchNorm2d(outputs)
+        self.folds = False
+
+    def forward(self, x: Tensor) -> Tensor:
+        conv, norm = self.conv, self.norm
+        if not self.folds or norm.training or norm.running_var is None:
+            return norm(conv(x))
+        # Stored statistics are a fixed scale and shift, cheaper to apply to the weights than to the feature maps.
+        scale = norm.weight * (norm.running_var + norm.eps).rsqrt()
+        weight, bias = conv.weight * scale[:, None, None, None], norm.bias - norm.running_mean * scale
+        return functional.conv2d(x, weight, bias, conv.stride, conv.padding)
+
+
+class Block(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.first = ConvNorm(inputs, outputs, 3, stride)
+        self.second = ConvNorm(outputs, outputs, 3, 1)
+        self.shortcut = nn.Identity() if stride == 1 else ConvNorm(inputs, outputs, 1, stride)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
+
+
+class ResNet18(nn.Module):
+    """ResNet-18 with widths 20 to 160, a 3x3 stem and no max-pool."""
+
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int) -> None:
+        super().__init__()
+        self.stem = ConvNorm(input_shape[0], 20, 3, 1)
+        self.layer1 = nn.Sequential(Block(20, 20, 1), Block(20, 20, 1))
+        self.layer2 = nn.Sequential(Block(20, 40, 2), Block(40, 40, 1))
+        self.layer3 = nn.Sequential(Block(40, 80, 2), Block(80, 80, 1))
+        self.layer4 = nn.Sequential(Block(80, 160, 2), Block(160, 160, 1))
+        self.head = nn.Linear(160, n_classes)
+
+    def use_fast_layout(self) -> None:
+        for module in self.modules():
+            if isinstance(module, ConvNorm):
+                module.folds = True
+                module.conv.weight.data = module.conv.weight.data.contiguous(memory_format=torch.channels_last)
+
+    def replay_features(self, x: Tensor) -> Tensor:
+        return self._through_layer3(x).mean((2, 3))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.layer4(self._through_layer3(x)).mean((2, 3)))
+
+    def _through_layer3(self, x: Tensor) -> Tensor:
+        return self.layer3(self.layer2(self.layer1(self.stem(x).relu_())))
+
+
+class CosineHead(nn.Linear):
+    """Logits are scaled cosines, so a class cannot win by the length of its weights."""
+
+    def __init__(self, inputs: int, outputs: int, scale: float = 10.0) -> None:
+        super().__init__(inputs, outputs, bias=False)
+        self.scale = scale
+
+    def forward(self, input: Tensor) -> Tensor:
+        directions = functional.normalize(input, dim=-1), functional.normalize(self.weight, dim=-1)
+        return torch.mul(functional.linear(*directions), self.scale)

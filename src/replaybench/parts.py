@@ -1,0 +1,106 @@
+"""The parts of `--preset best`, for use in your own loop."""
+
+import copy
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaybench.errors import ReplayBenchError
+from replaybench.selection.isolation import isolated, norm_layers
+
+__all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_norm", "restricted_cross_entropy"]
+
+
+def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
+    """Cross-entropy with the softmax over `classes` alone, which may repeat.
+
+    ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
+    """
+    mask = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, classes, 0)
+    return functional.cross_entropy(logits + mask, labels)
+
+
+def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip: bool = True) -> Tensor:
+    """Shift each (C, H, W) image by up to `crop` pixels, filling with zeros, and mirror half of them."""
+    n, _, height, width = images.shape
+    if crop:
+        top, left = torch.from_numpy(rng.integers(2 * crop + 1, size=(2, n))).to(images.device, non_blocking=True)
+        windows = functional.pad(images, (crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
+        images = windows[torch.arange(n, device=images.device), :, top, left]
+    if flip:
+        mirrored = torch.from_numpy(rng.random((n, 1, 1, 1)) < 0.5).to(images.device, non_blocking=True)
+        images = torch.where(mirrored, images.flip(3), images)
+    return images
+
+
+class AveragedWeights:
+    """A moving average of a model's weights and statistics, in `model`. The starting weights get no share of it."""
+
+    def __init__(self, model: nn.Module, rate: float) -> None:
+        if not 0 < rate <= 1:
+            raise ReplayBenchError(f"the averaging rate must be above 0 and at most 1, not {rate}")
+        self.model = copy.deepcopy(model).eval()
+        self._live, self._rate, self._updates = model, rate, 0
+
+    @torch.no_grad()
+    def update(self) -> None:
+        """Call after each optimiser step."""
+        self._updates += 1
+        share = self._rate / (1 - (1 - self._rate) ** self._updates)
+        torch._foreach_lerp_(_real_valued(self.model), _real_valued(self._live), share)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"format": 1, "updates": self._updates, "model": self.model.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != 1:
+            raise ReplayBenchError(f"these averaged weights have format {state.get('format')}; this release reads 1")
+        self.model.load_state_dict(state["model"])
+        self._updates = state["updates"]
+
+
+def _real_valued(model: nn.Module) -> list[Tensor]:
+    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+
+
+@torch.no_grad()
+def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.Module:
+    """A copy of the model, in evaluation mode, whose batch-norm statistics are those of `inputs`."""
+    model = copy.deepcopy(model).eval()
+    layers = norm_layers(model)
+    momenta = [layer.momentum for layer in layers]
+    for layer in layers:
+        layer.reset_running_stats()
+    if isinstance(inputs, Tensor):
+        # Strides, unlike runs, mix the classes of a buffer that is sorted by them.
+        count = math.ceil(len(inputs) / 100)
+        inputs = [inputs[start::count] for start in range(count)]
+    with isolated(model, "update"):
+        for number, batch in enumerate(inputs if layers else (), start=1):
+            for layer in layers:
+                layer.momentum = 1 / number
+            model(batch)
+    for layer, momentum in zip(layers, momenta, strict=True):
+        layer.momentum = momentum
+    return model
+
+
+class NearestClassMean:
+    """Predicts the class whose mean normalised feature is nearest. A class without samples is never predicted."""
+
+    def __init__(self, features: Tensor, labels: Tensor) -> None:
+        self.classes, positions = labels.to(features.device).unique(return_inverse=True)
+        sums = functional.one_hot(positions).T.to(features) @ functional.normalize(features)
+        self.means = functional.normalize(sums)
+
+    def similarities(self, features: Tensor) -> Tensor:
+        """Shaped (samples, len(classes))."""
+        return functional.normalize(features) @ self.means.T
+
+    def __call__(self, features: Tensor) -> Tensor:
+        return self.classes[self.similarities(features).argmax(1)]

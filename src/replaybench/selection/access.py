@@ -1,0 +1,65 @@
+"""How to call a user's model on a user's samples."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from replaybench.errors import ReplayBenchError
+
+_INPUT_KEYS = ("x", "input", "inputs", "image", "images")
+_LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+
+
+@dataclass(frozen=True)
+class Access:
+    forward: Callable[[nn.Module, Any], Tensor] | None = None
+    features: str | Callable[[nn.Module, Any], Tensor] | None = None
+    labels: str | int | Callable[[Any], Tensor] | None = None
+
+    def logits_of(self, model: nn.Module, samples: Any) -> Tensor:
+        logits = self.forward(model, samples) if self.forward else model(self.inputs_of(model, samples))
+        if not isinstance(logits, Tensor) or logits.ndim != 2:
+            found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
+            raise ReplayBenchError(
+                f"the model must give logits shaped (samples, classes), not {found}; "
+                "say how to get them with ReplayBuffer(forward=lambda model, samples: ...)"
+            )
+        return logits
+
+    def inputs_of(self, model: nn.Module, samples: Any) -> Tensor:
+        inputs = samples if isinstance(samples, Tensor) else _usual_part(samples, 0, _INPUT_KEYS)
+        if not isinstance(inputs, Tensor):
+            raise ReplayBenchError(
+                "cannot tell which part of a sample is the model's input; "
+                "say how to call the model with ReplayBuffer(forward=lambda model, samples: ...)"
+            )
+        weight = next(model.parameters(), None)
+        return inputs if weight is None else inputs.to(weight.device)
+
+    def labels_of(self, samples: Any) -> Tensor | None:
+        """One integer per sample, or None if the samples have no such part."""
+        if self.labels is None:
+            return _as_labels(_usual_part(samples, 1, _LABEL_KEYS))
+        try:
+            labels = _as_labels(self.labels(samples) if callable(self.labels) else samples[self.labels])
+        except (KeyError, IndexError, TypeError) as error:
+            raise ReplayBenchError(f"labels={self.labels!r} finds nothing in these samples") from error
+        if labels is None:
+            raise ReplayBenchError(f"labels={self.labels!r} must give a tensor with one integer per sample")
+        return labels
+
+
+def _usual_part(samples: Any, position: int, keys: tuple[str, ...]) -> Any:
+    if isinstance(samples, Mapping):
+        found = [samples[key] for key in keys if key in samples]
+        return found[0] if len(found) == 1 else None
+    return samples[position] if isinstance(samples, tuple | list) and len(samples) > position else None
+
+
+def _as_labels(part: Any) -> Tensor | None:
+    if not isinstance(part, Tensor) or part.is_floating_point() or part.is_complex() or part.ndim == 0:
+        return None
+    return part.flatten().to(torch.int64) if part.numel() == len(part) else None

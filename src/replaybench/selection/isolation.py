@@ -1,0 +1,60 @@
+"""Running a model without leaving a trace on it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+
+Norm = Literal["running", "batch", "update"]
+Mode = Literal[Norm, "as-is"]
+
+
+def norm_layers(model: nn.Module) -> list[_NormBase]:
+    return [module for module in model.modules() if isinstance(module, _NormBase)]
+
+
+@contextmanager
+def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
+    """Afterwards train/eval flags, buffers and torch's random state are as before; `update` keeps the statistics.
+
+    `as-is` leaves the flags alone, as for a training pass; the other modes turn dropout off.
+    """
+    modules = list(model.modules())
+    flags = [module.training for module in modules]
+    # Swapping in copies, unlike restoring values in place, cannot upset a backward pass that is still to come.
+    originals = [(module, module._buffers) for module in modules if mode in ("batch", "as-is") and module._buffers]
+    try:
+        for module, buffers in originals:
+            module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
+        if mode != "as-is":
+            for module in modules:
+                # Setting an attribute through nn.Module would cost as much as a small forward pass.
+                module.__dict__["training"] = mode != "running" and isinstance(module, _NormBase)
+        with kept_random_state():
+            yield
+    finally:
+        for module, buffers in originals:
+            module._buffers = buffers
+        for module, flag in zip(modules, flags, strict=True):
+            module.__dict__["training"] = flag
+
+
+@contextmanager
+def kept_random_state() -> Iterator[None]:
+    on_cpu = torch.get_rng_state()
+    on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    on_mps = torch.mps.get_rng_state() if _HAS_MPS else None
+    try:
+        yield
+    finally:
+        torch.set_rng_state(on_cpu)
+        if on_cuda is not None:
+            torch.cuda.set_rng_state_all(on_cuda)
+        if on_mps is not None:
+            torch.mps.set_rng_state(on_mps)
+
+
+_HAS_MPS = torch.backends.mps.is_available()

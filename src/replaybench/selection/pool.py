@@ -1,0 +1,74 @@
+"""A set of buffer slots, with lazy access to what they hold."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from replaybench.errors import ReplayBenchError
+
+
+@dataclass
+class Shelf:
+    """Where a pool's slots point: the buffer, a batch on its way in, or generated samples."""
+
+    load: Callable[[np.ndarray], Any]
+    columns: dict[str, np.ndarray]
+    step: int = 0
+
+
+def _column(name: str, doc: str) -> Any:
+    return property(lambda pool: pool.column(name), doc=doc)
+
+
+class Pool:
+    labels = _column("label", "Class labels.")
+    tasks = _column("task", "The task given when each item was added.")
+    ids = _column("id", "Each item's position in the stream.")
+    uses = _column("uses", "Times trained on: once on arrival, and once for each replay.")
+    last_used = _column("last_used", "The number of the last draw that took the item, or that preceded its arrival.")
+    scores = _column("score", "Cached scores, NaN where there is none.")
+
+    def __init__(self, shelf: Shelf, slots: np.ndarray, drawable: Callable[[], np.ndarray] | None = None) -> None:
+        self.shelf = shelf
+        self.slots = slots
+        self.known_logits: Tensor | None = None
+        self._drawable = drawable or (lambda: slots)
+
+    def __len__(self) -> int:
+        return len(self.slots)
+
+    def __getitem__(self, positions: Any) -> "Pool":
+        """A smaller pool. Positions count within this pool, never within the buffer."""
+        return Pool(self.shelf, self.slots[positions], self._drawable)
+
+    @cached_property
+    def samples(self) -> Any:
+        """The items, in the structure in which they were added."""
+        return self.shelf.load(self.slots)
+
+    def everything(self) -> "Pool":
+        """All the items that this pool's candidates were drawn from."""
+        return Pool(self.shelf, self._drawable())
+
+    def column(self, name: str) -> np.ndarray:
+        if name not in self.shelf.columns:
+            if name == "label":
+                raise ReplayBenchError(
+                    "this strategy needs one integer label per sample: add (inputs, labels), "
+                    "or say where they are with ReplayBuffer(labels=...)"
+                )
+            raise ReplayBenchError(f"this strategy needs each item's {name!r}, which only stored items have")
+        return self.shelf.columns[name][self.slots]
+
+    def set_column(self, name: str, values: np.ndarray | float) -> None:
+        self.shelf.columns[name][self.slots] = values
+
+    def by_class(self) -> list[np.ndarray]:
+        """Positions of each class's items, in label order."""
+        labels = self.labels
+        order = np.argsort(labels, kind="stable")
+        return np.split(order, np.flatnonzero(np.diff(labels[order])) + 1) if len(order) else []

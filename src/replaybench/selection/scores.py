@@ -1,0 +1,119 @@
+"""Scores: one number per item, and larger always means harder."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from replaybench.errors import ReplayBenchError
+from replaybench.selection.pool import Pool
+from replaybench.selection.view import ModelView, class_indices
+
+Score = Callable[[Pool, ModelView, Generator], Any]
+
+
+def entropy(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    return _entropy(view.logits(pool).softmax(-1))
+
+
+def confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    return -view.logits(pool).softmax(-1).amax(-1)
+
+
+def margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    probabilities = view.logits(pool).softmax(-1)
+    return probabilities.amin(-1) - probabilities.amax(-1)
+
+
+def top_two_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    best, second = view.logits(pool).softmax(-1).topk(2).values.unbind(-1)
+    return second - best
+
+
+def bald(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    probabilities = view.dropout_logits(pool, rng).softmax(-1)
+    return _entropy(probabilities.mean(1)) - _entropy(probabilities).mean(1)
+
+
+def interference(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    # The look-ahead goes first so that both passes start from the same normalisation statistics.
+    return view.lookahead().losses(pool) - view.losses(pool)
+
+
+def loss(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    return view.losses(pool)
+
+
+def logit_distance(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    logits = view.logits(pool)
+    return -logits.gather(1, class_indices(pool, logits)[:, None])[:, 0].abs()
+
+
+def true_confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    return -(-view.losses(pool)).exp()
+
+
+def true_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
+    logits = view.logits(pool)
+    true = class_indices(pool, logits)[:, None]
+    return logits.scatter(1, true, -torch.inf).amax(1) - logits.gather(1, true)[:, 0]
+
+
+def time_since_use(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+    return pool.shelf.step - pool.last_used
+
+
+def fewest_uses(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+    return -pool.uses
+
+
+def adversarial_shapley(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+    """ASER: worth to the old classes minus worth to the new batch."""
+    incoming, stored = view.incoming, pool.everything()
+    # A candidate among the evaluation points would be its own nearest neighbour.
+    others = stored[~np.isin(stored.slots, pool.slots)]
+    others = others if len(others) else pool
+    old = others[np.concatenate([rng.permutation(members)[:2] for members in others.by_class()])]
+    features = view.features(pool, final=True)
+
+    def mean_worth(points: Pool) -> np.ndarray:
+        distances = torch.cdist(view.features(points, final=True), features).numpy()
+        view.refuse_non_finite()
+        return knn_shapley(distances, points.labels[:, None] == pool.labels).mean(0)
+
+    return mean_worth(old) - mean_worth(incoming)
+
+
+def knn_shapley(distances: np.ndarray, same_label: np.ndarray, neighbours: int = 3) -> np.ndarray:
+    """Each candidate's (column's) Shapley value for classifying each point (row) by its nearest neighbours."""
+    order = np.argsort(distances, axis=1, kind="stable")
+    agrees = np.take_along_axis(same_label, order, 1).astype(np.float64)
+    rank = np.arange(1, agrees.shape[1])
+    steps = (agrees[:, :-1] - agrees[:, 1:]) * np.minimum(neighbours, rank) / (neighbours * rank)
+    steps = np.hstack([steps, agrees[:, -1:] / agrees.shape[1]])
+    values = np.empty_like(steps)
+    np.put_along_axis(values, order, steps[:, ::-1].cumsum(1)[:, ::-1], 1)
+    return values
+
+
+def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+    """The score as checked float64 values."""
+    result = score(pool, view, rng)
+    name = getattr(score, "__name__", "the score")
+    try:
+        values = np.asarray(result.detach().cpu().double() if isinstance(result, Tensor) else result, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ReplayBenchError(f"{name} must return numbers, not {type(result).__name__}") from error
+    if values.shape != (len(pool),):
+        raise ReplayBenchError(f"{name} must return one number per item, shape ({len(pool)},), not {values.shape}")
+    if not np.isfinite(values).all():
+        view.refuse_non_finite()
+        raise ReplayBenchError(f"{name} returned NaN or infinity")
+    return values
+
+
+def _entropy(probabilities: Tensor) -> Tensor:
+    return torch.special.entr(probabilities).sum(-1)

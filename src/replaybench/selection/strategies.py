@@ -1,0 +1,153 @@
+"""The name table: every strategy is a pool, a score and a rule."""
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.selection import covering, rules, scores
+from replaybench.selection.scores import Score
+
+Select = str | Score | tuple[Any, ...]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    summary: str
+    score: Score | None = None
+    rule: rules.Rule | None = None
+    needs: str = ""  # Any of: logits, features, classes, incoming, history.
+    defaults: str = "hard live top"
+    low_is_hard: bool = False  # The score is minus the quantity that its paper defines.
+    whole_buffer: bool = False
+
+
+def _policy(summary: str, score: Score, low_is_hard: bool = True) -> Recipe:
+    return Recipe(summary, score, needs="logits", defaults="hard cached proportional", low_is_hard=low_is_hard)
+
+
+def _history_policy(summary: str, score: Score) -> Recipe:
+    return Recipe(summary, score, needs="history", defaults="hard proportional", low_is_hard=True)
+
+
+RECIPES = {
+    "random": Recipe("uniform choice; the baseline", rule=rules.first),
+    "entropy": Recipe("entropy of the prediction", scores.entropy, needs="logits"),
+    "confidence": Recipe("largest probability", scores.confidence, needs="logits", low_is_hard=True),
+    "margin": Recipe("largest minus smallest probability", scores.margin, needs="logits", low_is_hard=True),
+    "bald": Recipe("disagreement between ten dropout samples", scores.bald, needs="logits features"),
+    "kmeans": Recipe("the item nearest each cluster centre", rule=covering.kmeans, needs="features"),
+    "coreset": Recipe("max-min distance between features", rule=covering.coreset, needs="features"),
+    "mir": Recipe("rise in loss after a virtual step on the new batch", scores.interference, needs="logits incoming"),
+    "placebo": Recipe(
+        "scores the candidates, then picks at random", rule=rules.placebo(rules.top(scores.entropy)), needs="logits"
+    ),
+    "min-logit-distance": _policy("cached; prefers a true-class logit near zero", scores.logit_distance),
+    "min-confidence": _policy("cached; prefers a low true-class probability", scores.true_confidence),
+    "min-margin": _policy("cached; prefers a true-class logit below its best rival's", scores.true_margin),
+    "max-loss": _policy("cached; prefers a high loss", scores.loss, low_is_hard=False),
+    "max-time": _history_policy("prefers items unused for many steps", scores.time_since_use),
+    "min-replays": _history_policy("prefers items seldom replayed", scores.fewest_uses),
+    "loss": Recipe("cross-entropy under the live model", scores.loss, needs="logits"),
+    "top-two-margin": Recipe("best minus second probability", scores.top_two_margin, needs="logits", low_is_hard=True),
+    "class-balanced": Recipe(
+        "each class in turn, a random item of it", rule=rules.class_balanced, needs="classes", whole_buffer=True
+    ),
+    "grasp": Recipe(
+        "each class in turn, typical items first", rule=rules.grasp, needs="classes features history", whole_buffer=True
+    ),
+    "aser": Recipe(
+        "Shapley value for old classes minus that for the new batch",
+        scores.adversarial_shapley,
+        needs="classes features incoming",
+    ),
+}
+_CHOICES = (("hard", "easy"), ("live", "cached"), ("top", "proportional"), ("unbalanced", "balanced"))
+SUFFIXES = tuple(suffix for choice in _CHOICES for suffix in choice)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: str
+    rule: rules.Rule
+    needs: frozenset[str]
+    cached_score: Score | None = None
+    whole_buffer: bool = False  # It draws from every item by default, and does not need them shuffled.
+    balanced: bool = False
+    samples: bool = False  # Its choice is a random draw, so it can be repeated with replacement.
+
+    @property
+    def uses_model(self) -> bool:
+        return bool(self.needs & {"logits", "features"})
+
+    def controlled(self, control: str) -> "Strategy":
+        if control == "class-matched":
+            return replace(self, rule=rules.class_matched(self.rule), needs=self.needs | {"classes"})
+        return replace(self, rule=rules.placebo(self.rule), whole_buffer=False)
+
+
+def parse(select: Select) -> Strategy:
+    """From `name:suffix:...`, a score function, or a tuple of either and suffixes."""
+    head, *suffixes = select if isinstance(select, tuple) and select else (select,)
+    if isinstance(head, str):
+        name, *more = head.split(":")
+        if name not in RECIPES:
+            raise unknown_name("strategy", name, RECIPES)
+        return _compose(name, RECIPES[name], [*more, *suffixes])
+    _check_signature(head)
+    recipe = Recipe("the user's own score", head, needs="own")
+    return _compose(getattr(head, "__name__", type(head).__name__), recipe, suffixes)
+
+
+def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
+    defaults = {"unbalanced", *(recipe.defaults.split() if recipe.score else ())}
+    chosen = _with_suffixes(name, defaults, list(suffixes))
+    # The direction is always spelled out for the scores whose paper reports both.
+    shown = chosen - defaults | ({"hard"} & chosen if name in ("entropy", "confidence", "margin", "bald") else set())
+    full_name = ":".join([name, *(suffix for suffix in SUFFIXES if suffix in shown)])
+    needs, balanced = frozenset(recipe.needs.split()), "balanced" in chosen
+    if recipe.score is None:
+        assert recipe.rule is not None
+        return Strategy(full_name, recipe.rule, needs, None, recipe.whole_buffer, balanced, not needs - {"logits"})
+    cached, in_proportion = "cached" in chosen, "proportional" in chosen
+    score: Score = (lambda pool, view, rng: pool.scores) if cached else recipe.score
+    sign = 1 if "hard" in chosen else -1
+    inverse = recipe.low_is_hard == (sign == 1)
+    rule = rules.proportional(score, sign, inverse) if in_proportion else rules.top(score, sign)
+    needs |= {"history"} if cached else set()
+    whole_buffer = in_proportion and "history" in needs
+    return Strategy(full_name, rule, needs, recipe.score if cached else None, whole_buffer, balanced, in_proportion)
+
+
+def _with_suffixes(name: str, defaults: set[str], suffixes: list[str]) -> set[str]:
+    chosen = set(defaults)
+    for suffix in suffixes:
+        if suffix not in SUFFIXES:
+            raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
+        choice = next(set(choice) for choice in _CHOICES if suffix in choice)
+        if not choice & defaults:
+            raise ReplayBenchError(f"{name} has no :{suffix} form")
+        if choice <= set(suffixes):
+            raise ReplayBenchError(f"{name} cannot be both {' and '.join(sorted(choice))}")
+        chosen = chosen - choice | {suffix}
+    return chosen
+
+
+def _check_signature(score: Any) -> None:
+    if not callable(score):
+        raise ReplayBenchError(f"select must be a strategy's name or a score function, not {score!r}")
+    try:
+        inspect.signature(score).bind(None, None, None)
+    except TypeError:
+        name = getattr(score, "__name__", "a score function")
+        raise ReplayBenchError(f"{name} must take three arguments: (pool, view, rng)") from None
+
+
+def split_suffixes(select: str) -> tuple[str, list[str]]:
+    """For names that hold colons themselves, such as `my_file.py:my_score:easy`."""
+    parts = select.split(":")
+    kept = len(parts)
+    while kept > 1 and parts[kept - 1] in SUFFIXES and not parts[kept - 2].endswith(".py"):
+        kept -= 1
+    return ":".join(parts[:kept]), parts[kept:]

@@ -1,0 +1,177 @@
+"""The read-only view of a model that scores, rules and storage policies get."""
+
+import copy
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.optim import Optimizer
+
+from replaybench.errors import Diverged, ReplayBenchError
+from replaybench.selection import layers
+from replaybench.selection.access import Access
+from replaybench.selection.isolation import Norm, isolated
+from replaybench.selection.lookahead import stepped_weights, trained_parameters, weights_replaced
+from replaybench.selection.pool import Pool
+
+_LARGEST_PASS = 256
+
+
+class ModelView:
+    """Every result is a float64 tensor on the CPU, because float32 softmax saturates at a logit gap of 17."""
+
+    def __init__(
+        self,
+        model: nn.Module | None,
+        access: Access | None = None,
+        norm: Norm = "running",
+        incoming: Callable[[], Pool] | None = None,
+        optimizer: Optimizer | None = None,
+        gradients_ready: bool = False,
+        count: Callable[[str, int], None] = lambda kind, samples: None,
+    ) -> None:
+        """`gradients_ready` says that .grad holds the incoming batch's gradient. `count` is told of every pass."""
+        self._model, self._access, self._norm = model, access or Access(), norm
+        self._incoming, self._optimizer, self._gradients_ready = incoming, optimizer, gradients_ready
+        self._count = count
+        self._weights: dict[Tensor, Tensor] | None = None
+        self._outputs: list[Tensor] = []
+
+    def logits(self, pool: Pool) -> Tensor:
+        """Shaped (items, classes)."""
+        if pool.known_logits is not None and self._weights is None:
+            return self._exported(pool.known_logits.detach())
+        return self._passes(pool, "forward", self._forward)
+
+    def losses(self, pool: Pool) -> Tensor:
+        """Each item's cross-entropy."""
+        logits = self.logits(pool)
+        return functional.cross_entropy(logits, class_indices(pool, logits), reduction="none")
+
+    def features(self, pool: Pool, final: bool = False) -> Tensor:
+        """Shaped (items, features). `final` asks for the last layer's input even if the model offers an embedding."""
+        embeds = not final and self._access.features is None and self._access.forward is None
+        if embeds and hasattr(self._network, "replay_features"):
+            return self._passes(pool, "embedding", lambda samples: _flat(self._embedding(samples)))
+        return self._passes(pool, "forward", self._named_or_final_features)
+
+    def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = 10, p: float = 0.5) -> Tensor:
+        """Shaped (items, n, classes). Each of n dropout masks before the last layer is one network for all items."""
+        scales: list[Tensor] = []
+
+        def sample(samples: Any) -> Tensor:
+            forward = partial(self._forward, samples)
+            seen = layers.through_head(self._network, forward, "bald puts its dropout before that layer")
+            if not scales:
+                kept = rng.random((n, seen.features.shape[-1]), np.float32) >= p
+                scales.append(torch.from_numpy(kept).to(seen.features) / (1 - p))
+            if seen.head_gives_logits:
+                dropped = seen.features.flatten(0, -2) * scales[0][:, None]
+                return seen.head(dropped).view(n, *seen.logits.shape).transpose(0, 1)
+            self._count("forward", n * len(seen.logits))
+            with isolated(self._network, "as-is"):
+                return torch.stack([layers.with_head_input_scaled(seen.head, s, forward) for s in scales[0]], dim=1)
+
+        return self._passes(pool, "forward", sample)
+
+    @property
+    def incoming(self) -> Pool:
+        """The new batch that this draw is for."""
+        if self._incoming is None:
+            raise ReplayBenchError("this strategy needs the new batch: pass incoming=(x, y)")
+        return self._incoming()
+
+    def lookahead(self) -> "ModelView":
+        """The view after one step of the optimiser on the incoming batch's cross-entropy."""
+        if self._optimizer is None or self._incoming is None:
+            raise ReplayBenchError("this strategy looks one step ahead: pass incoming=(x, y) and optimizer=...")
+        weights = trained_parameters(self._optimizer)
+        if self._gradients_ready:
+            gradients = [weight.grad for weight in weights]
+        else:
+            with isolated(self._network, "as-is"):
+                gradients = self._gradients(self.incoming, weights)
+        ahead = copy.copy(self)
+        ahead._weights = stepped_weights(self._optimizer, dict(zip(weights, gradients, strict=True)))
+        # The virtual model is thrown away, and its statistics with it.
+        ahead._norm = "batch" if self._norm == "update" else self._norm
+        return ahead
+
+    def gradient(self, pool: Pool) -> Tensor:
+        """The gradient of the pool's mean cross-entropy, as one vector in the model's own type and device."""
+        weights = [weight for weight in self._network.parameters() if weight.requires_grad]
+        with isolated(self._network):
+            return torch.cat([part.flatten() for part in self._gradients(pool, weights) if part is not None])
+
+    def refuse_non_finite(self) -> None:
+        if not all(output.isfinite().all() for output in self._outputs):
+            raise Diverged("the model's outputs are NaN or infinite, so samples cannot be ranked")
+
+    @property
+    def _network(self) -> nn.Module:
+        if self._model is None:
+            raise ReplayBenchError("this strategy needs the model: pass model=...")
+        return self._model
+
+    def _forward(self, samples: Any) -> Tensor:
+        return self._access.logits_of(self._network, samples)
+
+    def _embedding(self, samples: Any) -> Tensor:
+        model: Any = self._network
+        return model.replay_features(self._access.inputs_of(model, samples))
+
+    def _named_or_final_features(self, samples: Any) -> Tensor:
+        where, forward = self._access.features, partial(self._forward, samples)
+        if callable(where):
+            return _flat(where(self._network, samples))
+        if where is not None:
+            return _flat(layers.layer_output(self._network, where, forward))
+        seen = layers.through_head(self._network, forward, "say where its features are with features=...")
+        return seen.features.reshape(len(seen.logits), -1)
+
+    def _gradients(self, pool: Pool, weights: list[Tensor]) -> list[Tensor | None]:
+        self._count("training", len(pool))
+        with torch.enable_grad():
+            logits = self._forward(pool.samples)
+            loss = functional.cross_entropy(logits, class_indices(pool, logits))
+            return list(torch.autograd.grad(loss, weights, allow_unused=True))
+
+    def _passes(self, pool: Pool, kind: str, compute: Callable[[Any], Tensor]) -> Tensor:
+        count = -(-len(pool) // _LARGEST_PASS)
+        parts = [pool] if count <= 1 else (pool[part] for part in np.array_split(np.arange(len(pool)), count))
+        # One sample has no batch statistics.
+        mode = self._norm if len(pool) > 1 else "running"
+        self._count(kind, len(pool))
+        replaced = weights_replaced(self._weights) if self._weights else nullcontext()
+        with isolated(self._network, mode), replaced, torch.no_grad():
+            outputs = [compute(part.samples) for part in parts]
+            output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+        if len(output) != len(pool):
+            raise ReplayBenchError(f"the model gave {len(output)} rows for {len(pool)} samples")
+        return self._exported(output)
+
+    def _exported(self, output: Tensor) -> Tensor:
+        self._outputs.append(output)
+        return output.cpu().double()
+
+
+def class_indices(pool: Pool, logits: Tensor) -> Tensor:
+    """The pool's labels, checked as positions among the logits."""
+    labels = pool.labels
+    outside = labels[(labels < 0) | (labels >= logits.shape[-1])]
+    if len(outside):
+        raise ReplayBenchError(
+            f"label {outside[0]} is not one of the model's {logits.shape[-1]} outputs; "
+            "map labels to output positions with ReplayBuffer(labels=lambda samples: ...)"
+        )
+    return torch.from_numpy(labels).to(logits.device)
+
+
+def _flat(features: Tensor) -> Tensor:
+    """Feature maps are average-pooled; anything else is flattened."""
+    return features.mean((2, 3)) if features.ndim == 4 else features.reshape(len(features), -1)

@@ -1,0 +1,97 @@
+"""Saving a learner as plain data, and carrying on from it."""
+
+import io
+import logging
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from replaybench.errors import Interrupted, ReplayBenchError
+from replaybench.files import held_lock, write_atomically
+from replaybench.training.learner import Learner
+
+FORMAT = 1
+_MAGIC = b"replaybench checkpoint"
+SECONDS_BETWEEN_CHECKPOINTS = 120.0
+
+OnStep = Callable[[float, int], None]  # Told how many of how many tasks are done.
+
+
+@dataclass
+class Checkpoints:
+    path: Path | None = None
+    shared_path: Path | None = None  # The state after the first task, where other runs reach the same one.
+    should_stop: Callable[[], bool] = lambda: False
+    interval: float = SECONDS_BETWEEN_CHECKPOINTS
+    on_step: OnStep = lambda done, total: None
+    _last_saved: float = field(default_factory=time.monotonic)
+
+    def resume(self, learner: Learner) -> None:
+        if self.path and (state := read_state(self.path, learner.setup.device)):
+            learner.load(state)
+
+    def save(self, learner: Learner) -> None:
+        if self.path:
+            with learner.network.cost.timing(None):
+                write_state(self.path, learner.state())
+        self._last_saved = time.monotonic()
+
+    def save_if_due(self, learner: Learner) -> None:
+        stop = self.should_stop()
+        if stop or time.monotonic() - self._last_saved >= self.interval:
+            self.save(learner)
+        if stop:
+            raise Interrupted
+
+    @contextmanager
+    def first_task_shared(self, learner: Learner) -> Iterator[None]:
+        """Skips the learner to the end of the first task if another run got there, or leaves that state for others.
+
+        The state includes its cost, so every run's reported time and FLOPs include the first task.
+        """
+        if self.shared_path is None or learner.progress.task > 0:
+            yield
+            return
+        with held_lock(self.shared_path, self.should_stop):
+            state = read_state(self.shared_path, learner.setup.device)
+            if state is None:
+                yield
+                write_state(self.shared_path, learner.state(weights_only=bool(learner.spec.base_epochs)))
+                return
+        learner.load(state)
+        yield
+
+
+def write_state(path: Path, state: dict[str, Any]) -> None:
+    body = io.BytesIO()
+    torch.save(state, body)
+    # torch.load does not notice a changed byte in a tensor.
+    write_atomically(path, b"%s %d %d\n" % (_MAGIC, FORMAT, zlib.crc32(body.getbuffer())) + body.getvalue())
+
+
+def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
+    """None if there is no such checkpoint, or it is damaged: training from the start gives the same result."""
+    try:
+        header, _, body = path.read_bytes().partition(b"\n")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
+    version, _, checksum = header.removeprefix(_MAGIC + b" ").partition(b" ")
+    if header.startswith(_MAGIC) and version.isdigit() and int(version) > FORMAT:
+        raise ReplayBenchError(f"{path} has format {int(version)}, but this replaybench reads {FORMAT}; upgrade it")
+    if not header.startswith(_MAGIC) or checksum != b"%d" % zlib.crc32(body):
+        logging.getLogger("replaybench").warning("the checkpoint %s is damaged; its run starts again", path)
+        return None
+
+    def place(storage: Any, saved_on: str) -> Any:
+        """What was on the host stays there; what was on an accelerator goes to this run's device."""
+        return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
+
+    return torch.load(io.BytesIO(body), place, weights_only=True)

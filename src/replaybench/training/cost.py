@@ -1,0 +1,77 @@
+"""Seconds and floating-point operations spent by a run."""
+
+import copy
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.flop_counter import FlopCounterMode
+
+from replaybench.selection.isolation import kept_random_state
+
+
+class Cost:
+    """FLOPs are those of matrix products and convolutions: a price per sample, measured once, times the samples."""
+
+    def __init__(self, prices: dict[str, int], device: torch.device) -> None:
+        self.prices, self.device = prices, device
+        self.totals: dict[str, float] = {"train_s": 0.0, "select_s": 0.0, "eval_s": 0.0, "flops": 0, "select_flops": 0}
+        self._clock: str | None = None
+        self._since = 0.0
+        self.selecting = _SelectionClock(self.totals)
+
+    def count(self, kind: str, samples: int) -> None:
+        self.totals["flops"] += self.prices[kind] * samples
+
+    def count_selection(self, kind: str, samples: int) -> None:
+        self.count(kind, samples)
+        self.totals["select_flops"] += self.prices[kind] * samples
+
+    @contextmanager
+    def timing(self, clock: str | None) -> Iterator[None]:
+        """Runs one clock, or none, in place of the one that was running."""
+        outer = self._switch(clock)
+        try:
+            yield
+        finally:
+            self._switch(outer)
+
+    def _switch(self, clock: str | None) -> str | None:
+        if self.device.type != "cpu":
+            torch.accelerator.synchronize(self.device)
+        now, outer = time.perf_counter(), self._clock
+        if outer:
+            self.totals[outer] += now - self._since
+        self._clock, self._since = clock, now
+        return outer
+
+
+class _SelectionClock:
+    """Runs beside the training clock. It waits for no device: a strategy that scores waits for its results anyway."""
+
+    def __init__(self, totals: dict[str, float]) -> None:
+        self.totals = totals
+
+    def __enter__(self) -> None:
+        self.since = time.perf_counter()
+
+    def __exit__(self, *error: object) -> None:
+        self.totals["select_s"] += time.perf_counter() - self.since
+
+
+def flops_of(work: Callable[[], object]) -> int:
+    with kept_random_state(), FlopCounterMode(display=False) as counter:
+        work()
+    return counter.get_total_flops()
+
+
+def prices_of(model: nn.Module, pair: Tensor) -> dict[str, int]:
+    """FLOPs per sample of each kind of pass, from two samples."""
+    twin: Any = copy.deepcopy(model).eval()
+    passes = {"forward": lambda: twin(pair), "training": lambda: twin(pair).sum().backward()}
+    if hasattr(twin, "replay_features"):
+        passes["embedding"] = lambda: twin.replay_features(pair)
+    return {kind: flops_of(work) // 2 for kind, work in passes.items()}

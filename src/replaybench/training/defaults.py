@@ -1,0 +1,112 @@
+"""From what a user gave to a full spec. Later layers win: data and method, preset, user."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from replaybench.data.dataset import VALIDATION, Dataset
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.memory.drawing import default_candidates
+from replaybench.selection.strategies import Strategy
+from replaybench.training.methods import METHODS
+from replaybench.training.presets import PRESETS
+from replaybench.training.spec import Spec
+
+_MNIST = {"samples_per_task": 1000}
+_BY_NAME: dict[str, dict[str, Any]] = {
+    "mnist": _MNIST,
+    "fashion-mnist": _MNIST,
+    "cifar10": {"validation": 0.025},
+    "cifar100": {"tasks": 20, "memory": 5000},
+    "miniimagenet": {"tasks": 20, "memory": 10000},
+}
+# Hayes and Kanan's protocol, with the network and the epochs cut down to suit a CPU.
+_PUZZLES = {
+    "model": "raven-small",
+    "optimizer": "adam",
+    "lr": 0.002,
+    "base_lr": 0.002,
+    "base_epochs": 10,
+    "memory": "unbounded",
+    "replay_batch": 16,
+    "exclude_current": False,
+    "loss_scale": "mean",
+    "passes": "joint",
+}
+
+
+def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str], Strategy]) -> Spec:
+    preset = None
+    if name := given.get("preset"):
+        if name not in PRESETS:
+            raise unknown_name("preset", name, PRESETS)
+        preset = PRESETS[name]
+    method = given.get("method") or (preset and preset.method) or "replay"
+    if method not in METHODS:
+        raise unknown_name("method", method, METHODS)
+    if preset and preset.method not in (None, method):
+        raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method}")
+    settings = _for_data(dataset, given) | _for_method(method, dataset)
+    if preset:
+        settings |= preset.settings(Spec(**settings | given), dataset)
+    settings |= _for_loss(given.get("loss"), dataset) | given
+    spec = Spec(**settings)
+    if spec.evaluate_on == "validation" or spec.patience != "off":
+        has_own = (dataset.part == VALIDATION).any()
+        spec.validation = given.get("validation", 0.0 if has_own else spec.validation or 0.15)
+    if "base_lr" not in settings:
+        spec.base_lr = spec.lr
+    if "weight_decay" not in settings and spec.optimizer == "adamw":
+        spec.weight_decay = 0.01
+    if "lr" not in given and "optimizer" in given and given["optimizer"] != "sgd" and dataset.kind != "puzzles":
+        spec.lr = 0.001
+        spec.base_lr = given.get("base_lr", spec.lr)
+    if "candidates" not in given:
+        spec.candidates = default_candidates(strategy_of(spec.select), spec.replay_batch)
+    return spec
+
+
+def is_small_and_grey(dataset: Dataset) -> bool:
+    return dataset.kind == "images" and dataset.x.shape[1] == 1 and max(dataset.x.shape[2:]) <= 32
+
+
+def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+    scenario = given.get("scenario", "class" if dataset.task is None else "domain")
+    tasks = {"class": min(5, max(2, len(dataset.class_names) // 2)), "instance": 5}.get(scenario)
+    settings = {"scenario": scenario, "tasks": tasks or len(dataset.task_names) or 1}
+    if dataset.kind == "puzzles":
+        return settings | _PUZZLES
+    settings["model"] = "mlp" if dataset.kind == "features" or is_small_and_grey(dataset) else "resnet18"
+    settings |= _BY_NAME.get(str(given.get("data")), {})
+    if scenario == "factors":
+        settings["tasks"] = len(dataset.task_names)
+    if dataset.level is not None and np.ptp(dataset.level):
+        settings["order"] = "easy-first"  # The paper's default run.
+    return settings
+
+
+def _for_method(name: str, dataset: Dataset) -> dict[str, Any]:
+    schedule = METHODS[name].schedule
+    settings: dict[str, Any] = {"method": name}
+    if name == "gdumb":
+        return settings | {"keep": "class-balanced", "epochs": 20}
+    if dataset.kind != "puzzles":
+        return settings | ({"epochs": 3} if schedule == "cumulative" else {})
+    if schedule == "stream":
+        return settings | {"batch": 1, "freeze_norm": name == "finetune"}
+    return settings | {"batch": 32, "epochs": 10}
+
+
+def _for_loss(loss: str | None, dataset: Dataset) -> dict[str, Any]:
+    """SCR does not work without these."""
+    if loss != "scr":
+        return {}
+    if dataset.kind != "images":
+        return {"predict": "ncm", "replay_batch": 100}
+    return {"predict": "ncm", "replay_batch": 100} | usual_augmentation(dataset)
+
+
+def usual_augmentation(dataset: Dataset) -> dict[str, Any]:
+    """A mirrored digit is another digit, so small grey images are only shifted."""
+    return {"crop": 1} if is_small_and_grey(dataset) else {"crop": max(1, min(dataset.x.shape[2:]) // 8), "flip": True}

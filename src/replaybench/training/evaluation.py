@@ -1,0 +1,81 @@
+"""Testing a model. Nothing here changes training."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaybench.data.scenarios import Task
+from replaybench.errors import Diverged
+from replaybench.parts import NearestClassMean, reestimate_norm
+from replaybench.selection.isolation import isolated
+from replaybench.selection.layers import through_head
+from replaybench.training.inputs import Inputs
+from replaybench.training.network import Network
+
+
+def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
+    if not (network.spec.reestimate_norm and len(stored_rows)):
+        return model
+    count = math.ceil(len(stored_rows) / 100)
+    return reestimate_norm(model, (network.inputs.x(stored_rows[start::count]) for start in range(count)))
+
+
+def accuracies(
+    network: Network, model: nn.Module, stored_rows: np.ndarray, tasks: list[Task], current: int
+) -> list[float]:
+    inputs, spec = network.inputs, network.spec
+    seen = np.concatenate([task.classes for task in network.setup.tasks[: current + 1]])
+    with isolated(model), torch.no_grad():
+        class_scores = model if spec.predict == "logits" else _class_mean_scores(inputs, model, stored_rows)
+        return [
+            _accuracy(inputs, class_scores, task.test, {"seen": seen, "task": task.classes}.get(spec.test_mask))
+            for task in tasks
+        ]
+
+
+def loss_and_accuracy(network: Network, rows: np.ndarray) -> tuple[float, float]:
+    with isolated(network.model), torch.no_grad():
+        logits = torch.cat([network.model(x) for x in _chunks(network.inputs, rows)]).cpu()
+    labels = torch.from_numpy(network.inputs.labels(rows))
+    return functional.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).double().mean().item()
+
+
+def _accuracy(
+    inputs: Inputs, class_scores: Callable[[Tensor], Tensor], rows: np.ndarray, allowed: np.ndarray | None
+) -> float:
+    scores = torch.cat([class_scores(x) for x in _chunks(inputs, rows)]).cpu().numpy()
+    if np.isnan(scores).any() or np.isposinf(scores).any():
+        raise Diverged("the model's outputs are NaN or infinite")
+    if allowed is not None:
+        scores[:, ~np.isin(np.arange(scores.shape[1]), allowed)] = -np.inf
+    return float(((scores.argmax(1) == inputs.labels(rows)) & np.isfinite(scores.max(1))).mean())
+
+
+def _class_mean_scores(inputs: Inputs, model: nn.Module, stored_rows: np.ndarray) -> Callable[[Tensor], Tensor]:
+    def features(x: Tensor) -> Tensor:
+        return through_head(model, partial(model, x), "predict=ncm uses that layer's input").features.flatten(1)
+
+    means = None
+    if len(stored_rows):
+        stored = torch.cat([features(x) for x in _chunks(inputs, stored_rows)])
+        means = NearestClassMean(stored, torch.from_numpy(inputs.labels(stored_rows)))
+
+    def class_scores(x: Tensor) -> Tensor:
+        scores = x.new_full((len(x), len(inputs.dataset.class_names)), -torch.inf)
+        if means:
+            scores[:, means.classes] = means.similarities(features(x))
+        return scores
+
+    return class_scores
+
+
+def _chunks(inputs: Inputs, rows: np.ndarray) -> Iterator[Tensor]:
+    # On a CPU, feature maps that fit its cache are faster than large batches.
+    values = 200_000 if inputs.device.type == "cpu" else 4_000_000
+    size = min(1024, max(16, values // math.prod(inputs.dataset.x.shape[1:])))
+    return (inputs.x(rows[start : start + size]) for start in range(0, len(rows), size))

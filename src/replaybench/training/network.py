@@ -1,0 +1,63 @@
+"""The model in training, with its optimiser and inputs. Objectives and replay sources work through it."""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import nn
+
+from replaybench.models.building import treats_samples_alike
+from replaybench.models.classifiers import ResNet18
+from replaybench.randomness import Streams
+from replaybench.selection.isolation import Norm, norm_layers
+from replaybench.selection.pool import Pool
+from replaybench.selection.view import ModelView
+from replaybench.training.cost import Cost, prices_of
+from replaybench.training.inputs import Batch, Inputs
+from replaybench.training.setup import Setup
+
+
+class Network:
+    optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup, self.spec = setup, setup.spec
+        self.streams = Streams(setup.spec.seed)
+        training_rows = np.concatenate([task.train for task in setup.tasks])
+        self.inputs = Inputs(setup.dataset, setup.spec, setup.device, training_rows)
+        self.model = self.new_model()
+        self.cost = Cost(prices_of(self.model, self.inputs.x(training_rows[[0, -1]])), setup.device)
+        # One pass then equals two, and training logits equal evaluation logits.
+        self.treats_samples_alike = setup.spec.fast_paths and treats_samples_alike(self.model)
+        self.uses_global_randomness = not self.treats_samples_alike or setup.score is not None
+
+    def new_model(self) -> nn.Module:
+        model = self.setup.new_model().to(self.setup.device)
+        if self.spec.fast_paths and isinstance(model, ResNet18):
+            model.use_fast_layout()
+        return model
+
+    def new_optimizer(self, is_base: bool) -> None:
+        if self.spec.freeze_norm and not is_base:
+            for layer in norm_layers(self.model):
+                layer.requires_grad_(False)
+        self.optimizer = self.setup.new_optimizer(self.model, self.spec.base_lr if is_base else self.spec.lr)
+
+    def forget_gradients(self) -> None:
+        # Optimizer.zero_grad does the same behind hooks that cost a twentieth of a small network's step.
+        for weight in self.optimizer.param_groups[0]["params"]:
+            weight.grad = None
+
+    def forward(self, *batches: Batch) -> None:
+        """One training pass over all the batches, which sets their logits."""
+        if len(batches) == 1:
+            batches[0].logits = self.model(batches[0].x)
+        else:
+            logits = self.model(torch.cat([batch.x for batch in batches]))
+            for batch, part in zip(batches, logits.split_with_sizes([len(batch) for batch in batches]), strict=True):
+                batch.logits = part
+        self.cost.count("training", sum(map(len, batches)))
+
+    def view(self, incoming: Callable[[], Pool], gradients_ready: bool = False, norm: Norm | None = None) -> ModelView:
+        norm, count = norm or self.spec.scoring_norm, self.cost.count_selection
+        return ModelView(self.model, None, norm, incoming, self.optimizer, gradients_ready, count)

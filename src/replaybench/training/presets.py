@@ -1,0 +1,41 @@
+"""Named sets of settings. Each sits between the data's defaults and what the user gives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from replaybench.data.dataset import Dataset
+from replaybench.training.methods import METHODS
+from replaybench.training.spec import Spec
+
+
+@dataclass(frozen=True)
+class Preset:
+    summary: str
+    # Gets the spec as it stands without the preset.
+    settings: Callable[[Spec, Dataset], dict[str, Any]]
+    method: str | None = None  # Set for a recipe, which is one learner; a preset without it suits every method.
+
+
+def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return {}
+
+
+def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return {}
+
+
+def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    settings: dict[str, Any] = {"model": "rel-base", "lr": 3e-4, "base_lr": 3e-4, "base_epochs": 50, "replay_batch": 32}
+    if METHODS[spec.method].restarts:
+        return settings | {"epochs": 250, "patience": 10, "min_epochs": 50}
+    return settings | {"epochs": 50}
+
+
+PRESETS = {
+    "best": Preset("the strongest replay recipe that we found", _best, "replay"),
+    "generative": Preset("generative replay with several updates per batch", _generative, "generative"),
+    "raven-published": Preset("Hayes and Kanan's setting: Rel-Base, 50 epochs, r = 32", _raven_published),
+}
+# What a preset changes in how the data is read, which must be known before there is a data set.
+READING = {"raven-published": {"image_size": 80}}
