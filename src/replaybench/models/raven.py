@@ -8,6 +8,7 @@ import math
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError
 
@@ -98,35 +99,86 @@ class RelBase(_CandidateScorer):
         return self.hidden(self.sequence_encoder(sequences.flatten(0, 1)))
 
 
+class _EdgeHarmonics(nn.Module):
+    """Fixed descriptors of 16 overlapping regions: the length of the edges, and their 3- to 6-fold symmetry.
+
+    Turning, moving or shading a polygon hardly changes them. Small convolutions alone are slow to learn that.
+    """
+
+    FOLDS = (3, 4, 5, 6)
+    SPANS = ((0, 1), (0, 0.46), (0.54, 1), (0.3, 0.7))  # The halves leave out the line between them.
+    WIDTH = (1 + len(FOLDS)) * len(SPANS) ** 2
+    kernels: Tensor
+    regions: Tensor
+
+    def __init__(self, height: int, width: int) -> None:
+        super().__init__()
+        slope = torch.outer(torch.tensor([1.0, 3, 3, 1]), torch.tensor([-1, -1.6, 1.6, 1])) / 20
+        self.register_buffer("kernels", torch.stack([slope, slope.T])[:, None], persistent=False)
+        regions = torch.kron(self._spans(height), self._spans(width)) * 32 / math.sqrt(height * width)
+        self.register_buffer("regions", regions, persistent=False)
+
+    def _spans(self, side: int) -> Tensor:
+        centres = torch.arange(2, side - 1, 2) / side
+        return torch.stack([(start < centres) & (centres < end) for start, end in self.SPANS], 1).float()
+
+    def forward(self, panels: Tensor) -> Tensor:
+        silhouettes = (8 * panels.detach()).clamp(max=1)  # The lightest grey is about 1/8.
+        across, down = functional.conv2d(silhouettes, self.kernels, stride=2).flatten(2).unbind(1)
+        strength, direction = torch.hypot(across, down), torch.atan2(down, across)
+        length = strength @ self.regions
+        descriptors = [length / 20]
+        for fold in self.FOLDS:
+            phase = fold * direction
+            harmonic = torch.hypot((strength * phase.cos()) @ self.regions, (strength * phase.sin()) @ self.regions)
+            descriptors.append(harmonic / (length + 1))
+        return torch.cat(descriptors, 1)
+
+
+class _SmallPanelEncoder(nn.Module):
+    """Features for what is where, for what is anywhere, and for shape. Keeping the three apart speeds up learning."""
+
+    def __init__(self, height: int, width: int, features_each: int = 24) -> None:
+        super().__init__()
+        self.convolutions = nn.Sequential(nn.Conv2d(1, 16, 4, 4), nn.ReLU(), nn.Conv2d(16, 32, 3, 2, 1), nn.ReLU())
+        self.placed = nn.Linear(32 * math.ceil(height // 4 / 2) * math.ceil(width // 4 / 2), features_each)
+        self.pooled = nn.Linear(32 * 2, features_each)
+        self.shape = nn.Sequential(_EdgeHarmonics(height, width), nn.Linear(_EdgeHarmonics.WIDTH, features_each))
+
+    def forward(self, panels: Tensor) -> Tensor:
+        # With one channel this only relabels the strides, which selects the faster channels-last kernels.
+        maps = self.convolutions(panels.squeeze(1).unsqueeze(3).permute(0, 3, 1, 2))
+        pooled = torch.cat([maps.mean((2, 3)), functional.max_pool2d(maps, maps.shape[2:]).flatten(1)], 1)
+        return torch.cat([self.placed(maps.permute(0, 2, 3, 1).flatten(1)), self.pooled(pooled), self.shape(panels)], 1)
+
+
 class SmallReasoner(_CandidateScorer):
     """A network that trains on a CPU, made for 32x32 panels.
 
-    Every panel becomes a vector of features. For each feature, a few learned weightings of a row's three values act as
-    rules: a rule holds when it gives every row the same total. A candidate scores well if it extends a rule that the
-    first two rows follow. All features share the rules, so what one attribute teaches carries over to the others.
+    Most rules give every row the same weighted sum. So for each panel feature, one layer sees how far such sums differ
+    between the first two rows, and how far the candidate's row is from them. All features share that layer, so what
+    one attribute teaches carries over to the others.
     """
 
-    def __init__(self, input_shape: tuple[int, ...], features: int = 64, rules: int = 4) -> None:
-        super().__init__(input_shape, smallest_side=8)
-        self.convolutions = nn.Sequential(nn.Conv2d(2, 24, 8, 4, 2), nn.ReLU(), nn.Conv2d(24, 48, 3, 2, 1), nn.ReLU())
-        cells = math.prod(math.ceil(side // 4 / 2) for side in input_shape[1:])
-        self.placed = nn.Linear(48 * cells, features - 24)
-        self.pooled = nn.Linear(48 * 2, 24)
-        self.rules = nn.Parameter(0.6 * torch.tensor([[1.0, 1, 1], [1, 1, -1], [1, -1, -1], [1, -2, 1]]))
-        self.trust = nn.Linear(rules, rules)
-        self.head = nn.Linear(features, 1)
-        with torch.no_grad():
-            self.trust.weight.copy_(0.5 - 2 * torch.eye(rules))
-            self.head.weight.fill_(4 / features)
+    def __init__(self, input_shape: tuple[int, ...], hidden: int = 16) -> None:
+        super().__init__(input_shape, smallest_side=16)
+        self.panel_encoder = _SmallPanelEncoder(*input_shape[1:])
+        # Learned, but starting from Distribute Three, addition, subtraction and Progression.
+        self.row_weights = nn.Parameter(0.6 * torch.tensor([[1.0, 1, 1], [1, 1, -1], [1, -1, -1], [1, -2, 1]]))
+        self.context_layer = nn.Linear(len(self.row_weights), hidden)
+        self.candidate_layer = nn.Linear(len(self.row_weights), hidden, bias=False)
+        self.head = nn.Linear(hidden, 1)
 
     def candidate_features(self, x: Tensor) -> Tensor:
-        panels = x.flatten(0, 1)
-        maps = self.convolutions(torch.stack([panels, (8 * panels).clamp(max=1)], -1).permute(0, 3, 1, 2))
-        cells = maps.permute(0, 2, 3, 1).flatten(1, 2)
-        z = torch.cat([self.placed(cells.flatten(1)), self.pooled(torch.cat([cells.mean(1), cells.amax(1)], 1))], 1)
-        z = z.view(len(x), _PANELS, -1)
-        z = z * (z[:, :8].var(1, keepdim=True, correction=0).mean(2, keepdim=True) + 1e-5).rsqrt()
-        rows = self.rules @ z[:, :6].unflatten(1, (2, 3))
-        third = (self.rules[:, :2] @ z[:, 6:8])[:, None] + self.rules[:, 2:] * z[:, 8:, None]
-        trust = self.trust((rows[:, 0] - rows[:, 1]).abs().mT).mT
-        return (trust[:, None] - 2 * (third - rows.mean(1, keepdim=True)).abs()).logsumexp(2).flatten(0, 1)
+        panels = self.panel_encoder(x.flatten(0, 1).unsqueeze(1)).view(len(x), _PANELS, -1)
+        # Scaled by the context alone, so that no candidate affects another's score.
+        variance = panels[:, :_CONTEXT].var(1, keepdim=True, correction=0).mean(2, keepdim=True)
+        panels = panels * (variance + 1e-5).rsqrt()
+        full_rows, last_row, candidates = panels.split([6, 2, _CANDIDATES], 1)
+        # Sums are (problem, row or candidate, weighting, feature).
+        sums = self.row_weights @ full_rows.unflatten(1, (2, 3))
+        last_sums = self.row_weights[:, :2] @ last_row[:, None] + self.row_weights[:, 2:] * candidates[:, :, None]
+        context_gap = (sums[:, :1] - sums[:, 1:]).abs()
+        candidate_gap = (last_sums - sums.mean(1, keepdim=True)).abs()
+        evidence = (self.context_layer(context_gap.mT) + self.candidate_layer(candidate_gap.mT)).relu_()
+        return 4 * evidence.mean(2).flatten(0, 1)  # The factor lets the logits grow apart in fewer steps.
