@@ -51,6 +51,12 @@ def test_columns_that_are_left_out_are_noted(tmp_path):
     assert "no numbers, so they are not features: 'site'" in notes(dataset)
 
 
+def test_a_second_label_column_is_no_feature(tmp_path):
+    path = write(tmp_path / "data.csv", with_column("target", 0, 1, 0, 1))
+    dataset = read(path, label_column="label")
+    assert dataset.x.tolist() == VALUES and "other labels, so they are not features: 'target'" in notes(dataset)
+
+
 def test_choosing_the_label_column(tmp_path):
     path = write(tmp_path / "named.csv", PLAIN.replace("label", "Kind of tea"))
     assert "'Kind of tea'; choose one with --set label_column=" in refusal(path)

@@ -63,6 +63,10 @@ def _label_fault(table: Table, label_column: str | None, candidates: list[int]) 
     return f"has {missing} among {listed}; choose one with --set label_column=NAME (or first, or last)"
 
 
+def has_label_name(table: Table, index: int) -> bool:
+    return plain_name(table.names[index]) in (*_CLEAR_LABEL_NAMES, "coarse_label")
+
+
 def identifies_rows(table: Table, index: int) -> bool:
     """In a table sorted by class, an id would give the label away."""
     return _has_id_name(table, index) or _counts_rows(table.columns[index])

@@ -11,7 +11,7 @@ from replaybench.data.formats.listing import decomposed
 from replaybench.data.formats.numbers import find_decimal, holds_no_numbers, read_numbers
 from replaybench.data.formats.table import Table
 from replaybench.data.options import allow_only
-from replaybench.data.own.columns import LABEL_NAMES, find_roles, identifies_rows
+from replaybench.data.own.columns import LABEL_NAMES, find_roles, has_label_name, identifies_rows
 from replaybench.data.own.labels import annotated, as_texts
 from replaybench.data.parts import part_column
 from replaybench.data.reading import Reading
@@ -50,11 +50,16 @@ def read_tables(origin: Path, tables: list[Table], files: PartFiles, options: Re
 
 
 def _feature_columns(reading: Reading, tables: list[Table], others: list[int]) -> list[int]:
-    ids = [index for index in others if identifies_rows(tables[0], index)]
-    texts = [i for i in others if i not in ids and all(holds_no_numbers(table.columns[i]) for table in tables)]
-    note_unused(reading, tables[0], ids, "identify or count rows, so they are not features")
-    note_unused(reading, tables[0], texts, "hold no numbers, so they are not features")
-    features = [index for index in others if index not in ids and index not in texts]
+    reasons = {
+        "identify or count rows": lambda index: identifies_rows(tables[0], index),
+        "are other labels": lambda index: has_label_name(tables[0], index),
+        "hold no numbers": lambda index: all(holds_no_numbers(table.columns[index]) for table in tables),
+    }
+    features = others
+    for reason, applies in reasons.items():
+        left_out = [index for index in features if applies(index)]
+        note_unused(reading, tables[0], left_out, f"{reason}, so they are not features")
+        features = [index for index in features if index not in left_out]
     if not features:
         raise ReplayBenchError(f"{reading.origin}: has no column of image paths, and no numbers besides ids")
     return features
@@ -105,7 +110,8 @@ def _image_files(table: Table, column: int) -> list[Path]:
     files = []
     for row, cell in enumerate(cells):
         if not (file := _existing(base, cell)):
-            raise ReplayBenchError(f"{table.cell(row, column)}: there is no image {str(base / cell)!r}")
+            advice = "; to use the table's numbers as features instead, remove this column" if row == 0 else ""
+            raise ReplayBenchError(f"{table.cell(row, column)}: there is no image {str(base / cell)!r}{advice}")
         files.append(file)
     return files
 
