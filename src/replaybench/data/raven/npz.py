@@ -76,7 +76,7 @@ def _check_start(start: bytes) -> None:
         raise ReplayBenchError("an HTML page, not the data; download it again")
 
 
-def _read_array(archive: zipfile.ZipFile, key: str, shape: tuple[int, ...], kind: type[np.integer]) -> np.ndarray:
+def _read_array(archive: zipfile.ZipFile, key: str, shape: tuple[int, ...], kind: type) -> np.ndarray:
     """Unlike `np.load`, this never allocates what a header claims, and never unpickles."""
     if f"{key}.npy" not in archive.namelist():
         raise ReplayBenchError(f"no array named {key!r}")
