@@ -18,6 +18,7 @@ SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["REPLAYBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["REPLAYBENCH_OFFLINE"] = "1"
     os.environ.pop("REPLAYBENCH_DATA", None)
 
 

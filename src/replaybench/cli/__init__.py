@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from replaybench.allocator import keep_freed_memory
 from replaybench.cli import data, experiments, look
 from replaybench.cli.terminal import complain, show_log
 from replaybench.errors import ReplayBenchError, one_line
@@ -34,6 +35,7 @@ def _options(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
 ) -> None:
     show_log()
+    keep_freed_memory()
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 import loky
 
+from replaybench.allocator import keep_freed_memory
 from replaybench.data.dataset import Dataset
 from replaybench.experiments.orders import Order, Reply, failure, fulfil, fulfil_in_worker
 from replaybench.training.checkpoints import OnStep
@@ -69,7 +70,7 @@ class LocalProcesses:
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
         single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
         return self._start(
-            loky.ProcessPoolExecutor(1, initializer=_watch, initargs=(self._lifeline,), env=single), order
+            loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=(self._lifeline,), env=single), order
         )
 
     def stop(self) -> None:
@@ -96,7 +97,8 @@ def _work(order: Order) -> Reply:
         return fulfil_in_worker(order, _STOP.is_set)
 
 
-def _watch(lifeline: Connection) -> None:
+def _prepare_worker(lifeline: Connection) -> None:
+    keep_freed_memory()
     parent = os.getppid()
 
     def stop_with_parent() -> None:

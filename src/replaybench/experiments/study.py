@@ -17,7 +17,10 @@ from replaybench.training.spec import checked
 
 _CONTENDERS = ("preset", "method", "select")
 # Runs that differ in one of these solve different problems, so they are never compared with each other.
-_PROBLEM = ["data", "root", "label_column", "per_configuration", "scenario", "tasks", "class_order", "task_order", "test_per_task", "evaluate_on"]  # fmt: skip
+_PROBLEM = (
+    *("data", "root", "label_column", "per_configuration", "scenario", "tasks"),
+    *("class_order", "task_order", "test_per_task", "evaluate_on"),
+)
 
 
 @dataclass(frozen=True)

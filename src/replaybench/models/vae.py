@@ -1,5 +1,6 @@
 """The generators of generative replay: dense for small grey images, convolutional for the rest."""
 
+import itertools
 import math
 
 from torch import Tensor, nn
@@ -42,7 +43,7 @@ def _dense(shape: tuple[int, ...], latent: int, width: int = 400) -> tuple[nn.Mo
 def _convolutional(shape: tuple[int, ...], latent: int) -> tuple[nn.Module, nn.Module]:
     widths = [shape[0], 32, 64, 64]
     smallest = (widths[-1], math.ceil(shape[1] / 8), math.ceil(shape[2] / 8))
-    steps = list(zip(widths, widths[1:], strict=False))
+    steps = list(itertools.pairwise(widths))
     down = [layer for few, many in steps for layer in (nn.Conv2d(few, many, 3, 2, 1), nn.ReLU())]
     up = [layer for few, many in steps[::-1] for layer in (nn.ReLU(), nn.ConvTranspose2d(many, few, 4, 2, 1))]
     return (

@@ -12,6 +12,7 @@ from replaybench.selection.strategies import Strategy
 from replaybench.training.methods import METHODS
 from replaybench.training.presets import PRESETS
 from replaybench.training.spec import Spec
+from replaybench.training.traits import is_small_and_grey, usual_augmentation
 
 _MNIST = {"samples_per_task": 1000}
 _BY_NAME: dict[str, dict[str, Any]] = {
@@ -67,10 +68,6 @@ def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str]
     return spec
 
 
-def is_small_and_grey(dataset: Dataset) -> bool:
-    return dataset.kind == "images" and dataset.x.shape[1] == 1 and max(dataset.x.shape[2:]) <= 32
-
-
 def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     scenario = given.get("scenario", "class" if dataset.task is None else "domain")
     tasks = {"class": min(5, max(2, len(dataset.class_names) // 2)), "instance": 5}.get(scenario)
@@ -100,13 +97,4 @@ def _for_method(name: str, dataset: Dataset) -> dict[str, Any]:
 
 def _for_loss(loss: str | None, dataset: Dataset) -> dict[str, Any]:
     """SCR does not work without these."""
-    if loss != "scr":
-        return {}
-    if dataset.kind != "images":
-        return {"predict": "ncm", "replay_batch": 100}
-    return {"predict": "ncm", "replay_batch": 100} | usual_augmentation(dataset)
-
-
-def usual_augmentation(dataset: Dataset) -> dict[str, Any]:
-    """A mirrored digit is another digit, so small grey images are only shifted."""
-    return {"crop": 1} if is_small_and_grey(dataset) else {"crop": max(1, min(dataset.x.shape[2:]) // 8), "flip": True}
+    return {"predict": "ncm", "replay_batch": 100, **usual_augmentation(dataset)} if loss == "scr" else {}

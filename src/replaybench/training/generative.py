@@ -13,12 +13,12 @@ from replaybench.memory.memory import loose_pool
 from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
 from replaybench.training.cost import flops_of
-from replaybench.training.defaults import is_small_and_grey
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
 from replaybench.training.objectives import new_share
 from replaybench.training.setup import seed_global_generators
 from replaybench.training.sources import Selecting
+from replaybench.training.traits import is_small_and_grey
 
 _PICTURES_PER_TASK = 16
 

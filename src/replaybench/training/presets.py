@@ -4,9 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from replaybench.data.dataset import Dataset
+from replaybench.data.scenarios import make_tasks
 from replaybench.training.methods import METHODS
 from replaybench.training.spec import Spec
+from replaybench.training.traits import usual_augmentation
+
+_AVERAGED_SHARES = 25  # The weights are averaged over about the last 25th of the stream.
 
 
 @dataclass(frozen=True)
@@ -18,7 +24,28 @@ class Preset:
 
 
 def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    return {}
+    """Tuned on validation data of MNIST and CIFAR-10; docs/recipe.md has the method."""
+    stream = np.concatenate([task.train for task in make_tasks(dataset, spec)])
+    settings: dict[str, Any] = {"average": min(0.5, _AVERAGED_SHARES * spec.batch / len(stream) / spec.updates)}
+    if dataset.kind == "puzzles":
+        return settings | {"select": "min-replays"}
+    counts = np.bincount(dataset.y[stream])
+    replay_batch = round(2.5 * spec.batch)
+    return (
+        settings
+        | usual_augmentation(dataset)
+        | {
+            "loss": "er-ace",
+            "lr": 0.03,
+            "passes": "joint",
+            "replay_batch": replay_batch if spec.memory == "unbounded" else min(replay_batch, spec.memory),
+            "replay_first_task": True,
+            "exclude_current": False,
+            "keep": "class-balanced" if counts.max() > 2 * counts[counts > 0].min() else "reservoir",
+            "predict": "ncm",
+            "reestimate_norm": True,
+        }
+    )
 
 
 def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
