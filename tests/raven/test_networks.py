@@ -97,6 +97,9 @@ def test_rel_base_trains_on_published_files(real_data):
     rows = np.flatnonzero(dataset.part == TRAIN)[:1]
     x, y = scaled(dataset.take(rows)), torch.from_numpy(dataset.y[rows])
     model = RelBase(x.shape[1:])
-    optimiser = torch.optim.Adam(model.parameters(), 1e-3)
-    losses = [step(model, optimiser, x, y) for _ in range(4)]
+    optimiser = torch.optim.Adam(model.parameters(), 3e-4)
+    losses = []
+    for _ in range(3):
+        torch.manual_seed(0)  # On one problem, new dropout masks would move the loss more than a step does.
+        losses.append(step(model, optimiser, x, y))
     assert losses[-1] < losses[0] / 2
