@@ -44,6 +44,8 @@ def test_only_seeds_are_pooled():
         result("mine.py:score", 0, code={"select": "a" * 64}),
         result("mine.py:score", 1, code={"select": "b" * 64}),
         result(None, method="finetune", memory=None),
+        result("random", method="generative"),
+        result("mir", method="generative"),
         result("grasp", preset="best", lr=0.3),
         result("random"),
     )
@@ -56,6 +58,8 @@ def test_only_seeds_are_pooled():
         "mine.py:score, select code=aaaaaaaaaaaa": 1,
         "mine.py:score, select code=bbbbbbbbbbbb": 1,
         "finetune": 1,
+        "generative": 1,
+        "generative, mir": 1,
         "preset best": 1,
     }
 

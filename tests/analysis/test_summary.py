@@ -88,6 +88,12 @@ def test_lost_runs_are_shown_and_in_no_mean():
     assert headline(section).endswith("5 runs diverged. 1 run is missing.")
 
 
+def test_a_label_with_a_comma_does_not_read_as_two_strategies():
+    assert headline(summary({"random": RANDOM, "a": RANDOM, "b, lr=1": RANDOM})).endswith(
+        'a and "b, lr=1" are undecided.'
+    )
+
+
 def test_headlines_when_nothing_can_be_tested():
     assert headline(summary({"random": [0.5], "mir": [0.9]})) == "One seed cannot decide whether anything beats random."
     assert headline(summary({"random": [None]})) == "No run finished. 1 run diverged."

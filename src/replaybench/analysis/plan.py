@@ -131,7 +131,9 @@ def _section(title: str, runs: list[Result]) -> Section:
         explains = labels[settings.index(uncontrolled)] if "control" in own and uncontrolled in settings else None
         arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
     baseline = labels[settings.index(reference)] if random else None
-    return Section(title=title, baseline=baseline, arms=sorted(arms, key=lambda arm: arm.label != baseline))
+    return Section(
+        title=title, baseline=baseline, arms=sorted(arms, key=lambda arm: (arm.label != baseline, arm.label))
+    )
 
 
 def _is_random_replay(settings: Settings) -> bool:
@@ -162,8 +164,10 @@ def _name(settings: Settings, reference: Settings, always: set[str]) -> str:
     if settings.get("preset") not in (None, reference.get("preset")):
         words = [f"preset {settings['preset']}"]
     else:
-        method = settings.get("method")
-        words = [str(name) for name in (None if method == "replay" else method, settings.get("select")) if name]
+        method, select = settings.get("method"), settings.get("select")
+        words = [str(select if method == "replay" else method)]
+        if method != "replay" and select not in (None, "random"):
+            words.append(select)
         shown = (always | _changes(settings, reference).keys()) - set(_NAMING)
         words += [f"{key}={value}" for key, value in settings.items() if key in shown]
     return ", ".join([*words, settings["control"]] if "control" in settings else words)

@@ -33,9 +33,11 @@ def tasks_table(section: SectionSummary) -> Table | None:
     if not runs:
         return None
     first = runs[0]
-    rows = [
-        [task["name"], ", ".join(task["classes"]), f"{task['train']:,}", f"{task['test']:,}"] for task in first["tasks"]
-    ]
+    rows = []
+    for number, task in enumerate(first["tasks"], start=1):
+        classes = ", ".join(task["classes"])
+        name = str(number) if task["name"] == classes else f"{number}: {task['name']}"
+        rows.append([name, classes, f"{task['train']:,}", f"{task['test']:,}"])
     varies = any(run["tasks"] != first["tasks"] for run in runs)
     note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
     header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]

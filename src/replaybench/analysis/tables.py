@@ -187,7 +187,8 @@ def _without_baseline(section: SectionSummary) -> str:
 def _listed(labels: list[str]) -> str:
     if len(labels) > 3:
         return f"{len(labels)} strategies"
-    return " and ".join(filter(None, [", ".join(labels[:-1]), labels[-1]]))
+    *others, last = (f'"{label}"' if "," in label else label for label in labels)
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def _measured(name: str) -> _Column:
