@@ -81,7 +81,7 @@ def _altered(source: Dataset, task: np.ndarray, level: np.ndarray) -> Iterator[n
         others[source.part == part] = streams.at("scraps").permutation(np.flatnonzero(source.part == part))
     for start in with_progress(range(0, len(others), _BLOCK), "Applying factors"):
         rows = np.arange(start, min(start + _BLOCK, len(others)))
-        images = zip(rows, source.take(rows), source.take(others[rows]), strict=True)
+        images = zip(rows.tolist(), source.take(rows), source.take(others[rows]), strict=True)
         yield np.stack([factors[task[i]](x, level[i], other, streams.at("places", i)) for i, x, other in images])
 
 

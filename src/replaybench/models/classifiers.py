@@ -30,7 +30,7 @@ class ConvNorm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         conv, norm = self.conv, self.norm
-        if not self.folds or norm.training or norm.running_var is None:
+        if not self.folds or norm.training or norm.running_var is None or norm.running_mean is None:
             return norm(conv(x))
         # Stored statistics are a fixed scale and shift, cheaper to apply to the weights than to the feature maps.
         scale = norm.weight * (norm.running_var + norm.eps).rsqrt()

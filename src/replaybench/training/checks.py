@@ -65,6 +65,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, strategy: Strategy) -> None:
             spec.method == "replay" and spec.memory != "unbounded" and spec.memory < spec.replay_batch,
             f"memory ({spec.memory}) must be at least the replay batch ({spec.replay_batch})",
         ),
+        ((spec.preset or "").startswith("raven") and not puzzles, f"--preset {spec.preset} is for RAVEN puzzles"),
         (spec.method == "gdumb" and spec.keep in ("herding", "gss"), f"keep={spec.keep} needs a trained network"),
         (spec.method == "gdumb" and puzzles, "gdumb balances classes, but a puzzle's label is only a position"),
         *(
@@ -77,6 +78,11 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, strategy: Strategy) -> None:
             f"{spec.select} needs stored items, and generative replay stores none; use a live score",
         ),
         (generated and spec.candidates == "all", "generative replay needs a number of candidates"),
+        (
+            spec.loss == "er-ace" and spec.exclude_current and spec.predict == "logits" and spec.scenario == "class",
+            "with loss=er-ace only replay teaches new classes against old ones, so it must include the current task "
+            "(exclude_current=false, and no herding), unless predict=ncm",
+        ),
         (spec.loss == "scr" and spec.predict != "ncm", "loss=scr trains no classifier, so it needs predict=ncm"),
         (spec.loss == "scr" and by_logits, "loss=scr trains no classifier, so nothing can score or store by logits"),
         (spec.loss == "scr" and spec.base_epochs > 0, "loss=scr trains no classifier, so it cannot use base_epochs"),

@@ -26,11 +26,10 @@ _BY_NAME: dict[str, dict[str, Any]] = {
 _PUZZLES = {
     "model": "raven-small",
     "optimizer": "adam",
-    "lr": 0.002,
-    "base_lr": 0.002,
-    "base_epochs": 10,
+    "lr": 0.003,
+    "base_epochs": 6,
     "memory": "unbounded",
-    "replay_batch": 16,
+    "replay_batch": 8,
     "exclude_current": False,
     "loss_scale": "mean",
     "passes": "joint",
@@ -88,13 +87,18 @@ def _for_method(name: str, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any] = {"method": name}
     if name == "gdumb":
         return settings | {"keep": "class-balanced", "epochs": 20}
+    if name == "generative":
+        settings |= {"soft_labels": True, "loss_scale": "tasks"}
+        settings |= {} if is_small_and_grey(dataset) else {"vae_latent": 32, "vae_lr": 0.001}
     if dataset.kind != "puzzles":
         return settings | ({"epochs": 3} if schedule == "cumulative" else {})
     if schedule == "stream":
         return settings | {"batch": 1, "freeze_norm": name == "finetune"}
-    return settings | {"batch": 32, "epochs": 10}
+    return settings | {"batch": 32, "epochs": 6}
 
 
 def _for_loss(loss: str | None, dataset: Dataset) -> dict[str, Any]:
-    """SCR does not work without these."""
+    """What each loss does not work without."""
+    if loss == "er-ace":
+        return {"exclude_current": False, "replay_first_task": True}
     return {"predict": "ncm", "replay_batch": 100, **usual_augmentation(dataset)} if loss == "scr" else {}

@@ -53,16 +53,21 @@ def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    settings: dict[str, Any] = {"model": "rel-base", "lr": 3e-4, "base_lr": 3e-4, "base_epochs": 50, "replay_batch": 32}
+    settings: dict[str, Any] = {"model": "rel-base", "lr": 3e-4, "base_epochs": 50, "replay_batch": 32}
     if METHODS[spec.method].restarts:
         return settings | {"epochs": 250, "patience": 10, "min_epochs": 50}
     return settings | {"epochs": 50}
+
+
+def _raven_quick(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return {"samples_per_task": min(200, *(len(task.train) for task in make_tasks(dataset, spec))), "base_epochs": 10}
 
 
 PRESETS = {
     "best": Preset("the strongest replay recipe that we found", _best, "replay"),
     "generative": Preset("generative replay with several updates per batch", _generative, "generative"),
     "raven-published": Preset("Hayes and Kanan's setting: Rel-Base, 50 epochs, r = 32", _raven_published),
+    "raven-quick": Preset("a small stream of puzzles: 200 problems a task", _raven_quick),
 }
 # What a preset changes in how the data is read, which must be known before there is a data set.
-READING = {"raven-published": {"image_size": 80}}
+READING = {"raven-published": {"image_size": 80}, "raven-quick": {"per_configuration": 1000}}

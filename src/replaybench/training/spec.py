@@ -108,8 +108,8 @@ class Spec(BaseModel):
     ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty")
     distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss")
     temperature: Rate = _setting(2.0, "Distillation: temperature")
-    vae_latent: Count = _setting(20, "Generative replay: size of the code")
-    vae_lr: Rate = _setting(0.002, "Generative replay: Adam's rate for the VAE")
+    vae_latent: Count = _setting(10, "Generative replay: size of the code")
+    vae_lr: Rate = _setting(0.004, "Generative replay: Adam's rate for the VAE")
     soft_labels: bool = _setting(False, "Generative replay: train on the frozen classifier's probabilities")
 
     predict: Literal["logits", "ncm"] = _setting("logits", "logits, or ncm (nearest class mean of the buffer)")

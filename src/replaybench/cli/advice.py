@@ -1,0 +1,80 @@
+"""Printing a recommendation."""
+
+import textwrap
+
+from replaybench.analysis.statistics import estimate
+from replaybench.analysis.tables import percent, points, printable
+from replaybench.cli.terminal import duration, show_table
+from replaybench.experiments.jobs import Job
+from replaybench.experiments.race import FEWEST_SEEDS, Contender
+from replaybench.experiments.recommendation import Advice
+
+
+def show_advice(advice: Advice) -> None:
+    rule, baseline = advice.rule, advice.baseline
+    _say(printable(advice.profile))
+    _say(f"The paper's rule (Yang, Feng and Chan, section 4.6) says {rule.choice}: {rule.reason}.")
+    if baseline is None:
+        _say("This is the paper's rule alone: nothing was measured on your data. Give a --budget to test it.")
+    elif len(baseline.runs) < FEWEST_SEEDS:
+        _say(
+            "The budget ran out before the race could decide anything, so this is the paper's rule alone. "
+            "Repeat the command with a larger --budget."
+        )
+    else:
+        header = ["Contender", "lr", "Seeds", "Validation %", "Over random", "Time", ""]
+        show_table(header, [_row(own, baseline) for own in (baseline, *advice.rivals)], [False, *[True] * 5, False])
+        print()
+        _say(" ".join([_verdict(advice, baseline), *advice.notes]))
+    print(python_lines(advice.job, advice.settings))
+
+
+def python_lines(job: Job, given: dict[str, object]) -> str:
+    spec = job.spec
+    chosen = {"preset": spec.preset} if spec.preset else {"select": spec.select}
+    typed = {name: job.settings[name] for name in given} | chosen | {"lr": spec.lr}
+    buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={spec.select!r}"]
+    buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
+    lines = [
+        "import replaybench",
+        "",
+        f"result = replaybench.run({', '.join(f'{name}={value!r}' for name, value in typed.items())})",
+        "",
+        f"# In your own loop, with {spec.optimizer} at lr={spec.lr}:",
+        f"buffer = replaybench.ReplayBuffer({', '.join(buffer)})",
+        f"# Before each step: old_x, old_y = buffer.sample({spec.replay_batch}, model=model)",
+        "# After it:         buffer.add((x, y))",
+    ]
+    if spec.preset:
+        lines.append("# The preset's other parts are in replaybench.parts; examples/best_recipe.py puts them together.")
+    return "\n".join(lines)
+
+
+def _verdict(advice: Advice, baseline: Contender) -> str:
+    if advice.winner is None:
+        return f"Nothing beat random replay on validation data in {len(baseline.runs)} seeds, so use random."
+    winner, p = advice.winner
+    times = {name: winner.mean_cost(name) / baseline.mean_cost(name) for name in ("train_s", "flops")}
+    return (
+        f"Use {winner.label}. It beat random by {points(winner.minus(baseline)).removeprefix('+')} points on "
+        f"validation data ({len(winner.runs)} seeds, Holm p = {p:.2g}), "
+        f"for {times['train_s']:.1f} times its time and {times['flops']:.1f} times its FLOPs."
+    )
+
+
+def _row(contender: Contender, baseline: Contender) -> list[str]:
+    diverged = sum(run["status"] == "diverged" for run in contender.runs)
+    remarks = [contender.dropped and f"dropped: {contender.dropped}", diverged and f"{diverged} diverged, counted as 0"]
+    return [
+        contender.label,
+        f"{contender.job.spec.lr:g}",
+        str(len(contender.runs)),
+        percent(estimate(contender.accuracies())),
+        "-" if contender is baseline else points(contender.minus(baseline)),
+        duration(contender.mean_cost("train_s")),
+        "; ".join(remark for remark in remarks if remark),
+    ]
+
+
+def _say(text: str) -> None:
+    print(textwrap.fill(text, 100, break_on_hyphens=False) + "\n")

@@ -1,0 +1,62 @@
+"""Tiny data sets and short cuts for the training tests."""
+
+import numpy as np
+
+from replaybench.data.dataset import TEST, TRAIN, Dataset
+from replaybench.experiments.execution import execute
+from replaybench.experiments.jobs import JobMaker
+from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.learner import Learner
+from replaybench.training.loop import train
+
+MAKER = JobMaker()
+
+
+def _images(per_class, channels, seed):
+    rng = np.random.default_rng(seed)
+    patterns = np.random.default_rng(0).integers(0, 200, (6, channels, 8, 8))
+    y = np.repeat(np.arange(6), per_class)
+    return (patterns[y] + rng.integers(0, 56, (len(y), channels, 8, 8))).astype(np.uint8), y
+
+
+GREY = {"train": _images(15, 1, 1), "test": _images(5, 1, 2)}
+COLOUR = {"train": _images(15, 3, 1), "test": _images(5, 3, 2)}
+PUZZLES = {"data": "raven-generated", "per_configuration": 10, "image_size": 20, "tasks": 3}
+
+
+def noisy_net(input_shape, n_classes):
+    """Has what makes exactness hard: batch norm and dropout."""
+    from torch import nn
+
+    layers = [nn.Flatten(), nn.Linear(int(np.prod(input_shape)), 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(0.2)]
+    return nn.Sequential(*layers, nn.Linear(16, n_classes))
+
+
+def job_for(**settings):
+    job, unused = MAKER.make({"data": GREY, "device": "cpu", **settings})
+    assert not unused
+    return job
+
+
+def learner_for(**settings):
+    return Learner(job_for(**settings).setup())
+
+
+def trained(**settings):
+    learner = learner_for(**settings)
+    train(learner, Checkpoints())
+    return learner
+
+
+def result_of(**settings):
+    return execute(job_for(**settings), Checkpoints()).result
+
+
+def plain_dataset(y, task=None, level=None, shape=(1, 8, 8)):
+    """Every fifth sample is a test sample."""
+    y = np.asarray(y)
+    x = np.random.default_rng(0).integers(0, 256, (len(y), *shape), dtype=np.uint8)
+    part = np.where(np.arange(len(y)) % 5 == 4, TEST, TRAIN)
+    names = tuple(f"c{label}" for label in range(y.max() + 1))
+    task_names = () if task is None else tuple(f"t{number}" for number in range(max(task) + 1))
+    return Dataset("plain", "images", x, y, part, names, task, task_names, level)

@@ -1,0 +1,219 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+import torch
+from streams import COLOUR, PUZZLES, job_for, learner_for, noisy_net, result_of, trained
+from torch.nn.functional import cross_entropy
+
+from replaybench.training import schedule
+from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.loop import train
+from replaybench.training.matching import learner_in_mid_stream
+from replaybench.training.objectives import Step, supervised_contrastive_loss
+from replaybench.training.usage import gini
+
+
+def one_step(**settings):
+    """A step on a batch of the second task, with the first task behind it."""
+    learner, _ = learner_in_mid_stream(job_for(**settings).setup())
+    with torch.no_grad():
+        for weight in learner.network.model.parameters():
+            weight += 0.01
+    rows = learner.setup.tasks[1].train[:10]
+    learner.objective.observe(rows)
+    step = Step(1, learner.network.inputs.batch(rows), learner.source, np.random.default_rng(0))
+    return learner, step, learner.objective.backward(step).item()
+
+
+@pytest.mark.parametrize(("scale", "new", "old"), [("sum", 1, 1), ("mean", 10 / 15, 5 / 15), ("tasks", 0.5, 0.5)])
+def test_loss_scales(scale, new, old):
+    _, step, loss = one_step(loss_scale=scale, replay_batch=5)
+    parts = [cross_entropy(batch.logits, batch.y).item() for batch in (step.new, *step.old)]
+    assert loss == pytest.approx(new * parts[0] + old * parts[1])
+
+
+def test_separate_passes_keep_batch_statistics_apart():
+    for passes, count in (("separate", 2), ("joint", 1)):
+        learner, _, _ = one_step(model=noisy_net, passes=passes)
+        assert learner.network.model[2].num_batches_tracked == count
+
+
+def test_er_ace_restricts_each_softmax():
+    _, step, loss = one_step(loss="er-ace", class_order="4,1,5,0,2,3")
+    (old,), new = step.old, step.new
+    assert set(new.y.tolist()) == {5, 0}
+
+    def among(batch, classes):
+        return cross_entropy(batch.logits[:, classes], torch.tensor([classes.index(y) for y in batch.y])).item()
+
+    assert loss == pytest.approx(among(new, [0, 5]) + among(old, [0, 1, 4, 5]))
+
+
+def test_der_holds_one_draw_to_its_stored_logits_and_another_to_its_labels():
+    learner, step, loss = one_step(loss="der++", der_alpha=0.3, der_beta=0.7)
+    first, second = step.old
+    assert set(first.rows) != set(second.rows)
+    stored = learner.setup.new_model()(first.x)
+    torch.testing.assert_close(first.targets, stored)
+    replay = 0.3 * (first.logits - stored).square().mean() + 0.7 * cross_entropy(second.logits, second.y)
+    assert loss == pytest.approx((cross_entropy(step.new.logits, step.new.y) + replay).item())
+
+
+def test_the_contrastive_loss_by_hand():
+    projections = torch.tensor([[2.0, 0], [3, 0], [0, 1], [0, 5]])
+    loss = supervised_contrastive_loss(projections, torch.tensor([7, 7, 9, 9]), temperature=0.5)
+    assert loss.item() == pytest.approx(-math.log(math.e**2 / (math.e**2 + 2)))
+
+
+def test_scr_learns():
+    assert result_of(loss="scr", crop=1)["metrics"]["accuracy"] > 0.9
+
+
+def test_distillation_by_hand():
+    learner, step, loss = one_step(method="distillation", distill_lambda=3)
+    taught = (learner.setup.new_model()(step.new.x) / 2).softmax(1)
+    mismatch = -(taught * (step.new.logits / 2).log_softmax(1)).sum(1).mean()
+    assert loss == pytest.approx((cross_entropy(step.new.logits, step.new.y) + 3 * 4 * mismatch).item())
+
+
+def test_ewc_by_hand():
+    learner, step, loss = one_step(method="ewc", data="mnist-5k", samples_per_task=50, ewc_lambda=7)
+    anchor, rows, importance = learner.setup.new_model(), learner.setup.tasks[0].train, 0
+    for part in (rows[:32], rows[32:]):
+        logits = anchor(learner.network.inputs.x(part))
+        gradients = torch.autograd.grad(cross_entropy(logits, logits.argmax(1)), list(anchor.parameters()))
+        importance += sum(gradient.square().sum().item() for gradient in gradients)
+    penalty = loss - cross_entropy(step.new.logits, step.new.y).item()
+    assert penalty == pytest.approx(7 * importance * 0.01**2, rel=1e-2)
+
+
+def rows_trained_on(**settings):
+    learner, seen = learner_for(**settings), {}
+    step = learner.step
+
+    def recording(lesson, rows):
+        seen.setdefault(lesson.task, []).extend(rows)
+        step(lesson, rows)
+
+    learner.step = recording
+    train(learner, Checkpoints())
+    return learner, seen
+
+
+@pytest.mark.parametrize(
+    ("method", "counts"),
+    [
+        ("finetune-batch", [60, 60, 60]),
+        ("cumulative", [60, 120, 180]),
+        ("offline", [60, 120, 180]),
+        ("gdumb", [24] * 3),
+    ],
+)
+def test_schedules(method, counts):
+    learner, seen = rows_trained_on(method=method, epochs=2, **({"memory": 12} if method == "gdumb" else {}))
+    assert [len(rows) for rows in seen.values()] == counts
+    last = np.bincount(learner.setup.dataset.y[seen[2]], minlength=6).tolist()
+    assert last == {"finetune-batch": [0, 0, 0, 0, 30, 30], "gdumb": [4] * 6}.get(method, [30] * 6)
+
+
+@pytest.mark.parametrize(("method", "restarts"), [("offline", True), ("gdumb", True), ("cumulative", False)])
+def test_which_methods_start_a_new_network(method, restarts):
+    learner = trained(method=method, epochs=1)
+    learner.progress.task = 1
+    learner.begin_task()
+    assert torch.equal(learner.network.model.head.weight, learner.setup.new_model().head.weight) == restarts
+
+
+def test_early_stopping_watches_the_loss_and_keeps_the_most_accurate_weights(monkeypatch):
+    script, kept = iter([(3, 0.1), (2, 0.5), (2.5, 0.9), (2.2, 0.3), (2.1, 0.2), (0, 1)]), []
+
+    def validate(network, rows):
+        assert not set(rows) & set(network.setup.tasks[0].train) and not set(rows) & set(network.setup.tasks[0].test)
+        kept.append(copy.deepcopy(network.model.state_dict()))
+        return next(script)
+
+    monkeypatch.setattr(schedule, "loss_and_accuracy", validate)
+    learner = trained(method="offline", tasks=1, epochs=20, patience=2)
+    assert len(kept) == 5
+    torch.testing.assert_close(learner.network.model.state_dict(), kept[2])
+
+
+def test_the_raven_protocol():
+    learner, seen = rows_trained_on(**PUZZLES, select="min-replays", base_epochs=5, replay_batch=4, seed=1)
+    assert [task.name for task in learner.setup.tasks] == ["Up-Down", "Center", "Out-InCenter"]
+    assert [len(rows) for rows in seen.values()] == [30, 6, 6]
+    stored = learner.source.memory.stored()
+    assert learner.source.stored_rows().tolist() == np.hstack([task.train for task in learner.setup.tasks]).tolist()
+    replays = learner.source.usage.by_row[learner.source.stored_rows()]
+    assert (stored.uses - replays).tolist() == [5] * 6 + [1] * 12
+    assert replays.sum() == 12 * 4
+    # Adam starts afresh after the base task.
+    assert {int(state["step"]) for state in learner.network.optimizer.state.values()} == {12}
+
+
+def test_cached_scores_are_those_before_the_update():
+    learner = trained(**PUZZLES, select="max-loss", base_epochs=1, fast_paths=False)
+    learner.progress.task = 2
+    lesson, before = learner.begin_task(), copy.deepcopy(learner.network.model).eval()
+    learner.step(lesson, lesson.rows[:1])
+    stored = learner.source.memory.stored()
+    fresh = stored[stored.last_used == stored.last_used.max()]
+    x, y = fresh.samples
+    assert len(fresh) == 9
+    assert fresh.scores == pytest.approx(cross_entropy(before(x), y, reduction="none").tolist(), rel=1e-4)
+
+
+def test_candidates_are_shuffled_and_the_label_follows():
+    inputs = learner_for(**PUZZLES).network.inputs
+    batch, rng = inputs.batch(np.arange(6)), np.random.default_rng(0)
+    first, second = inputs.augmented(batch, rng), inputs.augmented(batch, rng)
+    assert not torch.equal(first.x, second.x)
+    assert torch.equal(first.x[:, :8], batch.x[:, :8])
+    assert torch.equal(first.x[range(6), 8 + first.y], batch.x[range(6), 8 + batch.y])
+
+
+@pytest.mark.parametrize("select", ["entropy", "bald", "kmeans", "coreset", "mir", "min-logit-distance:balanced"])
+def test_the_first_papers_strategies_run_on_puzzles(select):
+    result = result_of(**PUZZLES, select=select, base_epochs=1, replay_batch=3, samples_per_task=4)
+    assert result["status"] == "finished"
+    assert sum(result["replay"]["by_age"]) >= 8 * 2
+
+
+def test_rel_base_trains_on_real_files_with_its_norm_frozen(real_data):
+    settings = {"data": "raven", "root": str(real_data / "raven-sample"), "preset": "raven-published"}
+    published = job_for(**settings).spec
+    assert (published.base_epochs, published.replay_batch, published.lr, published.base_lr) == (50, 32, 3e-4, 3e-4)
+    learner = learner_for(**settings, method="finetune", base_epochs=0)
+    before, lesson = copy.deepcopy(learner.network.model), learner.begin_task()
+    for row in lesson.rows[:2]:
+        learner.step(lesson, row[None])
+    after = learner.network.model
+    assert not torch.equal(after.head.weight, before.head.weight)
+    assert torch.equal(after.hidden[2].weight, before.hidden[2].weight)
+    assert not torch.equal(after.hidden[2].running_mean, before.hidden[2].running_mean)
+
+
+def test_generative_replay_uses_frozen_copies_and_stores_no_sample():
+    learner, step, _ = one_step(method="generative", select="entropy", candidates=20, replay_batch=5)
+    (old,) = step.old
+    assert (len(old), old.rows, len(learner.source.stored_rows())) == (5, None, 0)
+    # one_step moved the live classifier after the copies were made.
+    assert torch.equal(old.y, learner.setup.new_model()(old.x)[:, :2].argmax(1))
+    assert old.targets.softmax(1)[:, 2:].sum() == 0
+
+
+def test_generative_replay_remembers_digits():
+    assert result_of(data="mnist-5k", method="generative")["metrics"]["accuracy"] > 0.55
+
+
+def test_colour_images_get_a_convolutional_vae_and_pictures():
+    learner = trained(data=COLOUR, model="mlp", method="generative")
+    assert isinstance(learner.source.vae.encoder[0], torch.nn.Conv2d)
+    shapes = {name: grid.shape for name, grid in learner.source.pictures().items()}
+    assert shapes == {"generated.png": (2, 16, 3, 8, 8), "reconstructions.png": (3, 16, 3, 8, 8)}
+
+
+def test_gini_by_hand():
+    assert (gini(np.array([3, 3, 3])), gini(np.array([0, 0, 0, 8]))) == (0, 0.75)
