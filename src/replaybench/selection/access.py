@@ -20,7 +20,7 @@ class Access:
     labels: str | int | Callable[[Any], Tensor] | None = None
 
     def logits_of(self, model: nn.Module, samples: Any) -> Tensor:
-        logits = self.forward(model, samples) if self.forward else model(self.inputs_of(model, samples))
+        logits = self.forward(model, samples) if self.forward else self.call(model, model, samples)
         if not isinstance(logits, Tensor) or logits.ndim != 2:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
             raise ReplayBenchError(
@@ -29,7 +29,8 @@ class Access:
             )
         return logits
 
-    def inputs_of(self, model: nn.Module, samples: Any) -> Tensor:
+    def call(self, method: Callable[[Tensor], Tensor], model: nn.Module, samples: Any) -> Tensor:
+        """The model, or one of its methods, on the samples' inputs."""
         inputs = samples if isinstance(samples, Tensor) else _usual_part(samples, 0, _INPUT_KEYS)
         if not isinstance(inputs, Tensor):
             raise ReplayBenchError(
@@ -37,7 +38,15 @@ class Access:
                 "say how to call the model with ReplayBuffer(forward=lambda model, samples: ...)"
             )
         weight = next(model.parameters(), None)
-        return inputs if weight is None else inputs.to(weight.device)
+        try:
+            return method(inputs if weight is None else inputs.to(weight.device))
+        except RuntimeError as error:
+            if weight is None or weight.dtype == inputs.dtype or "type" not in str(error):
+                raise
+            raise ReplayBenchError(
+                f"a {weight.dtype} model cannot take these {inputs.dtype} inputs; "
+                "convert them with ReplayBuffer(forward=...) or ReplayBuffer(transform=...)"
+            ) from error
 
     def labels_of(self, samples: Any) -> Tensor | None:
         """One integer per sample, or None if the samples have no such part."""

@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 
+from replaybench.errors import ReplayBenchError
+
 Norm = Literal["running", "batch", "update"]
 Mode = Literal[Norm, "as-is"]
 
@@ -23,23 +25,44 @@ def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
     `as-is` leaves the flags alone, as for a training pass; the other modes turn dropout off.
     """
     modules = list(model.modules())
+    if any(isinstance(module, torch.jit.ScriptModule) for module in modules):
+        raise ReplayBenchError("a TorchScript module cannot be run without side effects; pass the Python model")
     flags = [module.training for module in modules]
+    copies_statistics = mode in ("batch", "as-is")
     # Swapping in copies, unlike restoring values in place, cannot upset a backward pass that is still to come.
-    originals = [(module, module._buffers) for module in modules if mode in ("batch", "as-is") and module._buffers]
+    originals = [
+        (module, module._buffers)
+        for module in modules
+        if module._buffers and (copies_statistics or not isinstance(module, _NormBase))
+    ]
+    caches_casts = torch.is_autocast_cache_enabled()
     try:
+        # Autocast would hand our casts of the weights, detached or even stepped, to the caller's next pass.
+        torch.set_autocast_cache_enabled(False)
         for module, buffers in originals:
             module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
         if mode != "as-is":
-            for module in modules:
+            for module, flag in zip(modules, flags, strict=True):
+                # A norm layer that is in evaluation mode while its model trains was frozen on purpose.
+                measures = mode != "running" and isinstance(module, _NormBase) and (flag or not flags[0])
                 # Setting an attribute through nn.Module would cost as much as a small forward pass.
-                module.__dict__["training"] = mode != "running" and isinstance(module, _NormBase)
+                module.__dict__["training"] = measures
         with kept_random_state():
             yield
     finally:
+        torch.set_autocast_cache_enabled(caches_casts)
         for module, buffers in originals:
             module._buffers = buffers
         for module, flag in zip(modules, flags, strict=True):
             module.__dict__["training"] = flag
+
+
+@contextmanager
+def outside_inference_mode() -> Iterator[None]:
+    """Inference mode allows no gradients, and tensors made in it cannot be written to afterwards."""
+    with_gradients = torch.is_grad_enabled()
+    with torch.inference_mode(False), torch.set_grad_enabled(with_gradients):
+        yield
 
 
 @contextmanager

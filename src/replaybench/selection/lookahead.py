@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Optimizer
 
+from replaybench.errors import ReplayBenchError, one_line
+
 
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
@@ -27,7 +29,12 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
     for weight, copied in stepped.items():
         gradient = gradients.get(weight)
         copied.grad = gradient if gradient is None else gradient.clone()
-    twin.step()
+    try:
+        twin.step()
+    except (TypeError, AttributeError) as error:
+        raise ReplayBenchError(
+            f"cannot look ahead with a copy of {type(optimizer).__name__} ({one_line(error)}); pass an SGD optimizer"
+        ) from error
     return stepped
 
 

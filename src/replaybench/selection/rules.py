@@ -42,7 +42,7 @@ def proportional(score: scores.Score, sign: int, inverse: bool) -> Rule:
 
 def replay_weights(preference: np.ndarray, inverse: bool) -> np.ndarray:
     """Hayes and Kanan shift a quantity so that its least value is 1, and invert it if low values are preferred."""
-    return 1 / (preference.max() + 1 + _EPSILON - preference) if inverse else preference - (preference.min() - 1)
+    return 1 / (preference.max() - preference + (1 + _EPSILON)) if inverse else preference - preference.min() + 1
 
 
 def class_balanced(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
@@ -61,6 +61,7 @@ def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         for members in classes:
             centre = normalize(features[members].mean(0), dim=0)
             distances[members] = (1 - normalize(features[members]) @ centre).clamp(min=0).numpy()
+        unmeasured[:] = False
 
     def picks(members: np.ndarray) -> Iterator[int]:
         waiting = members
@@ -74,7 +75,8 @@ def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
             yield picked
 
     chosen = _in_turns(pool, k, [picks(members) for members in classes])
-    pool.set_column("score", distances)
+    # A new item only borrows its class's largest distance, so that it still counts towards the phase's end.
+    pool.set_column("score", np.where(unmeasured, np.nan, distances))
     return chosen
 
 

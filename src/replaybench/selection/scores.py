@@ -16,25 +16,25 @@ Score = Callable[[Pool, ModelView, Generator], Any]
 
 
 def entropy(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    return _entropy(view.logits(pool).softmax(-1))
+    return _entropy(_probabilities(view.logits(pool)))
 
 
 def confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    return -view.logits(pool).softmax(-1).amax(-1)
+    return -_probabilities(view.logits(pool)).amax(-1)
 
 
 def margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    probabilities = view.logits(pool).softmax(-1)
+    probabilities = _probabilities(view.logits(pool))
     return probabilities.amin(-1) - probabilities.amax(-1)
 
 
 def top_two_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    best, second = view.logits(pool).softmax(-1).topk(2).values.unbind(-1)
+    best, second = _probabilities(view.logits(pool)).topk(2).values.unbind(-1)
     return second - best
 
 
 def bald(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    probabilities = view.dropout_logits(pool, rng).softmax(-1)
+    probabilities = _probabilities(view.dropout_logits(pool, rng))
     return _entropy(probabilities.mean(1)) - _entropy(probabilities).mean(1)
 
 
@@ -113,6 +113,15 @@ def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> np.nd
         view.refuse_non_finite()
         raise ReplayBenchError(f"{name} returned NaN or infinity")
     return values
+
+
+def _probabilities(logits: Tensor) -> Tensor:
+    if logits.shape[-1] < 2:
+        raise ReplayBenchError(
+            "this strategy needs a logit for each class, but the model gives only one; "
+            "add a column of zeros with ReplayBuffer(forward=lambda model, samples: ...)"
+        )
+    return logits.softmax(-1)
 
 
 def _entropy(probabilities: Tensor) -> Tensor:

@@ -1,7 +1,7 @@
 """The read-only view of a model that scores, rules and storage policies get."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -92,7 +92,7 @@ class ModelView:
             raise ReplayBenchError("this strategy looks one step ahead: pass incoming=(x, y) and optimizer=...")
         weights = trained_parameters(self._optimizer)
         if self._gradients_ready:
-            gradients = [weight.grad for weight in weights]
+            gradients: list[Tensor | None] = [weight.grad for weight in weights]
         else:
             with isolated(self._network, "as-is"):
                 gradients = self._gradients(self.incoming, weights)
@@ -123,7 +123,7 @@ class ModelView:
 
     def _embedding(self, samples: Any) -> Tensor:
         model: Any = self._network
-        return model.replay_features(self._access.inputs_of(model, samples))
+        return self._access.call(model.replay_features, model, samples)
 
     def _named_or_final_features(self, samples: Any) -> Tensor:
         where, forward = self._access.features, partial(self._forward, samples)
@@ -134,12 +134,15 @@ class ModelView:
         seen = layers.through_head(self._network, forward, "say where its features are with features=...")
         return seen.features.reshape(len(seen.logits), -1)
 
-    def _gradients(self, pool: Pool, weights: list[Tensor]) -> list[Tensor | None]:
+    def _gradients(self, pool: Pool, weights: Sequence[Tensor]) -> list[Tensor | None]:
         self._count("training", len(pool))
         with torch.enable_grad():
             logits = self._forward(pool.samples)
             loss = functional.cross_entropy(logits, class_indices(pool, logits))
-            return list(torch.autograd.grad(loss, weights, allow_unused=True))
+            gradients = torch.autograd.grad(loss, weights, allow_unused=True) if weights and loss.requires_grad else ()
+        if all(gradient is None for gradient in gradients):
+            raise ReplayBenchError("the loss reaches no trained weight: the model is frozen, or not the optimizer's")
+        return list(gradients)
 
     def _passes(self, pool: Pool, kind: str, compute: Callable[[Any], Tensor]) -> Tensor:
         count = -(-len(pool) // _LARGEST_PASS)
@@ -174,4 +177,6 @@ def class_indices(pool: Pool, logits: Tensor) -> Tensor:
 
 def _flat(features: Tensor) -> Tensor:
     """Feature maps are average-pooled; anything else is flattened."""
+    if not isinstance(features, Tensor):
+        raise ReplayBenchError(f"features must be a tensor, not {type(features).__name__}")
     return features.mean((2, 3)) if features.ndim == 4 else features.reshape(len(features), -1)
