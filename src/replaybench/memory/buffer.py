@@ -12,11 +12,12 @@ from torch.optim import Optimizer
 
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.drawing import Candidates
-from replaybench.memory.memory import Memory, loose_pool
+from replaybench.memory.memory import Memory, check_logits, loose_pool
 from replaybench.memory.policies import POLICIES
 from replaybench.selection import strategies
 from replaybench.selection.access import Access
-from replaybench.selection.isolation import Norm
+from replaybench.selection.isolation import Norm, outside_inference_mode
+from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
 
 
@@ -35,14 +36,14 @@ class ReplayBuffer:
     Args:
         capacity: The most items to hold, or None for no limit.
         select: A strategy such as "entropy:hard", a score function, or a tuple of a function and suffixes.
-        seed: Fixes what is kept and drawn. Global random state is never used.
+        seed: Fixes what is kept and drawn. The buffer draws nothing from the global generators.
         candidates: How many random items a strategy chooses among, or "all".
         keep: The storage policy: reservoir, class-balanced, ring, herding or gss.
         scoring_norm: The batch-norm statistics used in scoring: running, batch or update.
         forward: `forward(model, samples)` gives logits. By default the model is called on the samples' inputs.
         features: A layer's name, or `features(model, samples)`. By default, the last linear layer's input.
         labels: The key or position of the labels in a batch, or `labels(samples)`.
-        transform: Applied to samples on their way out, to the caller and to the model.
+        transform: Applied to samples on their way out, to the caller and to the model. Not applied to `incoming`.
     """
 
     def __init__(
@@ -79,11 +80,13 @@ class ReplayBuffer:
     def __len__(self) -> int:
         return len(self._memory)
 
+    @outside_inference_mode()
     def add(
         self, batch: Any, *, task: int = 0, model: nn.Module | None = None, logits: Tensor | None = None, uses: int = 1
     ) -> None:
         """Offer a batch. A cached strategy scores it from `logits` or `model`, or else at the next `sample`."""
-        can_score = logits is not None or (model is not None and "incoming" not in self._memory.strategy.needs)
+        needs = self._memory.strategy.needs
+        can_score = "incoming" not in needs and (model is not None or (logits is not None and "features" not in needs))
         self._memory.add(batch, self._view(model), _whole("task", task, 0), _whole("uses", uses, 0), logits, can_score)
 
     def sample(
@@ -98,6 +101,7 @@ class ReplayBuffer:
         """Up to k samples, in the structure in which they were added."""
         return self.draw(k, model, incoming=incoming, optimizer=optimizer, exclude_task=exclude_task).samples
 
+    @outside_inference_mode()
     def draw(
         self,
         k: int,
@@ -111,18 +115,26 @@ class ReplayBuffer:
         if not len(self):
             raise ReplayBenchError("the buffer is empty; check len(buffer) before sampling")
         view = self._view(model, incoming, optimizer)
-        pool = self._memory.choose(_whole("k", k, 0), view, exclude_task)
+        excluded = None if exclude_task is None else _whole("exclude_task", exclude_task, 0)
+        pool = self._memory.propose(_whole("k", k, 0), view, excluded)
+        # The caller's copy is not the one that is scored, since a model may change its input in place.
+        draw = Draw(pool[:].samples, pool.slots, pool.ids)
         if model is not None:
             self._memory.rescore(pool, view)
-        return Draw(pool.samples, pool.slots, pool.ids)
+        self._memory.record(pool)
+        return draw
 
     def update(self, draw: Draw, logits: Tensor) -> None:
         """Refresh a draw's cached scores from the logits of your own forward pass. Replaced items are skipped."""
-        if len(logits) != len(draw.slots):
-            raise ReplayBenchError(f"the draw has {len(draw.slots)} samples, but there are {len(logits)} logits")
-        pool = self._memory.stored(draw.slots)
-        held = pool.ids == draw.ids
-        self._memory.rescore(pool[held], self._view(None), logits[torch.from_numpy(held)])
+        if not isinstance(draw, Draw):
+            raise ReplayBenchError("update takes the result of draw(), not that of sample()")
+        check_logits(logits, len(draw.slots))
+        strategy = self._memory.strategy
+        if strategy.cached_score and strategy.needs & {"features", "incoming"}:
+            raise ReplayBenchError(f"{strategy.name} cannot be scored from logits alone; pass model=... to draw()")
+        held = draw.slots < len(self)
+        held[held] = self._memory.stored(draw.slots[held]).ids == draw.ids[held]
+        self._memory.rescore(self._memory.stored(draw.slots[held]), self._view(None), logits[torch.from_numpy(held)])
 
     def samples(self) -> Any:
         """A copy of everything held. This does not count as replay."""
@@ -134,6 +146,7 @@ class ReplayBuffer:
         """Plain data, which torch.load reads with weights_only=True."""
         return self._memory.state()
 
+    @outside_inference_mode()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was."""
         self._memory.load(state)
@@ -141,8 +154,16 @@ class ReplayBuffer:
     def _view(self, model: nn.Module | None, incoming: Any = None, optimizer: Optimizer | None = None) -> ModelView:
         if model is not None and not isinstance(model, nn.Module):
             raise ReplayBenchError(f"model must be an nn.Module, not {type(model).__name__}")
-        new = None if incoming is None else lambda: loose_pool(incoming, self._access)
+        if optimizer is not None and not isinstance(optimizer, Optimizer):
+            raise ReplayBenchError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        new = None if incoming is None else lambda: self._incoming_pool(incoming)
         return ModelView(model, self._access, self._norm, new, optimizer)
+
+    def _incoming_pool(self, incoming: Any) -> Pool:
+        pool = loose_pool(incoming, self._access)
+        if not len(pool):
+            raise ReplayBenchError("incoming holds no samples")
+        return pool
 
 
 def _whole(name: str, value: Any, least: int) -> int:

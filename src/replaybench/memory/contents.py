@@ -48,7 +48,7 @@ class Contents:
                 self.columns = {name: values[:0] for name, values in columns.items()}
             self._grow_to(max(self.size, max(places) + 1))
             for stored, new in zip(self.tensors, samples.rows_of(tensors, rows), strict=True):
-                stored[torch.from_numpy(taken)] = new.to(stored.device)
+                samples.write(stored, taken, new)
             for name, values in self.columns.items():
                 values[taken] = columns[name][rows]
             self.may_lack_scores |= bool(np.isnan(columns["score"][0]))
@@ -60,9 +60,7 @@ class Contents:
     def _grow_to(self, size: int) -> None:
         if size > len(self.columns["id"]):
             room = self.capacity or max(_FIRST_ROOM, 2 * size)
-            # Tensors made in inference mode could not be written to outside it.
-            with torch.inference_mode(False):
-                grown = [tensor.new_empty((room, *tensor.shape[1:])) for tensor in self.tensors]
+            grown = [tensor.new_empty((room, *tensor.shape[1:])) for tensor in self.tensors]
             for new, old in zip(grown, self.tensors, strict=True):
                 new[: self.size] = old[: self.size]
             self.tensors = grown
@@ -73,7 +71,7 @@ class Contents:
         return {
             "seen": self.seen,
             "draws": self.draws,
-            "structure": samples.outline(self.structure, plain=True),
+            "structure": samples.to_plain(self.structure),
             "samples": [tensor[: self.size].clone() for tensor in self.tensors],
             "columns": {name: torch.tensor(values[: self.size]) for name, values in self.columns.items()},
             "notes": {label: list(note) for label, note in self.notes.items()},
@@ -85,12 +83,18 @@ class Contents:
         contents.seen, contents.draws = int(state["seen"]), int(state["draws"])
         contents.notes = {int(label): list(note) for label, note in state["notes"].items()}
         if state["samples"]:
-            contents.structure = state["structure"]
+            contents.structure = samples.from_plain(state["structure"])
             contents.tensors = [tensor.clone() for tensor in state["samples"]]
             contents.columns = {name: values.cpu().numpy().copy() for name, values in state["columns"].items()}
             contents.size = len(contents.columns["id"])
-            needed = ("task", "uses", "last_used", "score", "priority")
-            parts = [*contents.tensors, *(contents.columns[name] for name in needed)]
-            if {len(part) for part in parts} != {contents.size} or contents.size > (capacity or contents.size):
-                raise ReplayBenchError("this buffer state is damaged: its parts differ in length")
+        if contents.size != min(contents.seen, capacity or contents.seen) or not contents._is_whole():
+            raise ReplayBenchError("this buffer state is damaged: its parts do not fit together")
         return contents
+
+    def _is_whole(self) -> bool:
+        lengths = {tensor.shape[0] for tensor in self.tensors} | {len(values) for values in self.columns.values()}
+        return not self.tensors or (
+            lengths == {self.size}
+            and self.columns.keys() - {"label"} == {"id", "task", "uses", "last_used", "score", "priority"}
+            and samples.count_leaves(self.structure) == len(self.tensors)
+        )

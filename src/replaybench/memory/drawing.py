@@ -30,7 +30,10 @@ class Drawing:
     def choose(self, k: int, candidates: Candidates, exclude_task: int | None) -> Pool:
         if not self.strategy.balanced:
             return self._apply(self._pool(candidates, lambda tasks: tasks != exclude_task, exclude_task is None), k)
-        tasks = [task for task in np.unique(self.shelf.columns["task"][: self.size]) if task != exclude_task]
+        stored = self.shelf.columns["task"][: self.size]
+        # A large buffer holds its tasks in long runs, and one item of each run is enough to name them.
+        run_starts = np.append(stored[:1], stored[1:][stored[1:] != stored[:-1]])
+        tasks = [task for task in np.unique(run_starts) if task != exclude_task]
         if len(tasks) > k:
             tasks = list(self.candidate_rng.choice(tasks, k, replace=False))
         chosen = [self._from_task(task, k, len(tasks), candidates) for task in tasks]

@@ -46,10 +46,12 @@ class Memory:
         contents = self.contents
         structure, tensors = contents.unpack(batch)
         n = tensors[0].shape[0]
-        if logits is not None and len(logits) != n:
-            raise ReplayBenchError(f"the batch has {n} samples, but there are {len(logits)} logits")
+        if logits is not None:
+            check_logits(logits, n)
         starts = {"task": task, "uses": uses, "last_used": contents.draws, "score": np.nan, "priority": np.nan}
-        columns = {name: np.full(n, start) for name, start in starts.items()} | _label_column(batch, self.access)
+        columns = {name: np.full(n, start) for name, start in starts.items()} | _label_column(batch, self.access, n)
+        if n and contents.size and ("label" in columns) != ("label" in contents.columns):
+            raise ReplayBenchError("this buffer's labels= differs from that of the buffer whose state it loaded")
         slots = columns["id"] = np.arange(contents.seen, contents.seen + n)
         shelf = Shelf(lambda rows: self.transform(samples.read(structure, tensors, rows)), columns, contents.draws)
         new = Pool(shelf, np.arange(n))
@@ -63,6 +65,12 @@ class Memory:
         return slots
 
     def choose(self, k: int, view: ModelView, exclude_task: int | None = None) -> Pool:
+        pool = self.propose(k, view, exclude_task)
+        self.record(pool)
+        return pool
+
+    def propose(self, k: int, view: ModelView, exclude_task: int | None) -> Pool:
+        """The next draw, which does not count until it is recorded."""
         contents = self.contents
         candidates = self.candidates or default_candidates(self.strategy, k)
         if candidates != "all" and candidates < k:
@@ -74,11 +82,13 @@ class Memory:
             contents.may_lack_scores = False
         step = contents.draws + 1
         drawing = Drawing(self._shelf(step), contents.size, self.strategy, view, lambda use: self.streams.at(use, step))
-        pool = drawing.choose(k, candidates, exclude_task)
-        contents.draws = step
-        np.add.at(contents.columns["uses"], pool.slots, 1)
-        pool.set_column("last_used", step)
-        return pool
+        return drawing.choose(k, candidates, exclude_task)
+
+    def record(self, pool: Pool) -> None:
+        self.contents.draws = pool.shelf.step
+        if len(pool):
+            np.add.at(self.contents.columns["uses"], pool.slots, 1)
+            pool.set_column("last_used", pool.shelf.step)
 
     def rescore(self, pool: Pool, view: ModelView, logits: Tensor | None = None) -> None:
         if self.strategy.cached_score and len(pool):
@@ -103,7 +113,7 @@ class Memory:
             contents, streams = Contents.from_state(self.contents.capacity, state), Streams(int(state["seed"]))
             if contents.size and state["select"] != self.strategy.name:
                 contents.columns["score"][:] = np.nan  # Another strategy's scores mean nothing to this one.
-        except (KeyError, TypeError, AttributeError) as error:
+        except (LookupError, TypeError, AttributeError) as error:
             raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
         self.contents, self.streams = contents, streams
 
@@ -116,10 +126,19 @@ def loose_pool(batch: Any, access: Access) -> Pool:
     """A pool over samples that are in no buffer: the incoming batch, or generated candidates."""
     structure = samples.outline(batch)
     tensors = samples.leaves(batch, structure)
-    shelf = Shelf(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access))
-    return Pool(shelf, np.arange(len(tensors[0])))
+    n = tensors[0].shape[0]
+    shelf = Shelf(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access, n))
+    return Pool(shelf, np.arange(n))
 
 
-def _label_column(batch: Any, access: Access) -> dict[str, np.ndarray]:
+def check_logits(logits: Any, n: int) -> None:
+    if not isinstance(logits, Tensor) or logits.ndim != 2 or logits.shape[0] != n:
+        found = tuple(logits.shape) if isinstance(logits, Tensor) else type(logits).__name__
+        raise ReplayBenchError(f"logits must be a tensor shaped ({n}, classes), not {found}")
+
+
+def _label_column(batch: Any, access: Access, n: int) -> dict[str, np.ndarray]:
     labels = access.labels_of(batch)
+    if labels is not None and labels.shape[0] != n:
+        raise ReplayBenchError(f"labels= gives {len(labels)} labels for {n} samples")
     return {} if labels is None else {"label": labels.cpu().numpy()}

@@ -1,5 +1,6 @@
 """Taking apart and rebuilding batches that are tensors, or tuples, lists and dicts of them."""
 
+from collections import namedtuple
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,15 +10,42 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 
+# Torch cannot index these types, but can move the same bits.
+_SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
-def outline(batch: Any, plain: bool = False) -> Any:
-    """The batch's structure with None for each tensor. `plain` drops named tuples' types, which are code."""
+
+def outline(batch: Any) -> Any:
+    """The batch's structure with None for each tensor."""
     if isinstance(batch, Mapping):
-        return {key: outline(part, plain) for key, part in batch.items()}
-    if isinstance(batch, tuple | list):
-        parts = [outline(part, plain) for part in batch]
-        return tuple(parts) if plain and isinstance(batch, tuple) else _like(batch, parts)
-    return None
+        return {key: outline(part) for key, part in batch.items()}
+    return _like(batch, [outline(part) for part in batch]) if isinstance(batch, tuple | list) else None
+
+
+def to_plain(structure: Any) -> Any:
+    """A named tuple's type is code, so it is saved as (name, fields, parts)."""
+    if isinstance(structure, dict):
+        return {key: to_plain(part) for key, part in structure.items()}
+    if structure is None:
+        return None
+    parts = [to_plain(part) for part in structure]
+    if hasattr(structure, "_fields"):
+        return type(structure).__name__, list(structure._fields), parts
+    return tuple(parts) if isinstance(structure, tuple) else parts
+
+
+def from_plain(plain: Any) -> Any:
+    if isinstance(plain, dict):
+        return {key: from_plain(part) for key, part in plain.items()}
+    if plain and isinstance(plain[0], str):
+        name, fields, parts = plain
+        return namedtuple(name, fields, rename=True)(*map(from_plain, parts))
+    return None if plain is None else _like(plain, [from_plain(part) for part in plain])
+
+
+def count_leaves(structure: Any) -> int:
+    if structure is None:
+        return 1
+    return sum(map(count_leaves, structure.values() if isinstance(structure, dict) else structure))
 
 
 def leaves(batch: Any, structure: Any) -> list[Tensor]:
@@ -45,7 +73,19 @@ def _assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
 
 def rows_of(tensors: list[Tensor], rows: np.ndarray) -> Iterator[Tensor]:
     index = torch.from_numpy(np.ascontiguousarray(rows))
-    return (tensor.index_select(0, index.to(tensor.device, non_blocking=True)) for tensor in tensors)
+    return (_rows(tensor, index.to(tensor.device, non_blocking=True)) for tensor in tensors)
+
+
+def write(stored: Tensor, rows: np.ndarray, new: Tensor) -> None:
+    if signed := _SIGNED.get(stored.dtype):
+        stored, new = stored.view(signed), new.view(signed)
+    stored[torch.from_numpy(rows)] = new.to(stored.device)
+
+
+def _rows(tensor: Tensor, index: Tensor) -> Tensor:
+    if signed := _SIGNED.get(tensor.dtype):
+        return tensor.view(signed).index_select(0, index).view(tensor.dtype)
+    return tensor.index_select(0, index)
 
 
 def _like(sequence: Any, parts: list[Any]) -> Any:
