@@ -21,12 +21,16 @@ def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) ->
 
     ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
     """
-    mask = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, classes, 0)
+    mask = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, classes.to(logits.device, torch.int64), 0)
     return functional.cross_entropy(logits + mask, labels)
 
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip: bool = True) -> Tensor:
     """Shift each (C, H, W) image by up to `crop` pixels, filling with zeros, and mirror half of them."""
+    if images.ndim != 4:
+        raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")
+    if crop < 0:
+        raise ReplayBenchError(f"crop must be 0 or more, not {crop}")
     n, _, height, width = images.shape
     if crop:
         top, left = torch.from_numpy(rng.integers(2 * crop + 1, size=(2, n))).to(images.device, non_blocking=True)
@@ -44,7 +48,7 @@ class AveragedWeights:
     def __init__(self, model: nn.Module, rate: float) -> None:
         if not 0 < rate <= 1:
             raise ReplayBenchError(f"the averaging rate must be above 0 and at most 1, not {rate}")
-        self.model = copy.deepcopy(model).eval()
+        self.model = _evaluation_copy(model)
         self._live, self._rate, self._updates = model, rate, 0
 
     @torch.no_grad()
@@ -52,7 +56,10 @@ class AveragedWeights:
         """Call after each optimiser step."""
         self._updates += 1
         share = self._rate / (1 - (1 - self._rate) ** self._updates)
-        torch._foreach_lerp_(_real_valued(self.model), _real_valued(self._live), share)
+        (averaged, copied), (live, others) = _averaged_and_copied(self.model), _averaged_and_copied(self._live)
+        torch._foreach_lerp_(averaged, live, share)
+        if copied:
+            torch._foreach_copy_(copied, others)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "updates": self._updates, "model": self.model.state_dict()}
@@ -64,14 +71,25 @@ class AveragedWeights:
         self._updates = state["updates"]
 
 
-def _real_valued(model: nn.Module) -> list[Tensor]:
-    return [tensor for tensor in (*model.parameters(), *model.buffers()) if tensor.is_floating_point()]
+def _averaged_and_copied(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
+    """Buffers other than running statistics are counters and masks, whose average means nothing."""
+    averaged: list[Tensor] = [weight for weight in model.parameters() if weight.is_floating_point()]
+    copied: list[Tensor] = []
+    for name, buffer in model.named_buffers():
+        (averaged if name.endswith(("running_mean", "running_var")) else copied).append(buffer)
+    return averaged, copied
+
+
+def _evaluation_copy(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model)
+    model.eval()  # Not chained, since an override of train() may return nothing.
+    return model
 
 
 @torch.no_grad()
 def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.Module:
     """A copy of the model, in evaluation mode, whose batch-norm statistics are those of `inputs`."""
-    model = copy.deepcopy(model).eval()
+    model, seen = _evaluation_copy(model), 0
     layers = norm_layers(model)
     momenta = [layer.momentum for layer in layers]
     for layer in layers:
@@ -81,10 +99,13 @@ def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.M
         count = math.ceil(len(inputs) / 100)
         inputs = [inputs[start::count] for start in range(count)]
     with isolated(model, "update"):
-        for number, batch in enumerate(inputs if layers else (), start=1):
+        for batch in filter(len, inputs if layers else ()):
+            seen += len(batch)
             for layer in layers:
-                layer.momentum = 1 / number
+                layer.momentum = len(batch) / seen
             model(batch)
+    if layers and not seen:
+        raise ReplayBenchError("there are no inputs to estimate the statistics from")
     for layer, momentum in zip(layers, momenta, strict=True):
         layer.momentum = momentum
     return model
@@ -94,6 +115,11 @@ class NearestClassMean:
     """Predicts the class whose mean normalised feature is nearest. A class without samples is never predicted."""
 
     def __init__(self, features: Tensor, labels: Tensor) -> None:
+        if features.ndim != 2 or labels.shape != features.shape[:1] or not len(labels):
+            raise ReplayBenchError(
+                "class means need features shaped (samples, features) and a label for each, "
+                f"not {tuple(features.shape)} and {tuple(labels.shape)}"
+            )
         self.classes, positions = labels.to(features.device).unique(return_inverse=True)
         sums = functional.one_hot(positions).T.to(features) @ functional.normalize(features)
         self.means = functional.normalize(sums)
