@@ -10,6 +10,7 @@ from torch.optim import SGD, Adam, AdamW
 from torch.testing import assert_close
 
 from replaybench.selection.access import Access
+from replaybench.selection.lookahead import stepped_by_own_gradients
 from replaybench.selection.view import ModelView
 
 X, Y = batch(8)
@@ -43,7 +44,8 @@ def test_lookahead_equals_a_real_step_on_a_copy(name, ready):
     if ready:
         backward(model)
     before = surroundings(model, optimizer)
-    view = ModelView(model, incoming=lambda: pool_of(*NEW), optimizer=optimizer, gradients_ready=ready)
+    stepped = (lambda: stepped_by_own_gradients(optimizer)) if ready else None
+    view = ModelView(model, incoming=lambda: pool_of(*NEW), optimizer=optimizer, stepped=stepped)
     ahead = view.lookahead().logits(pool_of(X))
     assert torch.equal(ahead, twin(X).double())
     assert not torch.allclose(ahead, view.logits(pool_of(X)))

@@ -23,8 +23,8 @@ def assert_same_weights(first, second, **tolerance):
 def record_draws(learner):
     draws, draw = [], learner.source.draw
 
-    def recording(task, new, gradients_ready):
-        batch = draw(task, new, gradients_ready)
+    def recording(task, new, stepped):
+        batch = draw(task, new, stepped)
         draws.append((task, new.rows, None if batch is None else batch.rows))
         return batch
 
@@ -125,6 +125,10 @@ def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_sta
         {"select": "mir"},
         {"select": "mir", "optimizer": "adam"},
         {"select": "max-loss"},
+        {"select": "mir", "loss_scale": "mean", "replay_batch": 4},
+        {"method": "generative"},
+        {"method": "offline"},
+        {"preset": "best", "crop": 1, "updates": 2},
         {"select": "kmeans", "loss": "der++"},
         {"data": COLOUR, "select": "mir", "tasks": 2, "samples_per_task": 10, "replay_batch": 4, "lr": 0.001},
         PUZZLES | {"select": "min-margin", "base_epochs": 1, "optimizer": "sgd"},
@@ -133,7 +137,7 @@ def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_sta
 )
 def test_fast_paths_give_the_plain_result(settings):
     fast, plain = trained(**settings), trained(**settings, fast_paths=False)
-    assert np.array_equal(fast.source.usage.by_row, plain.source.usage.by_row)
+    assert not fast.source.usage or np.array_equal(fast.source.usage.by_row, plain.source.usage.by_row)
     assert_same_weights(fast, plain, rtol=1e-3, atol=2e-4)
 
 

@@ -25,7 +25,9 @@ def kmeans(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     distances = _squared_distances(pool, view)
     to_centres, clusters = lloyd(distances, plus_plus_seeds(distances, min(k, len(pool)), rng))
     present = np.unique(clusters)
-    chosen = np.where(clusters[:, None] == present, to_centres[:, present], np.inf).argmin(0)
+    own = np.where(clusters[:, None] == present, to_centres[:, present], np.inf)
+    # Both members of a pair are equally near, and rounding must not choose between them.
+    chosen = (own <= own.min(0) + 1e-9 * distances.max()).argmax(0)
     # Identical candidates can leave fewer than k clusters.
     return pool[list(dict.fromkeys([*chosen.tolist(), *range(len(pool))]))[:k]]
 

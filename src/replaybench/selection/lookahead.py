@@ -1,7 +1,7 @@
 """The weights that an optimiser's next step would give, without taking it."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from replaybench.errors import ReplayBenchError, one_line
+
+Stepped = Callable[[], dict[Tensor, Tensor]]  # Gives each weight's value after the step.
 
 
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
@@ -36,6 +38,10 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
             f"cannot look ahead with a copy of {type(optimizer).__name__} ({one_line(error)}); pass an SGD optimizer"
         ) from error
     return stepped
+
+
+def stepped_by_own_gradients(optimizer: Optimizer) -> dict[Tensor, Tensor]:
+    return stepped_weights(optimizer, {weight: weight.grad for weight in trained_parameters(optimizer)})
 
 
 def _is_plain_sgd(optimizer: Optimizer) -> bool:

@@ -16,7 +16,7 @@ from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.selection import layers
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, isolated
-from replaybench.selection.lookahead import stepped_weights, trained_parameters, weights_replaced
+from replaybench.selection.lookahead import Stepped, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
 
 _LARGEST_PASS = 256
@@ -32,12 +32,12 @@ class ModelView:
         norm: Norm = "running",
         incoming: Callable[[], Pool] | None = None,
         optimizer: Optimizer | None = None,
-        gradients_ready: bool = False,
+        stepped: Stepped | None = None,
         count: Callable[[str, int], None] = lambda kind, samples: None,
     ) -> None:
-        """`gradients_ready` says that .grad holds the incoming batch's gradient. `count` is told of every pass."""
+        """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass."""
         self._model, self._access, self._norm = model, access or Access(), norm
-        self._incoming, self._optimizer, self._gradients_ready = incoming, optimizer, gradients_ready
+        self._incoming, self._optimizer, self._stepped = incoming, optimizer, stepped
         self._count = count
         self._weights: dict[Tensor, Tensor] | None = None
         self._outputs: list[Tensor] = []
@@ -90,14 +90,14 @@ class ModelView:
         """The view after one step of the optimiser on the incoming batch's cross-entropy."""
         if self._optimizer is None or self._incoming is None:
             raise ReplayBenchError("this strategy looks one step ahead: pass incoming=(x, y) and optimizer=...")
-        weights = trained_parameters(self._optimizer)
-        if self._gradients_ready:
-            gradients: list[Tensor | None] = [weight.grad for weight in weights]
+        ahead = copy.copy(self)
+        if self._stepped:
+            ahead._weights = self._stepped()
         else:
+            weights = trained_parameters(self._optimizer)
             with isolated(self._network, "as-is"):
                 gradients = self._gradients(self.incoming, weights)
-        ahead = copy.copy(self)
-        ahead._weights = stepped_weights(self._optimizer, dict(zip(weights, gradients, strict=True)))
+            ahead._weights = stepped_weights(self._optimizer, dict(zip(weights, gradients, strict=True)))
         # The virtual model is thrown away, and its statistics with it.
         ahead._norm = "batch" if self._norm == "update" else self._norm
         return ahead

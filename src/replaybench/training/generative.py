@@ -12,6 +12,7 @@ from replaybench.errors import Diverged
 from replaybench.memory.memory import loose_pool
 from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
+from replaybench.selection.lookahead import Stepped
 from replaybench.training.cost import flops_of
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
@@ -45,7 +46,7 @@ class GeneratorSource(Selecting):
         network.cost.prices["vae"] = flops_of(lambda: self.vae(self.vae.decode(codes).detach(), codes).backward())
         network.cost.prices["vae"] -= network.cost.prices["decode"]
 
-    def draw(self, task: int, new: Batch, gradients_ready: bool) -> Batch | None:
+    def draw(self, task: int, new: Batch, stepped: Stepped | None) -> Batch | None:
         if self.frozen is None:
             return None
         streams, cost, k = self.network.streams, self.network.cost, self.spec.replay_batch
@@ -63,7 +64,7 @@ class GeneratorSource(Selecting):
         with cost.selecting:
             candidates = loose_pool((x, logits.argmax(1)), Access())
             rng = streams.at("selection", self.steps)
-            chosen = self.strategy.rule(candidates, k, self.view(new, gradients_ready), rng)
+            chosen = self.strategy.rule(candidates, k, self.view(new, stepped), rng)
         self.usage.record(chosen.labels, np.maximum(0, task - self._first_task[chosen.labels]), None)
         self._generated, labels = chosen.samples
         assert self._generated is not None

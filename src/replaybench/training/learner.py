@@ -9,10 +9,10 @@ from torch import nn
 
 from replaybench.errors import Diverged
 from replaybench.parts import AveragedWeights
-from replaybench.training import evaluation
+from replaybench.training import evaluation, low_rank
 from replaybench.training.generative import GeneratorSource
 from replaybench.training.network import Network
-from replaybench.training.objectives import Objective, Step, objective_for
+from replaybench.training.objectives import Objective, Step, objective_kind
 from replaybench.training.schedule import EarlyStopping, Lesson, lesson_for
 from replaybench.training.setup import Setup, seed_global_generators
 from replaybench.training.sources import BufferSource, Source
@@ -34,7 +34,9 @@ class Learner:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.spec = setup, setup.spec
         self.network = Network(setup)
-        self.objective = objective_for(self.network)
+        kind = objective_kind(self.spec)
+        is_low_rank = kind is Objective and low_rank.suits(self.network)
+        self.objective = (low_rank.LowRankCrossEntropy if is_low_rank else kind)(self.network)
         sources = {"buffer": BufferSource, "generator": GeneratorSource, None: Source}
         self.source = sources[setup.method.source](self.network)
         self.progress, self.stopping = Progress(), EarlyStopping()
@@ -64,10 +66,9 @@ class Learner:
         batch = network.inputs.batch(rows)
         for update in range(updates):
             step = Step(lesson.task, batch, source, network.streams.at("augmentation", steps * updates + update))
-            network.forget_gradients()
             self._loss_total += objective.backward(step)
             source.learn(lesson.task, step.new, step.old, update == updates - 1)
-            network.optimizer.step()
+            objective.update()
             if self.average and not lesson.is_base:
                 self.average.update()
         self.progress.steps += 1

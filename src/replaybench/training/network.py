@@ -10,6 +10,7 @@ from replaybench.models.building import treats_samples_alike
 from replaybench.models.classifiers import ResNet18
 from replaybench.randomness import Streams
 from replaybench.selection.isolation import Norm, norm_layers
+from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
 from replaybench.training.cost import Cost, prices_of
@@ -43,11 +44,6 @@ class Network:
                 layer.requires_grad_(False)
         self.optimizer = self.setup.new_optimizer(self.model, self.spec.base_lr if is_base else self.spec.lr)
 
-    def forget_gradients(self) -> None:
-        # Optimizer.zero_grad does the same behind hooks that cost a twentieth of a small network's step.
-        for weight in self.optimizer.param_groups[0]["params"]:
-            weight.grad = None
-
     def forward(self, *batches: Batch) -> None:
         """One training pass over all the batches, which sets their logits."""
         if len(batches) == 1:
@@ -58,6 +54,6 @@ class Network:
                 batch.logits = part
         self.cost.count("training", sum(map(len, batches)))
 
-    def view(self, incoming: Callable[[], Pool], gradients_ready: bool = False, norm: Norm | None = None) -> ModelView:
+    def view(self, incoming: Callable[[], Pool], stepped: Stepped | None = None, norm: Norm | None = None) -> ModelView:
         norm, count = norm or self.spec.scoring_norm, self.cost.count_selection
-        return ModelView(self.model, None, norm, incoming, self.optimizer, gradients_ready, count)
+        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count)

@@ -1,6 +1,7 @@
-"""Objectives: each makes a step's draws and forward passes, and leaves the gradient in the model."""
+"""Objectives: `backward` makes a step's draws and passes, and `update` moves the weights."""
 
 import copy
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,11 @@ from torch.nn import functional
 
 from replaybench.parts import restricted_cross_entropy
 from replaybench.selection.isolation import isolated
+from replaybench.selection.lookahead import Stepped, stepped_by_own_gradients
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
 from replaybench.training.sources import Source
+from replaybench.training.spec import Spec
 
 _FISHER_BATCH = 32
 
@@ -25,10 +28,10 @@ class Step:
         self.new = source.network.inputs.augmented(batch, rng)
         self.old: list[Batch] = []
 
-    def draw(self, draws: int, gradients_ready: bool = False) -> list[Batch]:
+    def draw(self, draws: int, stepped: Stepped | None = None) -> list[Batch]:
         """Replay batches; none while there is nothing to replay."""
         for _ in range(draws):
-            if (drawn := self._source.draw(self.task, self.new, gradients_ready)) is not None:
+            if (drawn := self._source.draw(self.task, self.new, stepped)) is not None:
                 self.old.append(self._source.network.inputs.augmented(drawn, self._rng))
         return self.old
 
@@ -56,16 +59,22 @@ class Objective:
         else:
             network.forward(new)
             new_loss = self.new_loss(new)
+            stepped = None
             if self.lends_gradient:
                 new_loss.backward()
-                new_loss = new_loss.detach()
-            old = step.draw(self.draws, self.lends_gradient)
+                new_loss, stepped = new_loss.detach(), partial(stepped_by_own_gradients, network.optimizer)
+            old = step.draw(self.draws, stepped)
             for batch in old:
                 network.forward(batch)
         loss = self._combined(new_loss, self.old_loss(*old), len(new), len(old[0]), step.task) if old else new_loss
         if loss.requires_grad:
             loss.backward()
         return loss.detach()
+
+    def update(self) -> None:
+        optimizer = self.network.optimizer
+        optimizer.step()
+        optimizer.zero_grad()
 
     def new_loss(self, new: Batch) -> Tensor:
         return functional.cross_entropy(new.logits, new.y)
@@ -222,7 +231,7 @@ class ElasticWeights(Objective):
         return {name: weight for name, weight in self.network.model.named_parameters() if weight.requires_grad}
 
 
-def objective_for(network: Network) -> Objective:
+def objective_kind(spec: Spec) -> type[Objective]:
     by_method = {"distillation": Distillation, "ewc": ElasticWeights}
     by_loss = {"ce": Objective, "er-ace": Asymmetric, "der++": DarkExperience, "scr": Contrastive}
-    return by_method.get(network.spec.method, by_loss[network.spec.loss])(network)
+    return by_method.get(spec.method, by_loss[spec.loss])

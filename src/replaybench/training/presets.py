@@ -10,9 +10,7 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import make_tasks
 from replaybench.training.methods import METHODS
 from replaybench.training.spec import Spec
-from replaybench.training.traits import usual_augmentation
-
-_AVERAGED_SHARES = 25  # The weights are averaged over about the last 25th of the stream.
+from replaybench.training.traits import is_small_and_grey, usual_augmentation
 
 
 @dataclass(frozen=True)
@@ -23,33 +21,52 @@ class Preset:
     method: str | None = None  # Set for a recipe, which is one learner; a preset without it suits every method.
 
 
+def _training_rows(spec: Spec, dataset: Dataset) -> list[np.ndarray]:
+    """For seed 0 and testing, so that a preset's settings are the same for all seeds and while tuning."""
+    return [task.train for task in make_tasks(dataset, spec.model_copy(update={"seed": 0, "evaluate_on": "test"}))]
+
+
 def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     """Tuned on validation data of MNIST and CIFAR-10; docs/recipe.md has the method."""
-    stream = np.concatenate([task.train for task in make_tasks(dataset, spec)])
-    settings: dict[str, Any] = {"average": min(0.5, _AVERAGED_SHARES * spec.batch / len(stream) / spec.updates)}
-    if dataset.kind == "puzzles":
-        return settings | {"select": "min-replays"}
+    stream = np.concatenate(_training_rows(spec, dataset))
     counts = np.bincount(dataset.y[stream])
-    replay_batch = round(2.5 * spec.batch)
-    return (
-        settings
-        | usual_augmentation(dataset)
-        | {
-            "loss": "er-ace",
-            "lr": 0.03,
-            "passes": "joint",
-            "replay_batch": replay_batch if spec.memory == "unbounded" else min(replay_batch, spec.memory),
-            "replay_first_task": True,
-            "exclude_current": False,
-            "keep": "class-balanced" if counts.max() > 2 * counts[counts > 0].min() else "reservoir",
-            "predict": "ncm",
-            "reestimate_norm": True,
-        }
-    )
+    settings: dict[str, Any]
+    if dataset.kind == "puzzles":
+        settings = {"select": "min-replays"}
+    elif dataset.kind == "features" or is_small_and_grey(dataset):
+        # Steps are cheap here. Without augmentation, more of them only fit the buffer more closely.
+        shifts = {"crop": 2, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
+        settings = {"select": "loss", **shifts}
+    else:
+        settings = usual_augmentation(dataset) | _for_convolutions(spec)
+    if dataset.kind != "puzzles" and counts.max() > 2 * counts[counts > 0].min():
+        settings["keep"] = "class-balanced"
+    updates = spec.updates if "updates" in spec.model_fields_set else settings.get("updates", 1)
+    return settings | {"average": _averaging_rate(len(stream) / spec.batch * updates)}
+
+
+def _for_convolutions(spec: Spec) -> dict[str, Any]:
+    replay_batch = round(2.5 * spec.batch)  # The most that stays within twice the FLOPs of random replay.
+    return {
+        "loss": "er-ace",
+        "lr": 0.03,
+        "passes": "joint",
+        "replay_batch": replay_batch if spec.memory == "unbounded" else min(replay_batch, spec.memory),
+        "replay_first_task": True,
+        "exclude_current": False,
+        "predict": "ncm",
+        "reestimate_norm": True,
+    }
+
+
+def _averaging_rate(updates: float) -> float:
+    """Averages over about the last 25th of the stream."""
+    return min(0.5, 25 / updates)
 
 
 def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    return {}
+    stream = sum(map(len, _training_rows(spec, dataset)))
+    return {"updates": 2, "replay_batch": 3 * spec.batch, "average": _averaging_rate(2 * stream / spec.batch)}
 
 
 def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
@@ -60,12 +77,14 @@ def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _raven_quick(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    return {"samples_per_task": min(200, *(len(task.train) for task in make_tasks(dataset, spec))), "base_epochs": 10}
+    return {"samples_per_task": min(200, *map(len, _training_rows(spec, dataset))), "base_epochs": 10}
 
 
 PRESETS = {
     "best": Preset("the strongest replay recipe that we found", _best, "replay"),
-    "generative": Preset("generative replay with several updates per batch", _generative, "generative"),
+    "generative": Preset(
+        "generative replay with two updates, more replay and averaged weights", _generative, "generative"
+    ),
     "raven-published": Preset("Hayes and Kanan's setting: Rel-Base, 50 epochs, r = 32", _raven_published),
     "raven-quick": Preset("a small stream of puzzles: 200 problems a task", _raven_quick),
 }

@@ -10,6 +10,7 @@ from torch import Tensor
 from replaybench.memory.memory import Memory, loose_pool
 from replaybench.memory.policies import DROP
 from replaybench.selection.access import Access
+from replaybench.selection.lookahead import Stepped
 from replaybench.selection.view import ModelView
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
@@ -25,7 +26,7 @@ class Source:
     def __init__(self, network: Network) -> None:
         self.network, self.spec = network, network.spec
 
-    def draw(self, task: int, new: Batch, gradients_ready: bool) -> Batch | None:
+    def draw(self, task: int, new: Batch, stepped: Stepped | None) -> Batch | None:
         return None
 
     def learn(self, task: int, new: Batch, old: list[Batch], is_last_update: bool) -> None:
@@ -60,8 +61,8 @@ class Selecting(Source):
         strategy = network.setup.strategy
         self.strategy = strategy.controlled(self.spec.control) if self.spec.control else strategy
 
-    def view(self, new: Batch, gradients_ready: bool = False) -> ModelView:
-        return self.network.view(lambda: loose_pool((new.x, new.y), Access()), gradients_ready)
+    def view(self, new: Batch, stepped: Stepped | None = None) -> ModelView:
+        return self.network.view(lambda: loose_pool((new.x, new.y), Access()), stepped)
 
 
 class BufferSource(Selecting):
@@ -79,12 +80,12 @@ class BufferSource(Selecting):
         self.stores_at_task_end = spec.keep == "herding"
         self.reuses_logits = network.treats_samples_alike and not (spec.crop or spec.flip) and spec.loss != "scr"
 
-    def draw(self, task: int, new: Batch, gradients_ready: bool) -> Batch | None:
+    def draw(self, task: int, new: Batch, stepped: Stepped | None) -> Batch | None:
         if not (task or self.spec.replay_first_task):
             return None
         excluded = task if task and self.spec.exclude_current else None
         with self.network.cost.selecting:
-            pool = self.memory.choose(self.spec.replay_batch, self.view(new, gradients_ready), excluded)
+            pool = self.memory.choose(self.spec.replay_batch, self.view(new, stepped), excluded)
         if not len(pool):
             return None
         rows, _, *logits = self.memory.contents.read(pool.slots)

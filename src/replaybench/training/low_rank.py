@@ -1,0 +1,91 @@
+"""A fast path: plain SGD on the built-in MLP, without autograd.
+
+A layer's gradient is the product of two thin matrices, its errors and its inputs. Adding that product straight to the
+weights saves writing the gradient out and reading it back, which is most of a small batch's step.
+"""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from replaybench.models.classifiers import MLP
+from replaybench.training.inputs import Batch
+from replaybench.training.network import Network
+from replaybench.training.objectives import Objective, Step, new_share
+
+Factors = list[tuple[nn.Linear, Tensor, Tensor]]  # Each layer with its errors and its inputs.
+
+
+def suits(network: Network) -> bool:
+    spec = network.spec
+    plain_sgd = spec.optimizer == "sgd" and not (spec.momentum or spec.weight_decay)
+    return spec.fast_paths and plain_sgd and type(network.model) is MLP and spec.head == "linear"
+
+
+class LowRankCrossEntropy(Objective):
+    @torch.no_grad()
+    def backward(self, step: Step) -> Tensor:
+        new = step.new
+        if self.lends_gradient:
+            loss, first = self._factors([new], (1.0,))
+            if old := step.draw(1, lambda: self._stepped(first)):
+                old_loss, second = self._factors(old, (1.0,))
+                loss += old_loss
+                first = [
+                    (a[0], torch.cat([a[1], b[1]]), torch.cat([a[2], b[2]])) for a, b in zip(first, second, strict=True)
+                ]
+            self._pending = first
+            return loss
+        old = step.draw(1)
+        weights: tuple[float, ...] = (1.0,) * (1 + len(old))
+        if old and self.spec.loss_scale != "sum":
+            share = new_share(self.spec.loss_scale, len(new), len(old[0]), step.task)
+            weights = share, 1 - share
+        loss, self._pending = self._factors([new, *old], weights)
+        return loss
+
+    @torch.no_grad()
+    def update(self) -> None:
+        for layer, errors, inputs in self._pending:
+            layer.weight.addmm_(errors.T, inputs, alpha=-self.spec.lr)
+            layer.bias.sub_(errors.sum(0), alpha=self.spec.lr)
+
+    def _stepped(self, factors: Factors) -> dict[Tensor, Tensor]:
+        stepped: dict[Tensor, Tensor] = {}
+        for layer, errors, inputs in factors:
+            stepped[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.spec.lr)
+            stepped[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.spec.lr)
+        return stepped
+
+    def _factors(self, batches: list[Batch], weights: tuple[float, ...]) -> tuple[Tensor, Factors]:
+        """The weighted sum of the batches' mean cross-entropies, and its gradient."""
+        model = self.network.model
+        assert isinstance(model, MLP)
+        first, second, head = model.first, model.second, model.head
+        sizes = tuple(map(len, batches))
+        x = torch.cat([batch.x for batch in batches]).flatten(1)
+        hidden = functional.linear(x, first.weight, first.bias).relu_()
+        features = functional.linear(hidden, second.weight, second.bias).relu_()
+        logits = functional.linear(features, head.weight, head.bias)
+        for batch, own in zip(batches, logits.split_with_sizes(sizes), strict=True):
+            batch.logits = own
+        self.network.cost.count("training", sum(sizes))
+
+        one_hot, shares = _constants(head.out_features, sizes, weights, x.device)
+        wanted = torch.cat([one_hot[b.y] if b.targets is None else b.targets.softmax(1) for b in batches]).mul_(shares)
+        log_probabilities = logits.log_softmax(1)
+        head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
+        second_errors = (head_errors @ head.weight).mul_(features.sign())
+        first_errors = (second_errors @ second.weight).mul_(hidden.sign())
+        factors = [(head, head_errors, features), (second, second_errors, hidden), (first, first_errors, x)]
+        return -(wanted * log_probabilities).sum(), factors
+
+
+@lru_cache(maxsize=8)
+def _constants(
+    classes: int, sizes: tuple[int, ...], weights: tuple[float, ...], device: torch.device
+) -> tuple[Tensor, Tensor]:
+    shares = [[weight / size] for size, weight in zip(sizes, weights, strict=True) for _ in range(size)]
+    return torch.eye(classes, device=device), torch.tensor(shares, device=device)
