@@ -1,12 +1,14 @@
 """The `replaybench` command. Each subcommand imports its work when it runs, so that --help is quick."""
 
+import io
 import sys
 
 import typer
 
 from replaybench.allocator import keep_freed_memory
 from replaybench.cli import data, experiments, look
-from replaybench.cli.terminal import complain, show_log
+from replaybench.cli.options import warn_of_repeats
+from replaybench.cli.terminal import complain, log_shown
 from replaybench.errors import ReplayBenchError, one_line
 
 app = typer.Typer(
@@ -34,14 +36,17 @@ def _print_version(wanted: bool) -> None:
 def _options(
     version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
 ) -> None:
-    show_log()
     keep_freed_memory()
 
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A table must not be lost to one character that a locale lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        sys.exit(app(arguments or ["--help"], prog_name="replaybench", standalone_mode=False, obj=arguments))
+        with log_shown():
+            warn_of_repeats(arguments)
+            sys.exit(app(arguments or ["--help"], prog_name="replaybench", standalone_mode=False, obj=arguments))
     except ReplayBenchError as error:
         complain(one_line(error))
         sys.exit(1)

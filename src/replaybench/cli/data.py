@@ -7,6 +7,9 @@ import typer
 
 from replaybench.cli.options import with_settings
 from replaybench.cli.terminal import show_table
+from replaybench.errors import ReplayBenchError
+
+_SHEET = Path("contact-sheet.png")
 
 app = typer.Typer(help="Look at a data set, or generate one.", rich_markup_mode=None)
 
@@ -17,7 +20,9 @@ def inspect(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A data set's name, or your own folder or file.")],
     *,
     settings: dict[str, Any],
-    sheet: Annotated[Path, typer.Option(metavar="FILE", help="Where to draw the samples.")] = Path("contact-sheet.png"),
+    sheet: Annotated[
+        Path | None, typer.Option(metavar="FILE.png", help=f"Where to draw the samples. Default: {_SHEET}.")
+    ] = None,
 ) -> None:
     """Show what was understood: shape, classes, tasks and a contact sheet."""
     from replaybench.analysis.tables import printable
@@ -25,8 +30,13 @@ def inspect(
     from replaybench.experiments.design import Designer
     from replaybench.files import write_atomically
 
-    designer = Designer()
-    job = designer.job(settings, {"data": source} | settings)
+    if "data" in settings:
+        raise ReplayBenchError(f"data is given twice, as {source} and as {settings['data']}")
+    if sheet and sheet.suffix.lower() != ".png":
+        raise ReplayBenchError(f"--sheet should end in .png, not {sheet.name!r}")
+    job = Designer().job({}, settings | {"data": source})
+    if sheet and job.dataset.kind == "features":
+        raise ReplayBenchError("--sheet has no effect on features, which cannot be drawn")
     dataset, tasks = job.dataset, job.setup().tasks
     print(printable(inspection.overview(dataset)))
     if dataset.kind != "puzzles":
@@ -36,8 +46,8 @@ def inspect(
     header = ["Task", "Classes", "Train", "Validation", "Test"]
     show_table(header, inspection.task_rows(tasks), [False, True, True, True, True])
     if dataset.kind != "features":
-        write_atomically(sheet, inspection.contact_sheet(dataset, tasks))
-        print(f"\nContact sheet: {sheet}")
+        write_atomically(sheet or _SHEET, inspection.contact_sheet(dataset, tasks))
+        print(f"\nContact sheet: {sheet or _SHEET}")
 
 
 @app.command()

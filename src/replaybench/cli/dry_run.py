@@ -2,7 +2,6 @@
 
 from replaybench.analysis.tables import counted, printable
 from replaybench.cli.terminal import duration, show_table
-from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Design, Designer
 from replaybench.experiments.estimate import estimated_seconds
 from replaybench.experiments.folder import Folder
@@ -12,17 +11,10 @@ from replaybench.experiments.study import Study
 
 def show_study(designer: Designer, study: Study, execution: Execution) -> None:
     """A section whose data set is not here yet is listed all the same."""
-    sections, absent = [], []
-    for outline in study.outlines:
-        try:
-            outline.read_data(designer)
-        except ReplayBenchError as reason:
-            absent.append((outline, reason))
-        else:
-            sections.append(outline.section(designer))
-    if sections:
-        show_design(designer, Design(study.title, study.description, sections), execution)
-    for outline, reason in absent:
+    absent = {outline: reason for outline in study.outlines if (reason := outline.why_no_data(designer))}
+    if present := [outline for outline in study.outlines if outline not in absent]:
+        show_design(designer, study.only(present).design(designer), execution)
+    for outline, reason in absent.items():
         print(f"\n{printable(outline.title)}: no estimate, since {reason}")
         show_table(["Arm", "Runs"], [[label, str(len(outline.seeds))] for label in outline.arms], [False, True])
 

@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -49,12 +50,10 @@ def run(
         print(as_json(result), end="")
     else:
         show_run(result)
-    if result["status"] == "diverged":
-        log.warning("the run diverged: its loss became NaN or infinite; try a lower --lr")
-    log.info("result: %s", Folder(out).result_path(result["id"]))
+    log.info("result: %s", Folder(execution.out).result_path(result["id"]))
     for name, path in result["files"].items():
         if name != "most-replayed.png":
-            log.info("%s: %s", name.partition(".")[0], out / path)
+            log.info("%s: %s", name.partition(".")[0], execution.out / path)
 
 
 @with_settings()
@@ -151,19 +150,22 @@ def recommend(
 
 
 def _conduct(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
-    from dataclasses import replace
-
-    from replaybench.cli.findings import show_failures, show_sections
-    from replaybench.experiments.conduct import conduct
+    from replaybench.cli.findings import show_sections
+    from replaybench.experiments.conduct import conduct, report_on
 
     with progress("runs") as advance:
         command = shlex.join(["replaybench", *context.obj])
         findings = conduct(designer, design, replace(execution, on_run=advance), command)
     if findings.results:
         show_sections(findings.plan, findings.results)
-        print(f"\nReport: {findings.report}", flush=True)
+    try:
+        if findings.results:
+            sys.stdout.flush()
+            print(f"\nReport: {report_on(findings.plan, execution.out)}", flush=True)
+    finally:  # Failures come last, even if the report cannot be written.
+        for line in findings.failure_lines():
+            complain(line)
     if findings.failures:
-        show_failures(findings.failures)
         raise typer.Exit(1)
 
 

@@ -1,14 +1,13 @@
 """Printing results."""
 
 import textwrap
-from collections import defaultdict
 from collections.abc import Mapping
 
 from replaybench.analysis import tables
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
 from replaybench.analysis.summary import summarise
-from replaybench.cli.terminal import complain, duration, show_table
+from replaybench.cli.terminal import duration, show_table
 
 
 def show_sections(plan: Plan, results: Mapping[str, Result]) -> None:
@@ -40,11 +39,3 @@ def show_run(result: Result) -> None:
         f"\ntraining {duration(cost['train_s'])}, of which selection {duration(cost['select_s'])}; "
         f"testing {duration(cost['eval_s'])}; {cost['flops'] / 1e9:,.1f} GFLOPs"
     )
-
-
-def show_failures(failures: Mapping[str, str]) -> None:
-    by_reason = defaultdict(list)
-    for run_id, reason in failures.items():
-        by_reason[reason].append(run_id)
-    for reason, run_ids in by_reason.items():
-        complain(f"{tables.counted(len(run_ids), 'run')} failed: {reason} [{', '.join(run_ids)}]")

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
@@ -79,14 +80,18 @@ def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., 
     return decorate
 
 
+def warn_of_repeats(arguments: list[str]) -> None:
+    flags = Counter(word[2:].partition("=")[0] for word in arguments if word.startswith("--"))
+    for flag, count in flags.items():
+        if count > 1 and flag not in ("set", *_LISTS):
+            logging.getLogger("replaybench").warning("--%s is given more than once; the last counts", flag)
+
+
 def _gathered(given: dict[str, list[str]]) -> dict[str, str]:
     settings = {}
     for name, values in given.items():
         if values and name != "set":
             settings[name] = ",".join(values) if name in _LISTS else values[-1]
-            if name not in _LISTS and len(set(values)) > 1:
-                flag = name.replace("_", "-")
-                logging.getLogger("replaybench").warning("--%s is given twice; %s counts", flag, values[-1])
     for pair in given["set"]:
         name, equals, value = (part.strip() for part in pair.partition("="))
         if not (name and equals and value):

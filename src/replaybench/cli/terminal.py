@@ -17,9 +17,17 @@ class _ToStderr(logging.Handler):
         print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
-def show_log() -> None:
-    log = logging.getLogger("replaybench")
-    log.handlers, log.level = [_ToStderr()], logging.INFO
+@contextmanager
+def log_shown() -> Iterator[None]:
+    log, handler = logging.getLogger("replaybench"), _ToStderr()
+    level = log.level
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        log.setLevel(level)
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> None:

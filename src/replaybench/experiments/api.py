@@ -7,11 +7,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from replaybench.analysis.results import Result
+from replaybench.analysis.results import Result, flat_record
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.comparison import design_comparison
-from replaybench.experiments.conduct import Findings, conduct, conduct_one
-from replaybench.experiments.design import Designer
+from replaybench.experiments.conduct import conduct, conduct_one, report_on
+from replaybench.experiments.design import Design, Designer
 from replaybench.experiments.runner import Execution
 from replaybench.experiments.study import open_study
 
@@ -42,8 +42,7 @@ def compare(
     design = design_comparison(designer, settings, seeds, controls, omega)
     call = _call("compare", settings | {"seeds": seeds, "controls": controls or None, "omega": omega})
     with _folder(out, save_model) as folder:
-        execution = Execution(folder, jobs, dask, shard, save_model)
-        return _records(conduct(designer, design, execution, call, with_report=out is not None))
+        return _records(designer, design, Execution(folder, jobs, dask, shard, save_model), call, out is not None)
 
 
 def study(
@@ -64,12 +63,11 @@ def study(
     design = open_study(name, settings, seeds, quick, only).design(designer)
     call = _call("study", settings | {"quick": quick or None, "only": only, "seeds": seeds}, name)
     with _folder(out, save_model) as folder:
-        execution = Execution(folder, jobs, dask, shard, save_model)
-        return _records(conduct(designer, design, execution, call, with_report=out is not None))
+        return _records(designer, design, Execution(folder, jobs, dask, shard, save_model), call, out is not None)
 
 
 @contextmanager
-def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
+def _folder(out: Out, save_model: bool) -> Iterator[Path]:
     if out is not None:
         yield Path(out)
         return
@@ -79,11 +77,15 @@ def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _records(findings: Findings) -> list[dict[str, Any]]:
+def _records(
+    designer: Designer, design: Design, execution: Execution, call: str, with_report: bool
+) -> list[dict[str, Any]]:
+    findings = conduct(designer, design, execution, call)
+    if findings.results and with_report:
+        report_on(findings.plan, execution.out)
     if findings.failures:
-        run_id, reason = next(iter(findings.failures.items()))
-        raise ReplayBenchError(f"{len(findings.failures)} runs failed and the others finished; {run_id}: {reason}")
-    return findings.records()
+        raise ReplayBenchError("; ".join(findings.failure_lines()))
+    return [flat_record(result) for result in findings.results.values()]
 
 
 def _call(function: str, settings: dict[str, Any], *positional: str) -> str:

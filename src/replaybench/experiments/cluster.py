@@ -1,6 +1,7 @@
 """Running orders on a Dask cluster. Dask schedules them, and repeats those of a lost worker."""
 
 import hashlib
+import logging
 import math
 import platform
 import shutil
@@ -22,6 +23,9 @@ from replaybench.errors import ReplayBenchError, one_line
 from replaybench.experiments.orders import Order, Reply, fulfil_in_worker
 from replaybench.files import write_atomically
 
+# Dask has no one error for a scheduler that has gone.
+_DISCONNECTED = (OSError, RuntimeError, AttributeError, distributed.client.ClosedClientError)
+
 
 class Cluster:
     width: float = math.inf
@@ -29,6 +33,8 @@ class Cluster:
     def __init__(self, client_or_address: Any, out: Path) -> None:
         self._owns_client = isinstance(client_or_address, str)
         self.client = _connect(client_or_address) if self._owns_client else client_or_address
+        if not self.client.nthreads():
+            logging.getLogger("replaybench").warning("the cluster has no workers yet; the runs wait for them")
         self._executor = self.client.get_executor(pure=False)
         self._token = f"replaybench-{uuid.uuid4().hex}"
         # A worker that sees this file shares our disk.
@@ -39,15 +45,21 @@ class Cluster:
         self._shipped: dict[str, distributed.Future] = {}
 
     def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
-        shipped = None if order.data_folder else self._ship(dataset)
-        return self._executor.submit(_work, order, self._marker, self._scratch, shipped)
+        try:
+            shipped = None if order.data_folder else self._ship(dataset)
+            return self._executor.submit(_work, order, self._marker, self._scratch, shipped)
+        except _DISCONNECTED as error:
+            raise ReplayBenchError("lost the Dask scheduler; repeat the command to carry on") from error
 
     def stop(self) -> None:
-        distributed.Event(self._token, self.client).set()
+        with suppress(*_DISCONNECTED):
+            distributed.Event(self._token, self.client).set()
+            if not self.client.nthreads():  # Nobody has anything to save.
+                self._executor.shutdown(wait=False)
 
     def close(self, is_complete: bool) -> None:
         self._marker.unlink(missing_ok=True)
-        with suppress(OSError, distributed.client.ClosedClientError):
+        with suppress(*_DISCONNECTED):
             self._executor.shutdown(wait=False)
             if is_complete:
                 self.client.run(_remove_scratch, self._scratch, on_error="ignore")
@@ -78,7 +90,7 @@ def _unwrap(parcel: _Parcel) -> Dataset:
 def _connect(address: str) -> distributed.Client:
     try:
         return distributed.Client(address, set_as_default=False)
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, TypeError) as error:
         raise ReplayBenchError(f"cannot reach the Dask scheduler at {address}: {one_line(error)}") from error
 
 

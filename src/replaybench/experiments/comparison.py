@@ -34,6 +34,8 @@ def design_comparison(
     else:
         methods = methods or ([recipe.method] if recipe and recipe.method else [])
         arms = _arms(designer, shared, selects, methods)
+    if "control" in shared and not any(arm.job.spec.control for arm in arms):
+        raise ReplayBenchError("the setting control has no effect without a strategy other than random")
     job = arms[0].job
     seeds = seed_list((3 if job.dataset.kind == "puzzles" else 10) if seeds is None else seeds, first_seed)
     section = designer.section(job.dataset.name, seeds, arms, arms[0].label, shared, controls, omega)
@@ -49,24 +51,30 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     if selects and methods and not replaying:
         raise ReplayBenchError(f"--select has no effect with method {methods[0]}")
     base_method = "replay" if "replay" in replaying or not replaying else replaying[0]
-    baseline = designer.job(shared | {"control": None}, {"method": base_method, "select": "random"})
+    [baseline] = _jobs_of(designer, shared, base_method, [])
     if not selects and not methods:
-        jobs = _every_strategy(designer, shared, baseline)
-    else:
-        jobs = [
-            designer.job(shared | ({"control": None} if select == "random" else {}), {"method": method} | own)
-            for method in methods or ["replay"]
-            for select in (selects or ["random"] if METHODS[method].replays else [None])
-            for own in [{"select": select} if select else {}]
-        ]
+        selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else EVERY_STRATEGY)
+    jobs = [job for method in methods or ["replay"] for job in _jobs_of(designer, shared, method, selects)]
     if not any(job.id == baseline.id for job in jobs):
         jobs.append(baseline)
-    return [Arm(label_of(job), job) for job in sorted(jobs, key=lambda job: job.id != baseline.id)]
+    jobs.sort(key=lambda job: job.id != baseline.id)
+    return [Arm(_numbered_label(job, jobs), job) for job in jobs]
 
 
-def _every_strategy(designer: Designer, shared: dict[str, Any], baseline: Job) -> list[Job]:
-    names = _POLICIES if baseline.dataset.kind == "puzzles" else EVERY_STRATEGY
-    return [baseline, *(designer.job(shared, {"select": name}) for name in names if name != "random")]
+def _numbered_label(job: Job, jobs: list[Job]) -> str:
+    """Lambdas, and partials of one function, share a name."""
+    namesakes = list(dict.fromkeys(other.id for other in jobs if label_of(other) == label_of(job)))
+    return label_of(job) + f" #{namesakes.index(job.id) + 1}" * (len(namesakes) > 1)
+
+
+def _jobs_of(designer: Designer, shared: dict[str, Any], method: str, selects: list[Any]) -> list[Job]:
+    if not METHODS[method].replays:
+        return [designer.job(shared, {"method": method})]
+    uncontrolled = shared | {"control": None}
+    return [
+        designer.job(uncontrolled if select in ("random", "placebo") else shared, {"method": method, "select": select})
+        for select in selects or ["random"]
+    ]
 
 
 def label_of(job: Job) -> str:

@@ -1,11 +1,13 @@
 """Carrying out a design: the runs, omega, and the report."""
 
+import logging
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from replaybench.analysis.plan import Plan
-from replaybench.analysis.results import Result, flat_record
+from replaybench.analysis.results import Result
 from replaybench.analysis.tensorboard import write_events
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Design, Designer
@@ -13,63 +15,76 @@ from replaybench.experiments.folder import Folder
 from replaybench.experiments.runner import Execution, Runner
 from replaybench.files import held_lock
 
+log = logging.getLogger("replaybench")
+
 
 @dataclass(frozen=True)
 class Findings:
     plan: Plan
     results: dict[str, Result]
     failures: dict[str, str]
-    report: Path | None
 
-    def records(self) -> list[dict[str, Any]]:
-        return [flat_record(result) for result in self.results.values()]
+    def failure_lines(self) -> list[str]:
+        """A line for each cause, with its runs."""
+        by_reason: dict[str, list[str]] = {}
+        for run_id, reason in self.failures.items():
+            by_reason.setdefault(reason, []).append(run_id)
+        return [
+            f"{len(runs)} run{'s' * (len(runs) > 1)} failed: {reason} [{', '.join(runs)}]"
+            for reason, runs in by_reason.items()
+        ]
 
 
-def conduct(
-    designer: Designer, design: Design, execution: Execution, command: str, with_report: bool = True
-) -> Findings:
+def conduct(designer: Designer, design: Design, execution: Execution, command: str) -> Findings:
     designer.check(design.first_jobs(), runs_here=execution.dask is None)
     plan, jobs = design.plan(command), design.jobs()
+    own = execution.own_share(jobs)
     with Runner(execution) as runner:
         runner.folder.store_plan(plan)
-        tally = runner.run(execution.own_share(jobs))
+        if execution.shard:
+            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(jobs))
+        tally = runner.run(own)
     folder = runner.folder
     # Other shards' runs may be there too.
     results = {job.id: result for job in jobs if (result := tally.results.get(job.id) or folder.finished(job.id))}
-    for section in design.sections:
-        for job in (job for arm in section.arms for job in section.jobs(arm)) if section.reference else ():
-            assert section.reference is not None
-            reference = results.get(section.reference.with_seed(job.spec.seed).id)
-            if reference and job.id in results:
-                results[job.id] = folder.with_omega(results[job.id], reference)
-    _log_to_tensorboard(execution, [results[run_id] for run_id in tally.results])
-    return Findings(plan, results, tally.failures, _report(execution, plan) if results and with_report else None)
+    for run_id, reference_id in design.references().items():
+        if run_id in results:
+            results[run_id] = folder.with_omega(results[run_id], reference_id)
+    _announce(execution, (results[run_id] for run_id in tally.results))
+    return Findings(plan, results, tally.failures)
 
 
 def conduct_one(settings: dict[str, Any], execution: Execution, raises: bool) -> Result:
     designer = Designer()
     job = designer.job(settings)
     designer.check([job])
+    reference = designer.offline_reference(settings) if job.dataset.kind == "puzzles" else None
     with Runner(execution, raises=raises) as runner:
         tally = runner.run([job])
     if tally.failures:
         raise ReplayBenchError(tally.failures[job.id])
     result = tally.results[job.id]
-    if job.dataset.kind == "puzzles" and (reference := runner.folder.finished(designer.offline_reference(settings).id)):
-        result = runner.folder.with_omega(result, reference)
-    _log_to_tensorboard(execution, [result])
+    if reference and runner.folder.finished(reference.id):
+        result = runner.folder.with_omega(result, reference.id)
+    _announce(execution, [result])
     return result
 
 
-def _report(execution: Execution, plan: Plan) -> Path:
+def report_on(plan: Plan, out: Path) -> Path:
     from replaybench.analysis.report import write_report
 
     # Another command may have put its own plan here in the meantime.
-    with held_lock(execution.out / "report"):
-        Folder(execution.out).store_plan(plan)
-        return write_report(execution.out)
+    with held_lock(out / "report"):
+        Folder(out).store_plan(plan)
+        return write_report(out)
 
 
-def _log_to_tensorboard(execution: Execution, results: list[Result]) -> None:
-    for result in results if execution.tensorboard else ():
-        write_events(result, execution.out / "tensorboard")
+def _announce(execution: Execution, results: Iterable[Result]) -> None:
+    diverged = []
+    for result in results:
+        if execution.tensorboard:
+            write_events(result, execution.out / "tensorboard")
+        if result["status"] == "diverged":
+            diverged.append(result["id"])
+    if diverged:
+        log.warning("diverged, with a NaN or infinite loss (try a lower lr): %s", ", ".join(diverged))

@@ -1,7 +1,7 @@
 """An experiment before it runs: sections of arms, each arm a job for every seed."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -52,6 +52,16 @@ class Design:
     def first_jobs(self) -> list[Job]:
         return [arm.job.with_seed(section.seeds[0]) for section in self.sections for arm in section.arms]
 
+    def references(self) -> dict[str, str]:
+        """For each run that gets an omega, the offline run with its seed."""
+        return {
+            job.id: section.reference.with_seed(job.spec.seed).id
+            for section in self.sections
+            if section.reference
+            for arm in section.arms
+            for job in section.jobs(arm)
+        }
+
     def plan(self, command: str) -> plan.Plan:
         def planned(section: Section, arm: Arm) -> plan.Arm:
             runs, control = [job.id for job in section.jobs(arm)], arm.job.spec.control if arm.explains else None
@@ -71,6 +81,7 @@ class Designer:
         self.maker = JobMaker()
         self._used: set[str] = set()
         self._unused: dict[str, str] = {}
+        self._excused: set[str] = set()
 
     def job(self, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Job:
         """`own` is what sets this arm apart, so all of it must have an effect."""
@@ -80,6 +91,10 @@ class Designer:
         self._unused |= unused
         _refuse({name: reason for name, reason in unused.items() if name in (own or {})})
         return job
+
+    def excuse(self, names: Iterable[str]) -> None:
+        """These settings may be meant for arms that were left out."""
+        self._excused.update(names)
 
     def section(
         self,
@@ -118,22 +133,20 @@ class Designer:
 
     def check(self, jobs: Sequence[Job], runs_here: bool = True) -> None:
         """The last checks before training, for which the stream and the model must be built."""
-        _refuse({name: reason for name, reason in self._unused.items() if name not in self._used})
+        _refuse({name: reason for name, reason in self._unused.items() if name not in self._used | self._excused})
         has_norm: dict[object, bool] = {}
-        told: set[str] = set()
         scoring_norm_matters = False
         for job in jobs:
             setup, spec = job.setup(), job.spec
             if runs_here:
                 device_of(spec.device)
-            if (lines := _described(job)) not in told:
-                told.add(lines)
-                log.info("%s", lines)
             key = spec.model, job.dataset.checksum, spec.loss == "scr"
             if key not in has_norm:
                 with own_process_state(1):
                     has_norm[key] = bool(norm_layers(setup.new_model()))
             scoring_norm_matters |= has_norm[key] and (setup.strategy.uses_model or "own" in setup.strategy.needs)
+        for lines in dict.fromkeys([_described(job) for job in jobs]):
+            log.info("%s", lines)
         if any(job.spec.scoring_norm != "running" for job in jobs) and not scoring_norm_matters:
             log.warning("scoring_norm changes nothing here: nothing is scored by a model with batch norm")
         for name in ("reestimate_norm", "freeze_norm"):

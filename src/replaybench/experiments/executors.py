@@ -2,11 +2,13 @@
 
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
-from multiprocessing import Pipe
+from contextlib import contextmanager, suppress
+from multiprocessing import Pipe, resource_tracker
 from multiprocessing.connection import Connection
 from typing import Protocol
 
@@ -16,6 +18,8 @@ from replaybench.allocator import keep_freed_memory
 from replaybench.data.dataset import Dataset
 from replaybench.experiments.orders import Order, Reply, failure, fulfil, fulfil_in_worker
 from replaybench.training.checkpoints import OnStep
+
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Executor(Protocol):
@@ -63,15 +67,18 @@ class LocalProcesses:
 
     def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
-            try:
-                return self._start(pool, order)
-            except BrokenExecutor:
-                del self._pools[pool]
+            # A worker that a signal has stopped would refuse every later order.
+            last = self._pools.pop(pool)
+            if not last.exception() and last.result().status != "stopped":
+                with suppress(BrokenExecutor):
+                    return self._start(pool, order)
+            pool.shutdown(kill_workers=True)
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
         single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
-        return self._start(
-            loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=(self._lifeline,), env=single), order
-        )
+        parent = self._lifeline, os.getpid()
+        pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=parent, env=single)
+        with _stop_signals_held():
+            return self._start(pool, order)
 
     def stop(self) -> None:
         self._held_end.close()
@@ -88,6 +95,20 @@ class LocalProcesses:
         return self._pools[pool]
 
 
+@contextmanager
+def _stop_signals_held() -> Iterator[None]:
+    """A process started here inherits the mask, so Ctrl-C cannot break into its imports and print a traceback."""
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # Starting it clears the mask.
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
 _STOP = threading.Event()
 _WORKING = threading.Lock()
 
@@ -97,18 +118,19 @@ def _work(order: Order) -> Reply:
         return fulfil_in_worker(order, _STOP.is_set)
 
 
-def _prepare_worker(lifeline: Connection) -> None:
+def _prepare_worker(lifeline: Connection, parent: int) -> None:
     keep_freed_memory()
-    parent = os.getppid()
 
     def stop_with_parent() -> None:
         lifeline.poll(None)
         _STOP.set()
-        while os.getppid() == parent != 1:
+        while os.getppid() == parent:
             time.sleep(0.1)
         with _WORKING:
             os._exit(1)
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: _STOP.set())
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     threading.Thread(target=stop_with_parent, daemon=True).start()

@@ -41,8 +41,8 @@ class Folder:
             with suppress(OSError):
                 path.replace(aside)
             return None
-        lacks_model = result["status"] == "finished" and not (self.path / "files" / run_id / "model.pt").is_file()
-        return None if with_model and lacks_model else result
+        has_model = "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
+        return None if with_model and result["status"] == "finished" and not has_model else result
 
     def store(self, outcome: Outcome) -> None:
         result = outcome.result
@@ -60,18 +60,23 @@ class Folder:
         for leftover in (path, *path.parent.glob(f".{path.name}.*.partial")):
             leftover.unlink(missing_ok=True)
 
-    def with_omega(self, result: Result, reference: Result) -> Result:
+    def with_omega(self, result: Result, reference_id: str) -> Result:
         """Omega needs another run, the offline one, so it joins a result once both are there."""
-        if {result["status"], reference["status"]} != {"finished"} or result.get("omega_reference") == reference["id"]:
+        if result.get("omega_reference") == reference_id:
             return result
-        offline = [sum(row) / len(row) for row in reference["accuracy_matrix"]]
-        if not all(offline):
-            return result
-        omega = metrics.omega(result["accuracy_matrix"], offline)
-        result = result | {"metrics": result["metrics"] | {"omega": omega}, "omega_reference": reference["id"]}
-        with held_lock(self.lock_target(result["id"])):
-            self._write(result)
-        return result
+        # An omega from another reference must go, even if this one gives none.
+        updated = {key: value for key, value in result.items() if key != "omega_reference"}
+        updated["metrics"] = {name: value for name, value in result["metrics"].items() if name != "omega"}
+        reference = self.finished(reference_id)
+        if reference and result["status"] == reference["status"] == "finished":
+            offline = [sum(row) / len(row) for row in reference["accuracy_matrix"]]
+            if all(offline):
+                updated["metrics"]["omega"] = metrics.omega(result["accuracy_matrix"], offline)
+                updated["omega_reference"] = reference_id
+        if updated != result:
+            with held_lock(self.lock_target(result["id"])):
+                self._write(updated)
+        return updated
 
     def store_plan(self, plan: Plan) -> None:
         write_atomically(self.path / "plan.json", plan.model_dump_json(indent=1))

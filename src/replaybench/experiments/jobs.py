@@ -5,7 +5,7 @@ import json
 import logging
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any
@@ -13,10 +13,10 @@ from typing import Any
 from replaybench.data import sources
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
-from replaybench.errors import ReplayBenchError
-from replaybench.experiments import user_code
-from replaybench.experiments.user_code import UserFunction
-from replaybench.selection.strategies import split_suffixes
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments.user_code import UserFunction, from_callable
+from replaybench.experiments.user_files import from_reference, is_reference
+from replaybench.selection.strategies import SUFFIXES, split_suffixes
 from replaybench.training import presets
 from replaybench.training.checks import refuse_conflicts, unused_settings
 from replaybench.training.defaults import resolve
@@ -97,10 +97,12 @@ class JobMaker:
     def __init__(self) -> None:
         self._datasets: dict[object, Dataset] = {}
         self._functions: dict[object, UserFunction] = {}
+        self._kept_alive: list[object] = []
 
     def make(self, settings: Mapping[str, Any]) -> tuple[Job, dict[str, str]]:
         """The job, and the given settings that it cannot use, each with the reason."""
-        named, functions = dict(settings), {}
+        named = dict(settings)
+        functions: dict[str, UserFunction] = {}
         for name in ("select", "model"):
             named[name], function = self._named(settings.get(name))
             functions |= {name: function} if function else {}
@@ -110,6 +112,8 @@ class JobMaker:
         if isinstance(settings.get("root"), os.PathLike):
             named["root"] = os.fspath(settings["root"])
         given = checked(named)
+        if "model" in functions and (suffixes := split_suffixes(given["model"])[1]):
+            raise ReplayBenchError(f"a model takes no suffix such as :{suffixes[0]}")
         check_device_name(given.get("device", "auto"))
         score = functions["select"].load() if "select" in functions else None
         strategy = strategy_of(given.get("select", "random"), score)
@@ -129,7 +133,7 @@ class JobMaker:
         given = _with_preset_reading(given)
         options = ReadOptions(**{field.name: given.get(field.name) for field in fields(ReadOptions)})
         factors = given.get("scenario") == "factors"
-        key = source if isinstance(source, str) else id(source), options, factors
+        key = self._identity(source), options, factors
         if key not in self._datasets:
             dataset = sources.load(source, options)
             for note in dataset.notes:
@@ -141,17 +145,20 @@ class JobMaker:
         """A setting's text, and the function that it stands for, if any."""
         head, *suffixes = value if isinstance(value, tuple) and value else (value,)
         if callable(head):
-            name = getattr(head, "__name__", type(head).__name__)
-            key: Any = id(head)
-            load: Callable[[], UserFunction] = lambda: user_code.from_callable(head)  # noqa: E731
-        elif isinstance(head, str) and user_code.is_reference(head):
-            name, key = head, split_suffixes(head)[0]
-            load = lambda: user_code.from_reference(key)  # noqa: E731
+            name, source = getattr(head, "__name__", type(head).__name__), head
+        elif isinstance(head, str) and is_reference(head):
+            name, source = head, split_suffixes(head)[0]
         else:
             return ":".join(map(str, value)) if isinstance(value, tuple) else value, None
-        if key not in self._functions:
-            self._functions[key] = load()
-        text = ":".join(map(str, [name, *suffixes]))
-        if suffixes and split_suffixes(text)[1][-len(suffixes) :] != suffixes:
-            raise ReplayBenchError(f"{text}: unknown suffix")
-        return text, self._functions[key]
+        for suffix in suffixes:
+            if suffix not in SUFFIXES:
+                raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
+        if (key := self._identity(source)) not in self._functions:
+            self._functions[key] = from_callable(source) if callable(source) else from_reference(source)
+        return ":".join([name, *suffixes]), self._functions[key]
+
+    def _identity(self, source: object) -> str | int:
+        if isinstance(source, str):
+            return source
+        self._kept_alive.append(source)  # A freed object's id would pass to the next one.
+        return id(source)

@@ -1,12 +1,14 @@
 """What a worker is sent, and what it does with it."""
 
 import logging
+import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from logging.handlers import BufferingHandler
 from pathlib import Path
+from typing import Literal
 
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
@@ -37,10 +39,10 @@ class Order:
 
 @dataclass(frozen=True)
 class Reply:
-    """An outcome, or why there is none: `busy`, `stopped`, `no data` or `failed`."""
+    """An outcome, or why there is none."""
 
     outcome: Outcome | None = None
-    status: str = "done"
+    status: Literal["done", "busy", "stopped", "no data", "failed", "lost"] = "done"
     reason: str = ""
     warnings: tuple[str, ...] = ()
 
@@ -70,6 +72,8 @@ def fulfil(
 def fulfil_in_worker(order: Order, should_stop: Callable[[], bool], dataset: Dataset | None = None) -> Reply:
     """Never raises, and brings the run's warnings back to the user."""
     log, heard = logging.getLogger("replaybench"), BufferingHandler(capacity=1000)
+    thread = threading.get_ident()
+    heard.addFilter(lambda record: record.thread == thread)  # A Dask worker may hold other runs too.
     log.addHandler(heard)
     try:
         dataset = dataset or _mapped(order.data_folder, order.data_checksum)
@@ -85,7 +89,10 @@ def fulfil_in_worker(order: Order, should_stop: Callable[[], bool], dataset: Dat
 
 def failure(error: BaseException) -> Reply:
     """One line, which points into the user's own code if the error came through it."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_installed(Path(frame.filename))]
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [
+        frame for frame in frames if not (frame.filename.startswith("<frozen") or is_installed(Path(frame.filename)))
+    ]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own and not isinstance(error, ReplayBenchError) else ""
     return Reply(status="failed", reason=one_line(error) + place)
 

@@ -2,12 +2,13 @@
 
 import logging
 import math
+import os
 import signal
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, Future, wait
+from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +18,7 @@ import loky
 from replaybench.analysis.results import Result
 from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.experiments.executors import Executor, LocalProcesses, ThisProcess
+from replaybench.experiments.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.experiments.folder import Folder
 from replaybench.experiments.jobs import Job
 from replaybench.experiments.orders import Order, Reply
@@ -44,10 +45,15 @@ class Execution:
     on_step: OnStep = lambda done, total: None
 
     def __post_init__(self) -> None:
-        if self.jobs is not None and (not isinstance(self.jobs, int) or self.jobs < 1):
+        object.__setattr__(self, "out", self.out.expanduser())
+        if file := next(filter(os.path.isfile, (self.out, *self.out.parents)), None):
+            raise ReplayBenchError(f"cannot use {self.out} as the output folder: {file} is a file")
+        if self.jobs is not None and (type(self.jobs) is not int or self.jobs < 1):
             raise ReplayBenchError(f"jobs should be a whole number of 1 or more, not {self.jobs!r}")
         if self.jobs is not None and self.dask is not None:
             raise ReplayBenchError("give --jobs or --dask, not both: on a cluster, its workers set the number of jobs")
+        if self.dask is not None and not (hasattr(self.dask, "get_executor") or _is_address(self.dask)):
+            raise ReplayBenchError(f"dask should be an address such as tcp://host:8786 or a client, not {self.dask!r}")
         if not self.checkpoint_every >= 0:
             raise ReplayBenchError(f"checkpoint_every should be 0 or more seconds, not {self.checkpoint_every}")
         if self.tensorboard:
@@ -57,7 +63,7 @@ class Execution:
     def own_share(self, jobs: Sequence[Job]) -> Sequence[Job]:
         if self.shard is None:
             return jobs
-        index, _, count = self.shard.partition("/")
+        index, _, count = str(self.shard).partition("/")
         if not (index.isdecimal() and count.isdecimal() and int(index) <= int(count) > 0):
             raise ReplayBenchError(f"--shard should be i/n with i from 1 to n, such as 2/4, not {self.shard!r}")
         # Job arrays count from 0 or from 1. With shard 0 the same as shard n, both cover every run once.
@@ -87,12 +93,12 @@ class Runner:
     def __enter__(self) -> Self:
         self.folder.check_writable()
         if threading.current_thread() is threading.main_thread():
-            self._handlers = {n: signal.signal(n, self._on_signal) for n in (signal.SIGINT, signal.SIGTERM)}
+            self._handlers = {n: signal.signal(n, self._on_signal) for n in STOP_SIGNALS}
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         for number, handler in self._handlers.items():
-            signal.signal(number, handler)
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if self._executor:
             self._executor.close(is_complete=kind is None)
         if self._signal and kind is None:
@@ -113,10 +119,16 @@ class Runner:
             self._drain(self._executor, deque((job, self._order(job)) for job in waiting), tally, len(unique))
         if self._signal:
             raise Interrupted(self._signal)
-        for key in {job.first_task_key() for job in waiting} if not tally.failures else ():
-            if key and key.startswith("first-"):  # Base weights stay: they are dear, and later methods share them.
-                self.folder.checkpoint_path(key).unlink(missing_ok=True)
+        self._forget_first_tasks(waiting, tally)
         return tally
+
+    def _forget_first_tasks(self, jobs: Sequence[Job], tally: Tally) -> None:
+        """Base weights stay: they are dear, and later methods share them."""
+        keys = {job.id: job.first_task_key() for job in jobs}
+        needed = {key for run_id, key in keys.items() if run_id not in tally.results}
+        for key in set(keys.values()) - needed:
+            if key and key.startswith("first-"):
+                self.folder.checkpoint_path(key).unlink(missing_ok=True)
 
     def _drain(self, executor: Executor, queue: deque[tuple[Job, Order]], tally: Tally, total: int) -> None:
         running: dict[Future[Reply], tuple[Job, Order]] = {}
@@ -134,6 +146,9 @@ class Runner:
                 if again := self._settle(job, order, _reply_of(future), tally, tries):
                     queue.append((job, again))
                 self.execution.on_run(len(tally.results) + len(tally.failures), total)
+        if give_up_at < math.inf:  # Its workers would refuse the jobs of a later call.
+            self._executor = None
+            executor.close(is_complete=False)
 
     def _settle(self, job: Job, order: Order, reply: Reply, tally: Tally, tries: Counter[str]) -> Order | None:
         """Records a reply, or returns the order to try next."""
@@ -153,7 +168,7 @@ class Runner:
             return replace(order, data_folder=None)
         if not self._should_stop() or reply.status == "failed":
             tries[job.id] += 1
-            if reply.status == "lost" and tries[job.id] < _TRIES:
+            if reply.status in ("lost", "stopped") and tries[job.id] < _TRIES:
                 return order
             tally.failures[job.id] = reply.reason or "its worker was told to stop"
         return None
@@ -167,7 +182,7 @@ class Runner:
             try:
                 from replaybench.experiments.cluster import Cluster
             except ImportError as error:
-                raise ReplayBenchError("--dask needs the dask extra: pip install '.[dask]'") from error
+                raise ReplayBenchError("--dask needs the dask extra: pip install 'replaybench[dask]'") from error
             return Cluster(self.execution.dask, self.folder.path)
         width = self.execution.width(jobs)
         return (
@@ -183,10 +198,16 @@ class Runner:
         self._signal = number
 
 
+def _is_address(value: object) -> bool:
+    return isinstance(value, str) and ":" in value
+
+
 def _reply_of(future: Future[Reply]) -> Reply:
     try:
         return future.result()
     except BrokenExecutor:
         return Reply(status="lost", reason="its worker process died, perhaps for lack of memory")
+    except CancelledError:
+        return Reply(status="lost", reason="lost the Dask scheduler, or it cancelled the run")
     except Exception as error:
         return Reply(status="lost", reason=one_line(error))

@@ -1,16 +1,17 @@
 """Expanding a study file into sections of arms."""
 
 import itertools
+import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments import user_code
 from replaybench.experiments.design import Arm, Design, Designer, Section, seed_list
 from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
+from replaybench.experiments.user_files import is_reference
 from replaybench.selection import strategies
 from replaybench.training.methods import METHODS
 from replaybench.training.spec import checked
@@ -21,9 +22,10 @@ _PROBLEM = (
     *("data", "root", "label_column", "per_configuration", "scenario", "tasks"),
     *("class_order", "task_order", "test_per_task", "evaluate_on"),
 )
+_SURROUNDINGS = ("root", "device", "threads")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Outline:
     """A section as far as it is known without reading any data."""
 
@@ -33,8 +35,15 @@ class Outline:
     arms: dict[str, dict[str, Any]]
     table: SectionTable
 
-    def read_data(self, designer: Designer) -> None:
-        designer.maker.dataset(self.shared.get("data", "mnist-5k"), checked(self.shared))
+    def why_no_data(self, designer: Designer) -> str | None:
+        """A named data set that is not here yet is no fault of the study."""
+        given = checked(self.shared)
+        if (data := given.get("data")) in DATA_SETS:
+            try:
+                designer.maker.dataset(data, given)
+            except ReplayBenchError as reason:
+                return str(reason)
+        return None
 
     def section(self, designer: Designer) -> Section:
         table = self.table
@@ -54,8 +63,15 @@ class Study:
     title: str
     description: str
     outlines: list[Outline]
+    overridden: frozenset[str] = frozenset()
+    left_out: frozenset[str] = frozenset()  # The file's settings in sections that will not run.
+
+    def only(self, outlines: list[Outline]) -> "Study":
+        names = {name for outline in self.outlines if outline not in outlines for name in outline.shared}
+        return replace(self, outlines=outlines, left_out=self.left_out | (names - self.overridden))
 
     def design(self, designer: Designer) -> Design:
+        designer.excuse(self.left_out)
         return Design(self.title, self.description, [outline.section(designer) for outline in self.outlines])
 
 
@@ -70,28 +86,32 @@ def open_study(
         raise ReplayBenchError(f"{path} has no [quick] table, so --quick would change nothing")
     if overrides.get("seed") is not None:
         raise ReplayBenchError("a study takes --seeds, not a seed")
-    outlines = [
-        outline
-        for table in tables
-        if not (quick and table.quick is False)
-        for outline in _outlines(table, file, path, overrides, seeds, quick)
-    ]
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    every = [outline for table in tables for outline in _outlines(table, file, path, overrides, seeds, quick)]
+    chosen = [outline for outline in every if not (quick and outline.table.quick is False)]
     if only is not None:
-        titles = [outline.title for outline in outlines]
-        outlines = [outline for outline in outlines if only.lower() in outline.title.lower()]
-        if not outlines:
-            raise unknown_name("section", only, titles)
-    note = " This is the quick scale, so its figures are not comparable with the paper's." * bool(
-        quick and any(outline.table.paper for outline in outlines)
-    )
-    return Study((file.title or path.stem) + " (quick)" * quick, (file.description + note).strip(), outlines)
+        chosen = _titled(only, chosen)
+    description, changed = file.description, ", ".join(name for name in overrides if name not in _SURROUNDINGS)
+    if (quick or changed) and any(outline.table.paper for outline in chosen):
+        cause = "This is the quick scale" if quick else f"This run changes {changed}"
+        description += f" {cause}, so its figures are not comparable with the paper's."
+    title = (file.title or path.stem) + " (quick)" * quick
+    return Study(title, description.strip(), every, frozenset(overrides)).only(chosen)
+
+
+def _titled(text: str, outlines: list[Outline]) -> list[Outline]:
+    """A whole title wins over a part of one, so that cifar10 does not bring cifar100."""
+    whole = [outline for outline in outlines if text.lower() in outline.title.lower().split(", ")]
+    if found := whole or [outline for outline in outlines if text.lower() in outline.title.lower()]:
+        return found
+    raise unknown_name("section", text, [outline.title for outline in outlines])
 
 
 def _inheriting(table: SectionTable, file: StudyFile) -> SectionTable:
     given = {name: getattr(table, name) for name in table.model_fields_set}
     inherited = {name: getattr(file, name) for name in SectionTable.model_fields if name != "title"}
     grid = {name: values for name, values in file.grid.items() if name not in table.settings} | table.grid
-    return SectionTable(**inherited | given | {"settings": file.settings | table.settings, "grid": grid})
+    return table.model_copy(update=inherited | given | {"settings": file.settings | table.settings, "grid": grid})
 
 
 def _outlines(
@@ -100,11 +120,11 @@ def _outlines(
     scale = table.quick if quick and table.quick else None
     chosen = (seeds, scale and scale.seeds, table.seeds, 10)
     seeds = seed_list(next(value for value in chosen if value is not None))
-    overrides = {name: value for name, value in overrides.items() if value is not None}
     for name in (*overrides, *(scale.settings if scale else ())):
         if name in table.grid or any(name in arm.settings for arm in table.arm):
             raise ReplayBenchError(f"the study varies {name}, so it cannot be set for all runs")
-    shared = _located(table.settings | (scale.settings if scale else {}), path) | overrides
+    stored = table.settings | (scale.settings if scale else {})
+    shared = _located(stored, path) | dict(overrides)
     # With contenders in the grid, every other setting makes a section of its own, so that each has a fair baseline.
     has_contenders = table.arm or any(name in table.grid for name in _CONTENDERS)
     between = [name for name in table.grid if name in _PROBLEM or (has_contenders and name not in _CONTENDERS)]
@@ -116,8 +136,12 @@ def _outlines(
         for arm in table.arm:
             if arm.label in arms:
                 raise ReplayBenchError(f"{path}: two arms are called {arm.label}")
+            if key := next((key for key in arm.settings if key in _PROBLEM), None):
+                raise ReplayBenchError(f"{path}: {key} changes the problem, so it belongs to a section, not an arm")
             arms[arm.label] = _located(arm.settings, path)
-        name = table.title if table is not file and table.title else str((shared | fixed).get("data", "mnist-5k"))
+        data = {**stored, **overrides, **fixed}.get("data", "mnist-5k")
+        name = str(data) if isinstance(data, str | os.PathLike) else "data from Python"
+        name = table.title if table is not file and table.title else name
         words = [f"{key}={value}" for key, value in fixed.items() if (key, value) != ("data", name)]
         yield Outline(", ".join([name, *words]), seeds, shared | _located(fixed, path), arms, table)
 
@@ -134,7 +158,7 @@ def _possible(own: dict[str, Any]) -> dict[str, Any]:
 
 def _label(own: Mapping[str, Any]) -> str:
     select = own.get("select")
-    if isinstance(select, str) and not user_code.is_reference(select):
+    if isinstance(select, str) and not is_reference(select):
         select = strategies.parse(select).name
     method = None if select and own.get("method") == "replay" else own.get("method")
     words = [f"preset {own['preset']}" if "preset" in own else None, method, select]
@@ -150,6 +174,6 @@ def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
             return False
         if name == "data":
             return value not in DATA_SETS and (study.parent / value).exists()
-        return name == "root" or (name in ("select", "model") and user_code.is_reference(value))
+        return name == "root" or (name in ("select", "model") and is_reference(value))
 
     return {name: str(study.parent / value) if is_path(name, value) else value for name, value in settings.items()}

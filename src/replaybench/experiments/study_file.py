@@ -1,18 +1,21 @@
 """Reading a study's TOML file."""
 
 import codecs
+import re
 import tomllib
-from importlib.resources import files
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from replaybench.analysis.results import first_problem, refuse_newer_format
+from replaybench.analysis.tables import METRICS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.training.spec import Spec
+from replaybench.training.spec import Spec, checked
 
-_NAMED = files("replaybench.experiments") / "studies"
+_NAMED = Path(__file__).with_name("studies")
+_FIGURES = (*METRICS, "train_s", "flops")
+_SEEDS_HINT = "seeds go above the first table, as seeds = 20 or seeds = [3, 4]"
 
 
 class _Table(BaseModel):
@@ -49,8 +52,7 @@ class StudyFile(SectionTable):
 
 
 def named_studies() -> dict[str, Path]:
-    paths = sorted(Path(str(file)) for file in _NAMED.iterdir() if file.name.endswith(".toml"))
-    return {path.stem: path for path in paths}
+    return {path.stem: path for path in sorted(_NAMED.glob("*.toml"))}
 
 
 def study_path(study: str | Path) -> Path:
@@ -67,18 +69,19 @@ def read_study(path: Path) -> StudyFile:
         raw = path.read_bytes()
         is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        stored = tomllib.loads(text.replace("\r\n", "\n").replace("\r", "\n"))
+        stored = tomllib.loads(text := text.replace("\r\n", "\n").replace("\r", "\n"))
     except OSError as error:
         raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
     except UnicodeDecodeError as error:
         raise ReplayBenchError(f"{path} is not UTF-8 text; save it as UTF-8") from error
     except tomllib.TOMLDecodeError as error:
-        raise ReplayBenchError(f"{path} is not valid TOML: {error}") from error
+        raise ReplayBenchError(f"{path} is not valid TOML: {error}{_faulty_line(text, error)}") from error
     refuse_newer_format(stored, path)
     try:
         study = StudyFile.model_validate(stored)
         for table in (study, *study.section):
             _check_settings(table)
+            _check_paper(table)
         if not (study.section or study.grid or study.arm or study.settings):
             raise ReplayBenchError("it has no [settings], [grid] or [[section]]")
     except ValidationError as error:
@@ -88,14 +91,23 @@ def read_study(path: Path) -> StudyFile:
     return study
 
 
+def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Its repr shows what an editor hides, such as a no-break space from a web page."""
+    place = re.search(r"at line (\d+)", str(error))
+    lines = text.split("\n")
+    return f": {lines[int(place[1]) - 1][:80]!r}" if place else ""
+
+
 def _check_settings(table: SectionTable) -> None:
     quick = table.quick.settings if table.quick else {}
     for settings in (table.settings, table.grid, quick, *(arm.settings for arm in table.arm)):
         for name in settings:
             if name in ("seed", "seeds"):
-                raise ReplayBenchError("seeds go above the first table, as seeds = 20 or seeds = [3, 4]")
-            if name not in Spec.model_fields:
-                raise unknown_name("setting", name, Spec.model_fields)
+                raise ReplayBenchError(_SEEDS_HINT)
+            if name in StudyFile.model_fields:
+                raise ReplayBenchError(f"{name} is not a setting; move it above the table that it is in")
+            for value in settings[name] if settings is table.grid else [settings[name]]:
+                checked({name: value})
     for name, values in table.grid.items():
         if name in table.settings:
             raise ReplayBenchError(f"{name} is in both [settings] and [grid]")
@@ -103,11 +115,27 @@ def _check_settings(table: SectionTable) -> None:
             raise ReplayBenchError(f"grid.{name} must list one or more different values")
 
 
+def _check_paper(table: SectionTable) -> None:
+    for label, figures in table.paper.items():
+        for name, value in figures.items():
+            if name not in _FIGURES:
+                raise unknown_name("figure", name, _FIGURES)
+            if name in METRICS and not abs(value) <= 2:  # Omega may pass 1.
+                raise ReplayBenchError(f"the paper's {name} of {label} should be a share such as 0.87, not {value:g}")
+
+
 def _problem(error: ValidationError) -> str:
     unknown = next((problem for problem in error.errors() if problem["type"] == "extra_forbidden"), None)
     if unknown is None:
+        first = error.errors()[0]
+        # Pydantic names the member of a union that it tried first.
+        for key, wanted in (("seeds", "a count or a list of whole numbers"), ("quick", "a table, or false")):
+            if first["loc"][-2:-1] == (key,):
+                return f"{key} should be {wanted}, not {first['input']!r}"
         return first_problem(error)
     key = str(unknown["loc"][-1])
+    if key == "seed":
+        return _SEEDS_HINT
     if key in Spec.model_fields:
         return f"{key} is a setting, so it belongs under [settings] or [grid]"
     return str(unknown_name("key", key, [*StudyFile.model_fields, "label"]))

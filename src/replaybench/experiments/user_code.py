@@ -1,16 +1,18 @@
-"""Users' functions: loading them from files, telling when they change, and sending them to workers."""
+"""A user's function as a value: a copy that can be sent to a worker, and a checksum of all that it refers to."""
 
+import dis
 import hashlib
 import importlib.util
 import inspect
 import io
+import marshal
 import pickle
 import site
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -18,7 +20,9 @@ from typing import Any
 import cloudpickle
 import torch
 
-from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.errors import ReplayBenchError, one_line
+
+_CachedFunction = type(cache(len))
 
 
 @dataclass(frozen=True)
@@ -32,85 +36,66 @@ class UserFunction:
         return pickle.loads(self.pickled)
 
 
-def is_reference(text: str) -> bool:
-    return ".py:" in text or text.endswith(".py")
-
-
-def from_reference(reference: str) -> UserFunction:
-    """From `my_file.py:name`."""
-    file, _, name = reference.rpartition(":")
-    if not file.endswith(".py"):
-        raise ReplayBenchError(f"{reference}: name the function too, as in my_file.py:my_function")
-    path, before = Path(file).expanduser(), set(sys.modules)
+def from_callable(function: Callable[..., Any], files: Sequence[Path] = ()) -> UserFunction:
+    """`files` are sources that count towards the checksum too."""
+    homes: set[str] = set()
     try:
-        module = _run_file(path)
-        if not callable(function := getattr(module, name, None)):
-            known = [key for key, value in vars(module).items() if isinstance(value, FunctionType)]
-            raise unknown_name(f"function in {path.name}", name, known)
-        neighbours = [_file_of(sys.modules[key]) for key in sorted(sys.modules.keys() - before)]
-        return from_callable(function, [path, *(file for file in neighbours if file and not is_installed(file))])
-    finally:
-        # Forgotten, so that an edited neighbour is read again the next time.
-        for key in sys.modules.keys() - before:
-            if _is_users(sys.modules[key]):
-                del sys.modules[key]
-
-
-def from_callable(function: Callable[..., Any], files: list[Path] | None = None) -> UserFunction:
-    try:
-        digest, describer = hashlib.sha256(), _Describer(description := io.BytesIO())
-        describer.dump(function)
-        digest.update(description.getvalue())
-        for file in files or []:
-            digest.update(file.read_bytes())
-        modules = [sys.modules[name] for name in describer.modules if name in sys.modules and name != "__main__"]
+        description = _description(function, homes) + b"".join(file.read_bytes() for file in files)
+        modules = [sys.modules[name] for name in homes if name in sys.modules and name != "__main__"]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return UserFunction(cloudpickle.dumps(function), digest.hexdigest())
+            _Copier(copy := io.BytesIO()).dump(function)
         finally:
             for module in modules:
                 cloudpickle.unregister_pickle_by_value(module)
-    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
-        name = getattr(function, "__name__", function)
+    except Exception as error:  # Pickling calls the objects' own code, which may raise anything.
+        name = getattr(function, "__name__", type(function).__name__)
         raise ReplayBenchError(f"{name} uses something that cannot be copied to a run: {one_line(error)}") from error
+    return UserFunction(copy.getvalue(), hashlib.sha256(description).hexdigest())
 
 
-def _run_file(path: Path) -> ModuleType:
-    try:
-        source = path.read_bytes()
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
-    module = ModuleType(f"replaybench_user_{path.stem}")
-    module.__file__ = str(path.resolve())
-    sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.resolve().parent))
-    # Python's bytecode cache misses an edit of the same length within a second.
-    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
-    try:
-        importlib.invalidate_caches()
-        exec(compile(source, module.__file__, "exec"), vars(module))
-    except Exception as error:
-        raise ReplayBenchError(f"{path} failed to load: {one_line(error)}") from error
-    finally:
-        sys.path.remove(str(path.resolve().parent))
-        sys.dont_write_bytecode = wrote_bytecode
-    return module
+class _Copier(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, CodeType):  # Cloudpickle may drop the file's name, which an error message needs.
+            return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CachedFunction) and _is_users(value.__module__):
+            # It would be pickled by name alone.
+            return _cached_again, (value.__wrapped__, value.cache_parameters())
+        reduced = super().reducer_override(value)
+        if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
+            # Without its tracking id. Loading would otherwise give the user's live class the copy's methods, which
+            # no longer see the user's globals.
+            build, (*arguments, _, extra), *rest = reduced
+            return build, (*arguments, None, extra), *rest
+        return reduced
 
 
-class _Describer(cloudpickle.Pickler):
+def _cached_again(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return lru_cache(**parameters)(function)
+
+
+def _description(value: Any, homes: set[str]) -> bytes:
+    """Adds the names of the user's modules that it meets to `homes`."""
+    _Describer(description := io.BytesIO(), homes).dump(value)
+    return description.getvalue()
+
+
+class _Describer(_Copier):
     """Writes what a function does and refers to. Unlike a real pickle, the bytes are the same in every process."""
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: io.BytesIO, homes: set[str]) -> None:
         super().__init__(file)
-        self.modules: set[str] = set()
+        self.homes = homes
 
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, set | frozenset):
-            return repr(sorted(map(repr, value)))
+            parts = (item if isinstance(item, str | int) else _description(item, self.homes) for item in value)
+            return repr(sorted(map(repr, parts)))
         if isinstance(value, torch.Tensor):
             raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
-            return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(raw).hexdigest()}"
+            frozen = " frozen" * (isinstance(value, torch.nn.Parameter) and not value.requires_grad)
+            return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(raw.data).hexdigest()}{frozen}"
         return ascii(value) if type(value) is str else None  # Whether equal strings are one object is an accident.
 
     def reducer_override(self, value: Any) -> Any:
@@ -118,8 +103,8 @@ class _Describer(cloudpickle.Pickler):
             return _described, (), (value.co_code, value.co_consts, value.co_names, value.co_varnames)
         if isinstance(value, ModuleType | FunctionType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            if home not in sys.modules or _is_users(sys.modules[home]):
-                self.modules.add(home)
+            if _is_users(home):
+                self.homes.add(home)
                 return _described, (), _contents(value)
         return super().reducer_override(value)
 
@@ -131,35 +116,60 @@ def _described() -> None:
 def _contents(value: Any) -> Any:
     if isinstance(value, FunctionType):
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        used = {name: value.__globals__[name] for name in _names(value.__code__) if name in value.__globals__}
-        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used
+        names = [name for code in _nested(value.__code__) for name in code.co_names]
+        used = {name: value.__globals__[name] for name in names if name in value.__globals__}
+        more = filter(None, [vars(value), list(_imported_within(value))])
+        return value.__code__, value.__defaults__, value.__kwdefaults__, cells, used, *more
     is_module = isinstance(value, ModuleType)
     members = {
         name: member
         for name, member in vars(value).items()
-        if not name.startswith(("__", "_abc_")) or (not is_module and inspect.isfunction(member))
+        if not name.startswith(("__", "_abc_")) or (not is_module and inspect.isroutine(member))
     }
     return members, () if is_module else value.__bases__
 
 
-def _names(code: CodeType) -> list[str]:
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant)]
-    return [*code.co_names, *inner]
+def _nested(code: CodeType) -> list[CodeType]:
+    return [code, *(inner for value in code.co_consts if isinstance(value, CodeType) for inner in _nested(value))]
 
 
-def _file_of(module: ModuleType) -> Path | None:
-    file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-    return Path(file) if isinstance(file, str) and file.endswith(".py") and Path(file).is_absolute() else None
+def _imported_within(function: FunctionType) -> Iterator[ModuleType]:
+    """The user's modules that import statements in the function's body would give it."""
+    for code in _nested(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME" and (level.argval or _would_be_users(step.argval.partition(".")[0])):
+                yield __import__(step.argval, function.__globals__, None, members.argval, level.argval)
 
 
-def _is_users(module: ModuleType) -> bool:
-    file = _file_of(module)
-    return getattr(module, "__name__", "") == "__main__" or (file is not None and not is_installed(file))
+def _would_be_users(package: str) -> bool:
+    """Without importing it, since a library may be slow to load or be missing on purpose."""
+    if package in sys.modules:
+        return _is_users(package)
+    spec = importlib.util.find_spec(package)
+    return spec is not None and _own(spec.origin or next(iter(spec.submodule_search_locations or ()), None)) is not None
+
+
+def _is_users(module_name: str) -> bool:
+    return module_name == "__main__" or module_name not in sys.modules or bool(users_path(sys.modules[module_name]))
+
+
+def users_path(module: object) -> Path | None:
+    """The source of a module that is not installed. For a package without `__init__.py`, its folder."""
+    members = vars(module) if isinstance(module, ModuleType) else {}
+    return _own(members.get("__file__") or next(iter(members.get("__path__") or ()), None))
+
+
+def _own(location: object) -> Path | None:
+    if not isinstance(location, str) or not (path := Path(location)).is_absolute() or is_installed(path):
+        return None
+    return path if path.suffix == ".py" or path.is_dir() else None
 
 
 @cache
 def is_installed(file: Path) -> bool:
     libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    return any(file.is_relative_to(folder) for folder in (*libraries, Path(__file__).parents[1])) or any(
+    libraries.append(str(Path(__file__).parents[1]))
+    return any(file.is_relative_to(folder) for folder in libraries) or any(
         part in ("site-packages", "dist-packages") for part in file.parts
     )

@@ -2,10 +2,11 @@
 
 import io
 import logging
+import pickle
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -86,12 +87,13 @@ def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
     version, _, checksum = header.removeprefix(_MAGIC + b" ").partition(b" ")
     if header.startswith(_MAGIC) and version.isdigit() and int(version) > FORMAT:
         raise ReplayBenchError(f"{path} has format {int(version)}, but this replaybench reads {FORMAT}; upgrade it")
-    if not header.startswith(_MAGIC) or checksum != b"%d" % zlib.crc32(body):
-        logging.getLogger("replaybench").warning("the checkpoint %s is damaged; its run starts again", path)
-        return None
 
     def place(storage: Any, saved_on: str) -> Any:
         """What was on the host stays there; what was on an accelerator goes to this run's device."""
         return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
 
-    return torch.load(io.BytesIO(body), place, weights_only=True)
+    if header.startswith(_MAGIC) and checksum == b"%d" % zlib.crc32(body):
+        with suppress(pickle.UnpicklingError):
+            return torch.load(io.BytesIO(body), place, weights_only=True)
+    logging.getLogger("replaybench").warning("the checkpoint %s is damaged; its run starts again", path)
+    return None

@@ -1,0 +1,61 @@
+"""Loading a user's function from `my_file.py:name`."""
+
+import importlib
+import sys
+from pathlib import Path
+from types import FunctionType, ModuleType
+
+from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.experiments.user_code import UserFunction, from_callable, users_path
+from replaybench.selection.strategies import SUFFIXES
+
+
+def is_reference(text: str) -> bool:
+    return ".py:" in text or text.endswith(".py")
+
+
+def from_reference(reference: str) -> UserFunction:
+    file, _, name = reference.rpartition(":")
+    if ".py:" in file:
+        raise unknown_name(f"suffix of {file}", name, SUFFIXES)
+    if not file.endswith(".py"):
+        raise ReplayBenchError(f"{reference} should be a file and a function in it, as in my_file.py:my_function")
+    path, before = Path(file).expanduser(), set(sys.modules)
+
+    def new_modules() -> dict[str, Path]:
+        return {key: own for key in sorted(sys.modules.keys() - before) if (own := users_path(sys.modules[key]))}
+
+    try:
+        module = _run_file(path)
+        if not callable(function := getattr(module, name, None)):
+            known = [key for key, value in vars(module).items() if isinstance(value, FunctionType)]
+            if not known:
+                raise ReplayBenchError(f"{path} has no function {name}")
+            raise unknown_name(f"function in {path.name}", name, known)
+        return from_callable(function, [path, *filter(Path.is_file, new_modules().values())])
+    finally:
+        # Forgotten, so that an edited neighbour is read again the next time.
+        for key in new_modules():
+            del sys.modules[key]
+
+
+def _run_file(path: Path) -> ModuleType:
+    try:
+        source = path.read_bytes()
+    except OSError as error:
+        raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
+    module, folder = ModuleType(f"replaybench_user_{path.stem}"), str(path.resolve().parent)
+    module.__file__ = str(path.resolve())
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, folder)
+    # Python's bytecode cache misses an edit of the same length within a second.
+    wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
+    try:
+        importlib.invalidate_caches()
+        exec(compile(source, module.__file__, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise ReplayBenchError(f"{path} failed to load: {one_line(error)}") from error
+    finally:
+        sys.path.remove(folder)
+        sys.dont_write_bytecode = wrote_bytecode
+    return module
