@@ -1,0 +1,1 @@
+from experiments.commands import gate, here, no_report, trained  # noqa: F401
