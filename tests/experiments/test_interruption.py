@@ -84,13 +84,13 @@ def test_a_stopped_comparison_leaves_no_worker_and_loses_no_step(gate, send, num
 
 
 def test_ctrl_c_while_workers_start_prints_no_traceback():
-    def a_worker_is_importing_torch():
+    def a_worker_is_starting():
         with suppress(psutil.Error):  # Short-lived children come and go.
             children = psutil.Process(started.pid).children()
-            return any("popen_loky" in " ".join(c.cmdline()) and c.memory_info().rss > 30e6 for c in children)
+            return any("popen_loky" in " ".join(c.cmdline()) and c.memory_info().rss > 10e6 for c in children)
 
     with process("-m", "replaybench", "compare", *TINY, "--jobs", 2) as started:
-        wait_until(a_worker_is_importing_torch)
+        wait_until(a_worker_is_starting)
         os.killpg(started.pid, signal.SIGINT)
         assert_stopped_cleanly(started, signal.SIGINT)
 
