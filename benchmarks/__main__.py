@@ -1,0 +1,32 @@
+"""Prints the table of docs/performance.md. Needs MNIST and CIFAR-10, which are found or downloaded as usual."""
+
+import argparse
+import os
+import platform
+
+import torch
+
+from benchmarks import commands, libraries, scaling, strategies
+from replaybench.allocator import keep_freed_memory
+
+GROUPS = {
+    "libraries": libraries.run,
+    "strategies": strategies.run,
+    "scaling": scaling.run,
+    "help": commands.run_help,
+    "jobs": commands.run_jobs,
+}
+
+parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
+parser.add_argument("groups", nargs="*", help=f"any of {', '.join(GROUPS)}; the default is all")
+parser.add_argument("--repeats", type=int, default=3)
+arguments = parser.parse_args()
+if unknown := set(arguments.groups) - set(GROUPS):
+    parser.error(f"unknown group: {', '.join(unknown)}")
+
+torch.set_num_threads(1)
+keep_freed_memory()  # The command does this for itself; here the rivals get it too.
+print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, medians of {arguments.repeats}\n")
+print("| Work | Measured | Value | Target | |\n|---|---|---:|---|---|")
+for group in arguments.groups or GROUPS:
+    GROUPS[group](arguments.repeats)

@@ -1,0 +1,140 @@
+"""One replay job in replaybench, in a plain PyTorch loop and in Avalanche."""
+
+import copy
+import random
+import time
+import warnings
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from replaybench.experiments.execution import execute
+from replaybench.experiments.jobs import Job
+from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.network import Network
+
+
+@dataclass
+class Work:
+    seconds: float = 0.0
+    trained: int = 0  # Samples through a forward and a backward pass.
+    scored: int = 0  # Samples through a forward pass alone.
+    accuracy: float = 0.0
+
+
+def in_replaybench(job: Job) -> Work:
+    result, prices = execute(job, Checkpoints()).result, Network(job.setup()).cost.prices
+    cost = result["cost"]
+    trained, scored = (
+        (cost["flops"] - cost["select_flops"]) / prices["training"],
+        cost["select_flops"] / prices["forward"],
+    )
+    return Work(cost["train_s"], round(trained), round(scored), result["metrics"]["accuracy"])
+
+
+class Rival:
+    """The job's stream and initial weights. The rivals get their inputs ready scaled, outside the timing."""
+
+    def __init__(self, job: Job) -> None:
+        setup = job.setup()
+        inputs, self.spec, self.work = Network(setup).inputs, job.spec, Work()
+        self.train = [(inputs.x(task.train), torch.from_numpy(inputs.labels(task.train))) for task in setup.tasks]
+        self.test = [(inputs.x(task.test), torch.from_numpy(inputs.labels(task.test))) for task in setup.tasks]
+        self.model = setup.new_model()
+        self.optimizer = torch.optim.SGD(self.model.parameters(), job.spec.lr)
+        work = self.work
+
+        def count(model: nn.Module, inputs: tuple[Tensor]) -> None:
+            if torch.is_grad_enabled():
+                work.trained += len(inputs[0])
+            else:
+                work.scored += len(inputs[0])
+
+        self._hook = self.model.register_forward_pre_hook(count)
+
+    @torch.no_grad()
+    def finish(self, started: float) -> Work:
+        self.work.seconds = time.perf_counter() - started
+        self._hook.remove()
+        hits = [(self.model.eval()(x).argmax(1) == y).float().mean().item() for x, y in self.test]
+        self.work.accuracy = sum(hits) / len(hits)
+        return self.work
+
+
+def in_plain_loop(job: Job) -> Work:
+    rival, spec = Rival(job), job.spec
+    model, optimizer, started = rival.model, rival.optimizer, time.perf_counter()
+    stored_x = torch.empty(spec.memory, *rival.train[0][0].shape[1:])
+    stored_y, stored_task = torch.empty(spec.memory, dtype=torch.long), torch.full((spec.memory,), len(rival.train))
+    seen = 0
+    for task, (xs, ys) in enumerate(rival.train):
+        for x, y in zip(xs.split(spec.batch), ys.split(spec.batch), strict=True):
+            optimizer.zero_grad()
+            earlier = (stored_task < task).nonzero()[:, 0]
+            slots = earlier[torch.randperm(len(earlier))[: spec.candidates]]
+            if spec.passes == "joint":
+                slots = slots[: spec.replay_batch]
+                cross_entropy(model(torch.cat([x, stored_x[slots]])), torch.cat([y, stored_y[slots]])).backward()
+            else:
+                cross_entropy(model(x), y).backward()
+                if task and spec.select == "mir":
+                    slots = slots[
+                        _interference(model, spec.lr, stored_x[slots], stored_y[slots]).argsort(descending=True)
+                    ]
+                if task:
+                    slots = slots[: spec.replay_batch]
+                    cross_entropy(model(stored_x[slots]), stored_y[slots]).backward()
+            optimizer.step()
+            for item in range(len(x)):
+                slot = seen if seen < spec.memory else random.randint(0, seen)
+                if slot < spec.memory:
+                    stored_x[slot], stored_y[slot], stored_task[slot] = x[item], y[item], task
+                seen += 1
+    return rival.finish(started)
+
+
+@torch.no_grad()
+def _interference(model: nn.Module, lr: float, x: Tensor, y: Tensor) -> Tensor:
+    ahead = copy.deepcopy(model.eval())
+    for stepped, weight in zip(ahead.parameters(), model.parameters(), strict=True):
+        stepped.sub_(weight.grad, alpha=lr)
+    rise = cross_entropy(ahead(x), y, reduction="none") - cross_entropy(model(x), y, reduction="none")
+    model.train()
+    return rise
+
+
+def in_avalanche(job: Job) -> Work:
+    """Each plugin in the fastest form in which it replays as much as the job does.
+
+    ReplayPlugin gets whole tasks, which spares it all but five buffer updates. MIRPlugin gets a batch at a time: given
+    whole tasks, it leaves the last one out of replay.
+    """
+    from avalanche.benchmarks import benchmark_from_datasets, split_online_stream
+    from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
+    from avalanche.training import Naive
+    from avalanche.training.plugins import EvaluationPlugin, MIRPlugin, ReplayPlugin
+    from avalanche.training.storage_policy import ReservoirSamplingBuffer
+
+    rival, spec, datasets = Rival(job), job.spec, []
+    for x, y in rival.train:
+        columns = [DataAttribute(y.tolist(), "targets"), DataAttribute([0] * len(y), "targets_task_labels", True)]
+        datasets.append(AvalancheDataset(torch.utils.data.TensorDataset(x, y), data_attributes=columns))
+    if spec.select == "mir":
+        plugin = MIRPlugin(spec.replay_batch, spec.memory, spec.candidates)
+    else:
+        plugin = ReplayPlugin(spec.memory, spec.batch, spec.replay_batch, False, ReservoirSamplingBuffer(spec.memory))
+    learner = Naive(
+        model=rival.model,
+        optimizer=rival.optimizer,
+        criterion=nn.CrossEntropyLoss(),
+        train_mb_size=spec.batch,
+        plugins=[plugin],
+        evaluator=EvaluationPlugin(loggers=[]),
+    )
+    stream, started = benchmark_from_datasets(train=datasets).train_stream, time.perf_counter()
+    with warnings.catch_warnings(action="ignore"):
+        for task in stream:
+            learner.train(split_online_stream([task], spec.batch) if spec.select == "mir" else task)
+    return rival.finish(started)

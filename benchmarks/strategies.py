@@ -1,0 +1,45 @@
+"""What each strategy adds to a run's time."""
+
+from statistics import median
+
+from benchmarks.libraries import CIFAR
+from benchmarks.timing import show
+from replaybench.experiments.execution import execute
+from replaybench.experiments.jobs import JobMaker
+from replaybench.training.checkpoints import Checkpoints
+
+OVER_RANDOM = {
+    "kmeans": 2.5,
+    **dict.fromkeys(["coreset", "entropy", "confidence", "margin"], 1.7),
+    **dict.fromkeys(["min-logit-distance", "min-confidence", "min-margin", "max-loss", "max-time", "min-replays"], 1.2),
+}
+
+
+def run(repeats: int) -> None:
+    mnist = _costs({"data": "mnist"}, ["random", *OVER_RANDOM, "bald"], repeats)
+    for select, target in OVER_RANDOM.items():
+        _show_ratio("MNIST", mnist, select, "random", target)
+    _show_ratio("MNIST", mnist, "bald", "entropy", 1.15)
+    _show_ratio("CIFAR-10", _costs(CIFAR, ["entropy", "bald"], repeats), "bald", "entropy", 1.15)
+
+
+def _costs(settings: dict, selects: list[str], repeats: int) -> dict[str, tuple[float, float]]:
+    """Median seconds of a whole run, which trains and tests, and of its training alone."""
+    maker = JobMaker()
+    jobs = {select: maker.make(settings | {"select": select, "device": "cpu"})[0] for select in selects}
+    turns = [
+        {s: execute(job.with_seed(n), Checkpoints()).result["cost"] for s, job in jobs.items()} for n in range(repeats)
+    ]
+    return {
+        select: tuple(median(sum(turn[select][clock] for clock in clocks) for turn in turns) for clocks in _CLOCKS)
+        for select in selects
+    }
+
+
+_CLOCKS = (["train_s", "eval_s"], ["train_s"])
+
+
+def _show_ratio(data: str, costs: dict[str, tuple[float, float]], select: str, base: str, target: float) -> None:
+    (whole, training), (base_whole, base_training) = costs[select], costs[base]
+    figures = f"{whole:.2f} s / {base_whole:.2f} s; training alone {training / base_training:.2f}"
+    show(f"{data}, a run: {select} / {base}", figures, whole / base_whole, at_most=target)

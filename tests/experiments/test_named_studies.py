@@ -1,0 +1,32 @@
+import pytest
+
+from replaybench.experiments.design import Designer
+from replaybench.experiments.study import open_study
+from replaybench.experiments.study_file import named_studies
+
+
+@pytest.mark.parametrize("name", named_studies())
+def test_every_published_figure_belongs_to_an_arm(name):
+    for outline in open_study(name, {}).outlines:
+        assert len(outline.arms) > 1
+        assert outline.table.paper.keys() <= outline.arms.keys()
+        assert all(0 < value < 1 for figures in outline.table.paper.values() for value in figures.values())
+
+
+@pytest.mark.parametrize("name", named_studies())
+def test_the_quick_scale_needs_no_download_and_passes_the_checks(name):
+    small = {"per_configuration": 10, "image_size": 20} if name.startswith("raven") else {}
+    designer = Designer()
+    design = open_study(name, small, quick=True).design(designer)
+    designer.check(design.first_jobs())
+    assert {job.spec.data for job in design.jobs()} <= {"mnist-5k", "raven-generated"}
+
+
+@pytest.mark.parametrize("name", [name for name in named_studies() if name.startswith("raven")])
+def test_the_published_raven_scale_is_the_papers(name, real_data):
+    design = open_study(name, {"root": str(real_data / "raven-sample")}).design(Designer())
+    specs = [job.spec for job in design.jobs()]
+    assert {(spec.model, spec.optimizer, spec.lr) for spec in specs} == {("rel-base", "adam", 3e-4)}
+    assert {(spec.batch, spec.base_epochs) for spec in specs if spec.method == "replay"} == {(1, 50)}
+    assert {(spec.batch, spec.epochs, spec.patience) for spec in specs if spec.method == "offline"} == {(32, 250, 10)}
+    assert len({job.setup().tasks[0].name for job in design.jobs()}) == 3
