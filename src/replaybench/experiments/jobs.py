@@ -50,7 +50,7 @@ class Job:
     @cached_property
     def id(self) -> str:
         name = self.spec.method if self.spec.method != "replay" else self.spec.select.split(".py:")[-1]
-        return f"{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40]}-seed{self.spec.seed}-{self._key(self.settings)}"
+        return f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[:40] or 'own'}-seed{self.spec.seed}-{self._key(self.settings)}"
 
     @property
     def code(self) -> dict[str, str]:
@@ -83,6 +83,8 @@ class Job:
             if name not in skipped and value not in (None, Spec.model_fields[name].default)
         }
         code = {name: checksum for name, checksum in self.code.items() if name in settings}
+        # The code's checksum stands for where its file lies.
+        kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
         identity = json.dumps([RESULTS_REVISION, self.dataset.checksum, kept, code], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:16]
 
