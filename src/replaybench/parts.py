@@ -1,6 +1,5 @@
 """The parts of `--preset best`, for use in your own loop."""
 
-import copy
 import math
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError
-from replaybench.selection.isolation import isolated, norm_layers
+from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
 
 __all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_norm", "restricted_cross_entropy"]
 
@@ -33,11 +32,13 @@ def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip:
         raise ReplayBenchError(f"crop must be 0 or more, not {crop}")
     n, _, height, width = images.shape
     if crop:
-        top, left = torch.from_numpy(rng.integers(2 * crop + 1, size=(2, n))).to(images.device, non_blocking=True)
+        top, left = torch.from_numpy(rng.integers(2 * crop + 1, size=(2, n))).to(
+            images.device, non_blocking=images.is_cuda
+        )
         windows = functional.pad(images, (crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = windows[torch.arange(n, device=images.device), :, top, left]
     if flip:
-        mirrored = torch.from_numpy(rng.random((n, 1, 1, 1)) < 0.5).to(images.device, non_blocking=True)
+        mirrored = torch.from_numpy(rng.random((n, 1, 1, 1)) < 0.5).to(images.device, non_blocking=images.is_cuda)
         images = torch.where(mirrored, images.flip(3), images)
     return images
 
@@ -48,7 +49,7 @@ class AveragedWeights:
     def __init__(self, model: nn.Module, rate: float) -> None:
         if not 0 < rate <= 1:
             raise ReplayBenchError(f"the averaging rate must be above 0 and at most 1, not {rate}")
-        self.model = _evaluation_copy(model)
+        self.model = evaluation_copy(model)
         self._live, self._rate, self._updates = model, rate, 0
 
     @torch.no_grad()
@@ -80,16 +81,10 @@ def _averaged_and_copied(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
     return averaged, copied
 
 
-def _evaluation_copy(model: nn.Module) -> nn.Module:
-    model = copy.deepcopy(model)
-    model.eval()  # Not chained, since an override of train() may return nothing.
-    return model
-
-
 @torch.no_grad()
 def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.Module:
     """A copy of the model, in evaluation mode, whose batch-norm statistics are those of `inputs`."""
-    model, seen = _evaluation_copy(model), 0
+    model, seen = evaluation_copy(model), 0
     layers = norm_layers(model)
     momenta = [layer.momentum for layer in layers]
     for layer in layers:

@@ -65,7 +65,7 @@ def test_orders_present_the_same_samples_by_level():
     ("settings", "cause"),
     [
         ({"tasks": 8}, "7 classes"),
-        ({"samples_per_task": 17}, "has only 16"),
+        ({"samples_per_task": 33}, "has only 32"),
         ({"order": "easy-first"}, "difficulty levels"),
         ({"scenario": "domain"}, "no domains"),
         ({"class_order": "c0,c1"}, "exactly once"),

@@ -19,6 +19,7 @@ def test_the_quick_scale_needs_no_download_and_passes_the_checks(name):
     designer = Designer()
     design = open_study(name, small, quick=True).design(designer)
     designer.check(design.first_jobs())
+    assert len({(job.dataset.checksum, job.spec.samples_per_task) for job in design.jobs()}) == 1
     assert {job.spec.data for job in design.jobs()} <= {"mnist-5k", "raven-generated"}
 
 

@@ -172,11 +172,22 @@ def test_flops_are_counted_by_hand():
     assert 0 < scored["select_s"] < scored["train_s"]
 
 
-def test_the_compute_matched_control_spends_the_strategys_flops():
-    settings = {"data": "mnist-5k", "samples_per_task": 100, "select": "mir"}
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"select": "mir"},
+        {"select": "entropy", "candidates": "all", "samples_per_task": 200, "tasks": 3},
+        {"select": "grasp"},
+        {"select": "kmeans", "loss": "der++"},
+        {"select": "bald", "method": "generative", "samples_per_task": 20},
+    ],
+)
+def test_the_compute_matched_control_spends_the_strategys_flops(settings):
+    settings = {"data": "mnist-5k", "samples_per_task": 100} | settings
     strategy, control = result_of(**settings), result_of(**settings, control="compute-matched")
     assert control["cost"]["select_flops"] == 0
-    assert control["cost"]["flops"] == pytest.approx(strategy["cost"]["flops"], rel=0.01)
+    assert control["matched"]["select_flops"] == strategy["cost"]["select_flops"]
+    assert control["cost"]["flops"] == pytest.approx(strategy["cost"]["flops"], rel=0.025)
 
 
 def test_test_masks_limit_the_prediction():

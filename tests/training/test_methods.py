@@ -7,10 +7,10 @@ import torch
 from streams import COLOUR, PUZZLES, job_for, learner_for, noisy_net, result_of, trained
 from torch.nn.functional import cross_entropy
 
+from replaybench.experiments.estimate import learner_in_mid_stream
 from replaybench.training import schedule
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
-from replaybench.training.matching import learner_in_mid_stream
 from replaybench.training.objectives import Step, supervised_contrastive_loss
 from replaybench.training.usage import gini
 
@@ -79,7 +79,7 @@ def test_distillation_by_hand():
 
 
 def test_ewc_by_hand():
-    learner, step, loss = one_step(method="ewc", data="mnist-5k", samples_per_task=50, ewc_lambda=7)
+    learner, step, loss = one_step(method="ewc", data="mnist-5k", samples_per_task=50, ewc_lambda=7, optimizer="adam")
     anchor, rows, importance = learner.setup.new_model(), learner.setup.tasks[0].train, 0
     for part in (rows[:32], rows[32:]):
         logits = anchor(learner.network.inputs.x(part))
@@ -87,6 +87,17 @@ def test_ewc_by_hand():
         importance += sum(gradient.square().sum().item() for gradient in gradients)
     penalty = loss - cross_entropy(step.new.logits, step.new.y).item()
     assert penalty == pytest.approx(7 * importance * 0.01**2, rel=1e-2)
+
+
+def test_ewc_under_sgd_takes_the_implicit_step_of_the_same_penalty():
+    learner, _, _ = one_step(method="ewc", ewc_lambda=1e6)
+    weight, ewc = learner.network.model.head.weight, learner.objective
+    before, gradient = weight.detach().clone(), weight.grad.clone()
+    ewc.update()
+    pull = 2 * 1e6 * ewc.importance["head.weight"] * (weight - ewc.anchor["head.weight"])
+    torch.testing.assert_close(weight, before - 0.1 * (gradient + pull), atol=1e-3, rtol=0)
+    assert pull.abs().max() > 0.1
+    assert result_of(method="ewc", ewc_lambda=1e6)["status"] == "finished"
 
 
 def rows_trained_on(**settings):

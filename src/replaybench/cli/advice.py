@@ -35,6 +35,8 @@ def python_lines(job: Job, given: dict[str, object]) -> str:
     typed = {name: job.settings[name] for name in given} | chosen | {"lr": spec.lr}
     buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={spec.select!r}"]
     buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
+    ready = "len(buffer)" if spec.replay_first_task else "task > 0"
+    excluded = ", exclude_task=task" if spec.exclude_current else ""
     lines = [
         "import replaybench",
         "",
@@ -42,8 +44,8 @@ def python_lines(job: Job, given: dict[str, object]) -> str:
         "",
         f"# In your own loop, with {spec.optimizer} at lr={spec.lr}:",
         f"buffer = replaybench.ReplayBuffer({', '.join(buffer)})",
-        f"# Before each step: old_x, old_y = buffer.sample({spec.replay_batch}, model=model)",
-        "# After it:         buffer.add((x, y))",
+        f"# Before each step, if {ready}: old_x, old_y = buffer.sample({spec.replay_batch}, model{excluded})",
+        "# After each step: buffer.add((x, y), task=task)",
     ]
     if spec.preset:
         lines.append("# The preset's other parts are in replaybench.parts; examples/best_recipe.py puts them together.")

@@ -47,7 +47,9 @@ def contact_sheet(dataset: Dataset, tasks: list[Task]) -> bytes:
     columns, height = (5, 216) if is_puzzle else (_COLUMNS, _TILE)
     strips: list[tuple[str, Image.Image]] = []
     for name, rows in groups[:_MOST_ROWS]:
-        strip: Image.Image = Image.open(io.BytesIO(sheet_png(dataset.take(rows[:columns])[None], gap=8 if is_puzzle else 1)))
+        strip: Image.Image = Image.open(
+            io.BytesIO(sheet_png(dataset.take(rows[:columns])[None], gap=8 if is_puzzle else 1))
+        )
         smooth = Image.Resampling.LANCZOS if strip.height > height or is_puzzle else Image.Resampling.NEAREST
         strips.append((name[:32], strip.resize((max(1, strip.width * height // strip.height), height), smooth)))
     font = ImageFont.truetype(font_manager.findfont("DejaVu Sans"), 14)

@@ -51,11 +51,16 @@ def make_tasks(dataset: Dataset, settings: StreamSettings) -> list[Task]:
         for rows, which in ((train, "training"), (test, settings.evaluate_on)):
             if not len(rows):
                 raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples")
-        train = _at_most(streams.at("order", number).permutation(train), settings, "samples_per_task", name)
-        if settings.test_per_task != "all":
-            test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings, "test_per_task", name))
+        train = _at_most(streams.at("order", number).permutation(train), settings.samples_per_task)
+        test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings.test_per_task))
         classes = np.unique(dataset.y[member])
         tasks.append(Task(name, classes, in_order(dataset, train, settings.order), validation, test))
+    for setting, sizes in (
+        ("samples_per_task", [len(t.train) for t in tasks]),
+        ("test_per_task", [len(t.test) for t in tasks]),
+    ):
+        if (limit := getattr(settings, setting)) not in ("all", max(sizes)):
+            raise ReplayBenchError(f"{setting} is {limit}, but the largest task has only {max(sizes)} such samples")
     return tasks
 
 
@@ -77,10 +82,7 @@ def dealt(keys: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
     return hand
 
 
-def _at_most(rows: np.ndarray, settings: StreamSettings, setting: str, task: str) -> np.ndarray:
-    limit = getattr(settings, setting)
-    if limit != "all" and limit > len(rows):
-        raise ReplayBenchError(f"{setting} is {limit}, but task {task!r} has only {len(rows)} such samples")
+def _at_most(rows: np.ndarray, limit: int | Literal["all"]) -> np.ndarray:
     return rows if limit == "all" else rows[:limit]
 
 

@@ -5,12 +5,16 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import torch
+
 from replaybench.analysis import plan
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.execution import own_process_state
 from replaybench.experiments.jobs import Job, JobMaker
-from replaybench.selection.isolation import norm_layers
+from replaybench.selection.isolation import evaluation_copy, norm_layers
 from replaybench.training.checks import refuse_conflicts
+from replaybench.training.evaluation import final_features
+from replaybench.training.presets import PRESETS
 from replaybench.training.setup import device_of
 
 CONTROLS = ("placebo", "class-matched", "compute-matched")
@@ -127,7 +131,7 @@ class Designer:
 
     def offline_reference(self, shared: Mapping[str, Any]) -> Job:
         settings = {**shared, "method": "offline", "select": None}
-        if settings.get("preset") != "raven-published":
+        if (preset := PRESETS.get(settings.get("preset", ""))) and preset.method:
             settings["preset"] = None
         return self.job(settings)
 
@@ -140,15 +144,20 @@ class Designer:
             setup, spec = job.setup(), job.spec
             if runs_here:
                 device_of(spec.device)
-            key = spec.model, job.dataset.checksum, spec.loss == "scr"
+            key = spec.model, job.dataset.checksum, spec.predict
             if key not in has_norm:
                 with own_process_state(1):
-                    has_norm[key] = bool(norm_layers(setup.new_model()))
+                    model = evaluation_copy(setup.new_model())
+                    if spec.predict == "ncm":
+                        final_features(model, torch.zeros(2, *job.dataset.x.shape[1:]))
+                has_norm[key] = bool(norm_layers(model))
             scoring_norm_matters |= has_norm[key] and (setup.strategy.uses_model or "own" in setup.strategy.needs)
         for lines in dict.fromkeys([_described(job) for job in jobs]):
             log.info("%s", lines)
         if any(job.spec.scoring_norm != "running" for job in jobs) and not scoring_norm_matters:
             log.warning("scoring_norm changes nothing here: nothing is scored by a model with batch norm")
+        if any(job.spec.tasks == 1 and job.settings["select"] and not job.spec.replay_first_task for job in jobs):
+            log.warning("nothing is replayed, since there is one task and replay_first_task is off")
         for name in ("reestimate_norm", "freeze_norm"):
             if name in self._used and any(getattr(job.spec, name) for job in jobs) and not any(has_norm.values()):
                 log.warning("%s changes nothing here: the model has no batch norm", name)

@@ -10,10 +10,12 @@ from replaybench.errors import Diverged
 from replaybench.experiments.execution import own_process_state
 from replaybench.experiments.jobs import Job
 from replaybench.training.evaluation import loss_and_accuracy
-from replaybench.training.matching import learner_in_mid_stream
+from replaybench.training.learner import Learner
 from replaybench.training.schedule import lesson_for
+from replaybench.training.setup import Setup
 
 _TEST_ROWS = 64
+_STORED_ROWS = 500
 
 
 def estimated_seconds(job: Job) -> float:
@@ -32,6 +34,15 @@ def estimated_seconds(job: Job) -> float:
         per_test_sample = _seconds_of(lambda: loss_and_accuracy(learner.network, tested)) / _TEST_ROWS
     tests = len(setup.tasks) + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
     return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(t.test) for t in setup.tasks)
+
+
+def learner_in_mid_stream(setup: Setup) -> tuple[Learner, np.ndarray]:
+    """A throwaway learner with something to replay, and rows to step on."""
+    learner, rows = Learner(setup), setup.tasks[0].train[:_STORED_ROWS]
+    learner.source.absorb(0, rows, 1)
+    learner.source.end_task(0)
+    learner.objective.end_task(rows)
+    return learner, rows
 
 
 def _seconds_of(work: Callable[[], object]) -> float:

@@ -4,7 +4,7 @@ import io
 import platform
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -20,6 +20,7 @@ from replaybench.experiments.jobs import Job
 from replaybench.pictures import sheet_png
 from replaybench.selection.isolation import kept_random_state
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner, Progress
 from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
@@ -36,15 +37,20 @@ class Outcome:
 
 def execute(job: Job, checkpoints: Checkpoints, save_model: bool = False) -> Outcome:
     with own_process_state(job.spec.threads):
-        setup = job.setup()
-        learner = Learner(compute_matched(setup) if job.spec.control == "compute-matched" else setup)
+        setup, to_spend = job.setup(), None
+        if job.spec.control == "compute-matched":
+            setup, to_spend = compute_matched(setup)
+        learner = Learner(setup)
         checkpoints.resume(learner)
         try:
             train(learner, checkpoints)
         except Diverged:
             return Outcome(_result(job, learner, "diverged", {}), {})
         files = _files(learner, save_model)
-        return Outcome(_result(job, learner, "finished", files), files)
+        result = _result(job, learner, "finished", files)
+        if to_spend is not None:
+            result["matched"] = {"replay_batch": setup.spec.replay_batch, "select_flops": to_spend}
+        return Outcome(result, files)
 
 
 @contextmanager
@@ -108,7 +114,16 @@ def _files(learner: Learner, save_model: bool) -> dict[str, bytes]:
     if usage and dataset.kind != "features" and len(rows := usage.most_replayed()):
         files["most-replayed.png"] = sheet_png(dataset.take(rows)[None])
     if save_model:
-        weights = {name: value.cpu().contiguous() for name, value in learner.model_to_test().state_dict().items()}
-        torch.save(weights, stored := io.BytesIO())
-        files["model.pt"] = stored.getvalue()
+        model = learner.model_to_test()
+        files["model.pt"] = _saved(model.state_dict())
+        if learner.spec.predict == "ncm" and (
+            means := class_means(learner.network, model, learner.source.stored_rows())
+        ):
+            files["class-means.pt"] = _saved({"classes": means.classes, "means": means.means})
     return files
+
+
+def _saved(tensors: Mapping[str, Any]) -> bytes:
+    on_host = {name: value.cpu().contiguous() if torch.is_tensor(value) else value for name, value in tensors.items()}
+    torch.save(on_host, stored := io.BytesIO())
+    return stored.getvalue()

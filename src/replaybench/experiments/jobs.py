@@ -50,7 +50,8 @@ class Job:
     @cached_property
     def id(self) -> str:
         name = self.spec.method if self.spec.method != "replay" else self.spec.select.split(".py:")[-1]
-        return f"{re.sub(r'[^A-Za-z0-9]+', '-', name).strip('-')[:40] or 'own'}-seed{self.spec.seed}-{self._key(self.settings)}"
+        name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "own"
+        return f"{name}-seed{self.spec.seed}-{self._key(self.settings)}"
 
     @property
     def code(self) -> dict[str, str]:

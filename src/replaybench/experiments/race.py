@@ -57,13 +57,17 @@ def race(runner: Runner, baseline: Contender, rivals: list[Contender]) -> None:
 def winner(baseline: Contender, rivals: list[Contender]) -> tuple[Contender, float] | None:
     """The most accurate rival that beats the baseline, with its Holm-corrected p-value.
 
-    Nobody wins early, so looking at the race as it goes does not add false wins. Dropped rivals stay in the family.
+    Nobody stops for being ahead, so looking at the race as it goes adds no false wins. A rival that was dropped for
+    trailing counts only if no finisher wins, as when its leader diverged later.
     """
-    finishers = [rival for rival in rivals if not rival.dropped and len(rival.runs) >= FEWEST_SEEDS]
-    corrected = holm([rival.minus(baseline).p for rival in finishers] + [1.0] * (len(rivals) - len(finishers)))
-    better = [pair for pair in zip(finishers, corrected, strict=False) if pair[1] < ALPHA]
-    better = [(rival, p) for rival, p in better if rival.minus(baseline).mean > 0]
-    return max(better, key=lambda pair: pair[0].minus(baseline).mean, default=None)
+    testable = [rival for rival in rivals if rival.dropped != "diverged" and len(rival.runs) >= FEWEST_SEEDS]
+    corrected = holm([rival.minus(baseline).p for rival in testable] + [1.0] * (len(rivals) - len(testable)))
+    better = [
+        (rival, p)
+        for rival, p in zip(testable, corrected, strict=False)
+        if p < ALPHA and rival.minus(baseline).mean > 0
+    ]
+    return max(better, key=lambda pair: (not pair[0].dropped, pair[0].minus(baseline).mean), default=None)
 
 
 def _search_learning_rates(runner: Runner, contenders: list[Contender]) -> bool:
@@ -103,7 +107,10 @@ def _round(runner: Runner, jobs: list[Job]) -> list[Result] | None:
 
 
 def _with_lr_times(job: Job, factor: float) -> Job:
-    return replace(job, spec=job.spec.model_copy(update={"lr": float(f"{job.spec.lr * factor:.2g}")}))
+    """The base rate follows, as it does when a user sets the rate."""
+    follows = job.spec.base_epochs and job.spec.base_lr == job.spec.lr
+    rates = dict.fromkeys(["lr", "base_lr"] if follows else ["lr"], float(f"{job.spec.lr * factor:.2g}"))
+    return replace(job, spec=job.spec.model_copy(update=rates))
 
 
 def _accuracy(run: Result) -> float:

@@ -66,7 +66,7 @@ def recommend(settings: Mapping[str, Any], budget: float, execution: Execution) 
     contenders = _contenders(designer, {**settings, "evaluate_on": "validation"}, rule)
     designer.check([contender.job for contender in contenders], runs_here=execution.dask is None)
     if shorter := _affordable_samples(contenders, execution, deadline - time.monotonic()):
-        advice.notes.append(f"To fit the budget, the race used {shorter:,} training samples per task.")
+        advice.notes.append(f"To fit the budget, the race used at most {shorter:,} training samples per task.")
         contenders = _contenders(designer, {**settings, "evaluate_on": "validation", "samples_per_task": shorter}, rule)
     advice.baseline, *advice.rivals = contenders
     log.info("racing %s against random", ", ".join(rival.label for rival in advice.rivals))
@@ -117,9 +117,9 @@ def _affordable_samples(contenders: list[Contender], execution: Execution, secon
     needed = rounds * sum(map(estimated_seconds, jobs)) / min(len(jobs), execution.width(jobs))
     if needed <= seconds:
         return None
-    sizes = [len(task.train) for task in jobs[0].setup().tasks]
+    longest = max(len(task.train) for task in jobs[0].setup().tasks)
     # In halves, so that a repeated command is likely to find the same runs.
-    shorter = max(sizes)
+    shorter = longest
     while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * jobs[0].spec.batch:
         shorter, needed = shorter // 2, needed / 2
-    return min(shorter, *sizes) if shorter < max(sizes) else None
+    return shorter if shorter < longest else None

@@ -73,7 +73,7 @@ def _assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
 
 def rows_of(tensors: list[Tensor], rows: np.ndarray) -> Iterator[Tensor]:
     index = torch.from_numpy(np.ascontiguousarray(rows))
-    return (_rows(tensor, index.to(tensor.device, non_blocking=True)) for tensor in tensors)
+    return (_rows(tensor, index.to(tensor.device, non_blocking=tensor.is_cuda)) for tensor in tensors)
 
 
 def write(stored: Tensor, rows: np.ndarray, new: Tensor) -> None:

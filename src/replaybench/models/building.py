@@ -1,6 +1,7 @@
 """Networks by name, or from a user's function."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.nn.modules.dropout import _DropoutNd
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.models.classifiers import MLP, CosineHead, ResNet18
 from replaybench.models.raven import RelBase, SmallReasoner
+from replaybench.selection.isolation import isolated, norm_layers
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -43,15 +45,33 @@ def checked_build(build: Build, name: str, shape: tuple[int, ...], n_classes: in
         model = build(shape, n_classes)
         if not isinstance(model, nn.Module):
             raise ReplayBenchError(f"it returned {type(model).__name__}, not an nn.Module")
+        model.eval()
         with torch.no_grad():
-            found = getattr(model.eval()(torch.zeros(2, *shape)), "shape", None)
+            found = getattr(model(torch.zeros(2, *shape)), "shape", None)
         if found != (2, n_classes):
             raise ReplayBenchError(f"it must give logits shaped (2, {n_classes}) for two samples, not {found}")
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ReplayBenchError("it has no parameter to train")
     except Exception as error:
         raise ReplayBenchError(f"model {name} does not work on inputs shaped {shape}: {one_line(error)}") from error
-    return model.train()
+    model.train()
+    return model
+
+
+def norms_of_one_value(model: nn.Module, sample: torch.Tensor) -> list[int]:
+    """Positions among the norm layers of those that get one value per channel from one sample."""
+    layers, found = norm_layers(model), set()
+
+    def record(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
+        if inputs[0].numel() == inputs[0].shape[1]:
+            found.add(layer)
+
+    with ExitStack() as hooks, isolated(model), torch.no_grad():
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_pre_hook(record))
+        if layers:
+            model(sample)
+    return [position for position, layer in enumerate(layers) if layer in found]
 
 
 def treats_samples_alike(model: nn.Module) -> bool:

@@ -1,5 +1,6 @@
 """Running a model without leaving a trace on it."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -16,6 +17,15 @@ Mode = Literal[Norm, "as-is"]
 
 def norm_layers(model: nn.Module) -> list[_NormBase]:
     return [module for module in model.modules() if isinstance(module, _NormBase)]
+
+
+def evaluation_copy(model: nn.Module) -> nn.Module:
+    # Weight and spectral norm keep a computed weight on the module, which deepcopy refuses.
+    attributes = (value for module in model.modules() for value in vars(module).values())
+    computed = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value) and value.grad_fn}
+    twin = copy.deepcopy(model, computed)
+    twin.eval()  # Not chained, since an override of train() may return nothing.
+    return twin
 
 
 @contextmanager
@@ -46,7 +56,7 @@ def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
                 # A norm layer that is in evaluation mode while its model trains was frozen on purpose.
                 measures = mode != "running" and isinstance(module, _NormBase) and (flag or not flags[0])
                 # Setting an attribute through nn.Module would cost as much as a small forward pass.
-                module.__dict__["training"] = measures
+                module.__dict__["training"] = measures or _only_allows_gradients(module)
         with kept_random_state():
             yield
     finally:
@@ -55,6 +65,11 @@ def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
             module._buffers = buffers
         for module, flag in zip(modules, flags, strict=True):
             module.__dict__["training"] = flag
+
+
+def _only_allows_gradients(module: nn.Module) -> bool:
+    """cuDNN has no backward pass for a recurrent layer in evaluation mode. Without dropout, both modes agree."""
+    return isinstance(module, nn.RNNBase) and not module.dropout
 
 
 @contextmanager

@@ -21,6 +21,7 @@ def unused_settings(spec: Spec, dataset: Dataset) -> dict[str, str]:
         ("updates", method.schedule == "stream", by_method),
         ("epochs", method.schedule != "stream", f"{by_method}, which makes one pass"),
         ("patience min_epochs", spec.method == "offline", by_method),
+        ("order", method.schedule != "cumulative", f"{by_method}, which shuffles all its data"),
         ("base_epochs eval_every", not method.restarts, by_method),
         ("ewc_lambda", spec.method == "ewc", by_method),
         ("distill_lambda temperature", spec.method == "distillation", by_method),
@@ -83,6 +84,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, strategy: Strategy) -> None:
             "with loss=er-ace only replay teaches new classes against old ones, so it must include the current task "
             "(exclude_current=false, and no herding), unless predict=ncm",
         ),
+        (spec.patience != "off" and spec.average > 0, "patience and average both choose the weights to test; use one"),
         (spec.loss == "scr" and spec.predict != "ncm", "loss=scr trains no classifier, so it needs predict=ncm"),
         (spec.loss == "scr" and by_logits, "loss=scr trains no classifier, so nothing can score or store by logits"),
         (spec.loss == "scr" and spec.base_epochs > 0, "loss=scr trains no classifier, so it cannot use base_epochs"),

@@ -1,16 +1,17 @@
 """Seconds and floating-point operations spent by a run."""
 
-import copy
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
-from replaybench.selection.isolation import kept_random_state
+from replaybench.selection.isolation import evaluation_copy, kept_random_state
 
 
 class Cost:
@@ -63,14 +64,29 @@ class _SelectionClock:
 
 
 def flops_of(work: Callable[[], object]) -> int:
-    with kept_random_state(), FlopCounterMode(display=False) as counter:
-        work()
+    counter = FlopCounterMode(
+        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
+    )
+    # The counter cannot see into the fused kernels for recurrent layers and attention.
+    fuses, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
+    try:
+        with kept_random_state(), sdpa_kernel(SDPBackend.MATH), counter:
+            work()
+    finally:
+        torch.backends.mkldnn.enabled = fuses
     return counter.get_total_flops()
 
 
-def prices_of(model: nn.Module, pair: Tensor) -> dict[str, int]:
-    """FLOPs per sample of each kind of pass, from two samples."""
-    twin: Any = copy.deepcopy(model).eval()
+def _convolution_backward(output: torch.Size, inputs: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
+    """Each gradient costs one forward pass. Torch's own formula ignores groups."""
+    is_transposed, wanted = rest[4], rest[7]
+    return 2 * math.prod(inputs if is_transposed else output) * math.prod(weight[1:]) * (wanted[0] + wanted[1])
+
+
+def prices_of(model: nn.Module, input_shape: tuple[int, ...]) -> dict[str, int]:
+    """FLOPs per sample of each kind of pass."""
+    twin: Any = evaluation_copy(model).cpu()
+    pair = torch.zeros(2, *input_shape)
     passes = {"forward": lambda: twin(pair), "training": lambda: twin(pair).sum().backward()}
     if hasattr(twin, "replay_features"):
         passes["embedding"] = lambda: twin.replay_features(pair)

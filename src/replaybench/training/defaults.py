@@ -50,7 +50,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str]
     settings = _for_data(dataset, given) | _for_method(method, dataset)
     if preset:
         settings |= preset.settings(Spec(**settings | given), dataset)
-    settings |= _for_loss(given.get("loss"), dataset) | given
+    settings |= _for_loss(given.get("loss") if method == "replay" else None, dataset) | given
     spec = Spec(**settings)
     if spec.evaluate_on == "validation" or spec.patience != "off":
         has_own = (dataset.part == VALIDATION).any()
@@ -63,7 +63,9 @@ def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str]
         spec.lr = 0.001
         spec.base_lr = given.get("base_lr", spec.lr)
     if "candidates" not in given:
-        spec.candidates = default_candidates(strategy_of(spec.select), spec.replay_batch)
+        # A generator has no whole buffer to draw from.
+        strategy = strategy_of("random" if method == "generative" else spec.select)
+        spec.candidates = default_candidates(strategy, spec.replay_batch)
     return spec
 
 
@@ -91,7 +93,7 @@ def _for_method(name: str, dataset: Dataset) -> dict[str, Any]:
         settings |= {"soft_labels": True, "loss_scale": "tasks"}
         settings |= {} if is_small_and_grey(dataset) else {"vae_latent": 32, "vae_lr": 0.001}
     if dataset.kind != "puzzles":
-        return settings | ({"epochs": 3} if schedule == "cumulative" else {})
+        return settings | ({} if schedule == "stream" else {"epochs": 3})
     if schedule == "stream":
         return settings | {"batch": 1, "freeze_norm": name == "finetune"}
     return settings | {"batch": 32, "epochs": 6}

@@ -31,7 +31,7 @@ def accuracies(
     inputs, spec = network.inputs, network.spec
     seen = np.concatenate([task.classes for task in network.setup.tasks[: current + 1]])
     with isolated(model), torch.no_grad():
-        class_scores = model if spec.predict == "logits" else _class_mean_scores(inputs, model, stored_rows)
+        class_scores = model if spec.predict == "logits" else _class_mean_scores(network, model, stored_rows)
         return [
             _accuracy(inputs, class_scores, task.test, {"seen": seen, "task": task.classes}.get(spec.test_mask))
             for task in tasks
@@ -56,19 +56,26 @@ def _accuracy(
     return float(((scores.argmax(1) == inputs.labels(rows)) & np.isfinite(scores.max(1))).mean())
 
 
-def _class_mean_scores(inputs: Inputs, model: nn.Module, stored_rows: np.ndarray) -> Callable[[Tensor], Tensor]:
-    def features(x: Tensor) -> Tensor:
-        return through_head(model, partial(model, x), "predict=ncm uses that layer's input").features.flatten(1)
+def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> NearestClassMean | None:
+    if not len(stored_rows):
+        return None
+    with isolated(model), torch.no_grad():
+        features = torch.cat([final_features(model, x) for x in _chunks(network.inputs, stored_rows)])
+    return NearestClassMean(features, torch.from_numpy(network.inputs.labels(stored_rows)))
 
-    means = None
-    if len(stored_rows):
-        stored = torch.cat([features(x) for x in _chunks(inputs, stored_rows)])
-        means = NearestClassMean(stored, torch.from_numpy(inputs.labels(stored_rows)))
+
+def final_features(model: nn.Module, x: Tensor) -> Tensor:
+    remedy = "predict=ncm uses that layer's input, so set predict=logits"
+    return through_head(model, partial(model, x), remedy).features.flatten(1)
+
+
+def _class_mean_scores(network: Network, model: nn.Module, stored_rows: np.ndarray) -> Callable[[Tensor], Tensor]:
+    means = class_means(network, model, stored_rows)
 
     def class_scores(x: Tensor) -> Tensor:
-        scores = x.new_full((len(x), len(inputs.dataset.class_names)), -torch.inf)
+        scores = x.new_full((len(x), len(network.setup.dataset.class_names)), -torch.inf)
         if means:
-            scores[:, means.classes] = means.similarities(features(x))
+            scores[:, means.classes] = means.similarities(final_features(model, x))
         return scores
 
     return class_scores

@@ -1,6 +1,5 @@
 """Generative replay: no real sample is stored."""
 
-import copy
 from typing import Any
 
 import numpy as np
@@ -12,6 +11,7 @@ from replaybench.errors import Diverged
 from replaybench.memory.memory import loose_pool
 from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
+from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.lookahead import Stepped
 from replaybench.training.cost import flops_of
 from replaybench.training.inputs import Batch
@@ -63,6 +63,7 @@ class GeneratorSource(Selecting):
             logits = self.frozen["classifier"](x).masked_fill(unseen, -torch.inf)
         with cost.selecting:
             candidates = loose_pool((x, logits.argmax(1)), Access())
+            candidates.shelf.step = self.steps
             rng = streams.at("selection", self.steps)
             chosen = self.strategy.rule(candidates, k, self.view(new, stepped), rng)
         self.usage.record(chosen.labels, np.maximum(0, task - self._first_task[chosen.labels]), None)
@@ -118,12 +119,14 @@ class GeneratorSource(Selecting):
         self.vae.load_state_dict(state["vae"])
         self.optimizer.load_state_dict(state["optimizer"])
         self.usage.load(state["usage"])
-        self.steps, self.replayed = state["steps"], state["replayed"]
+        self.steps, self.replayed = state["steps"], [row.to(self.inputs.device) for row in state["replayed"]]
         if state["frozen"]:
             self._freeze().load_state_dict(state["frozen"])
 
     def _freeze(self) -> nn.ModuleDict:
-        self.frozen = copy.deepcopy(nn.ModuleDict({"vae": self.vae, "classifier": self.network.model})).eval()
+        self.frozen = nn.ModuleDict(
+            {"vae": evaluation_copy(self.vae), "classifier": evaluation_copy(self.network.model)}
+        )
         return self.frozen
 
     def _train_vae(self, task: int, rows: np.ndarray, generated: Tensor | None) -> None:

@@ -120,7 +120,7 @@ class Learner:
 
     def load(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
-        self.progress, self._loss_total = Progress(**state["progress"]), state["loss_total"]
+        self.progress, self._loss_total = Progress(**state["progress"]), state["loss_total"].to(self.setup.device)
         self.network.cost.totals.update(state["cost"])
         if "optimizer" in state:
             self._prepare(self._in_base_task())

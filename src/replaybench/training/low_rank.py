@@ -21,7 +21,9 @@ Factors = list[tuple[nn.Linear, Tensor, Tensor]]  # Each layer with its errors a
 def suits(network: Network) -> bool:
     spec = network.spec
     plain_sgd = spec.optimizer == "sgd" and not (spec.momentum or spec.weight_decay)
-    return spec.fast_paths and plain_sgd and type(network.model) is MLP and spec.head == "linear"
+    return (
+        spec.fast_paths and plain_sgd and network.setup.build is None and spec.model == "mlp" and spec.head == "linear"
+    )
 
 
 class LowRankCrossEntropy(Objective):

@@ -1,49 +1,63 @@
 """The compute-matched control: random replay that spends a strategy's FLOPs on a larger replay batch."""
 
+import math
 from typing import Any
 
-import numpy as np
+import torch
+from torch import Tensor, nn
 
 from replaybench.training.learner import Learner
-from replaybench.training.schedule import Lesson
+from replaybench.training.network import Network
 from replaybench.training.setup import Setup
 
-_PROBE_ROWS = 500
+
+def compute_matched(setup: Setup) -> tuple[Setup, float]:
+    """The control's setup, and the FLOPs that the strategy spends on selection."""
+    spec = setup.spec
+    selection_flops, flops_per_slot = _rehearse(setup)
+    replay_batch = spec.replay_batch + (round(selection_flops / flops_per_slot) if flops_per_slot else 0)
+    changes = {
+        "control": None,
+        "select": "random:balanced" if setup.strategy.balanced else "random",
+        "replay_batch": replay_batch,
+        "candidates": spec.candidates if spec.candidates == "all" else max(spec.candidates, replay_batch),
+    }
+    return Setup(spec.model_copy(update=changes), setup.dataset, None, setup.build), selection_flops
 
 
-def compute_matched(setup: Setup) -> Setup:
-    def changed(**settings: Any) -> Setup:
-        spec = setup.spec.model_copy(update={"control": None, **settings})
-        return Setup(spec, setup.dataset, None if "select" in settings else setup.score, setup.build)
+def _rehearse(setup: Setup) -> tuple[float, float]:
+    """A whole run's FLOPs for selection, and for one more item in every replay batch.
 
-    def random(replay_batch: int) -> Setup:
-        candidates = setup.spec.candidates
-        return changed(
-            select="random:balanced" if setup.strategy.balanced else "random",
-            replay_batch=replay_batch,
-            candidates=candidates if candidates == "all" else max(candidates, replay_batch),
-        )
-
-    k = setup.spec.replay_batch
-    plain = _flops_of_a_step(random(k))
-    per_item = (_flops_of_a_step(random(2 * k)) - plain) / k
-    return random(k + max(0, round((_flops_of_a_step(changed()) - plain) / per_item)) if per_item else k)
-
-
-def learner_in_mid_stream(setup: Setup) -> tuple[Learner, np.ndarray]:
-    """A throwaway learner with something to replay, and rows to step on. Costs depend on shapes alone."""
-    learner, rows = Learner(setup), setup.tasks[0].train[:_PROBE_ROWS]
-    learner.source.absorb(0, rows, 1)
-    learner.source.end_task(0)
-    learner.objective.end_task(rows)
-    return learner, rows
+    How many samples a strategy scores does not depend on the weights, so a tiny network at the real one's prices tells.
+    """
+    real = Network(setup)
+    # What a storage policy costs, the control pays too.
+    changes: dict[str, Any] = {"control": None, "average": 0.0, "keep": "reservoir", "lr": 1e-9, "base_lr": 1e-9}
+    kind = _EmbeddingStandIn if hasattr(real.model, "replay_features") else _StandIn
+    learner = Learner(Setup(setup.spec.model_copy(update=changes), setup.dataset, setup.score, kind))
+    cost, progress = learner.network.cost, learner.progress
+    cost.prices |= real.cost.prices
+    for progress.task in range(len(setup.tasks)):
+        lesson = learner.begin_task()
+        for rows in () if lesson.is_base else lesson.batches(setup, 0):
+            learner.step(lesson, rows)
+        learner.end_task(lesson)
+    per_item = cost.prices["training"] * (2 if setup.spec.loss == "scr" else 1)
+    if setup.method.source == "generator":
+        per_item += cost.prices["decode"] + cost.prices["forward"] + cost.prices["vae"]
+    assert learner.source.usage is not None
+    return cost.totals["select_flops"], per_item * learner.source.usage.by_class.sum() / setup.spec.replay_batch
 
 
-def _flops_of_a_step(setup: Setup) -> float:
-    learner, rows = learner_in_mid_stream(setup)
-    lesson, totals = Lesson(min(1, len(setup.tasks) - 1), rows, 1, 1, False, False), learner.network.cost.totals
-    # The first step may do work that the rest do not repeat.
-    learner.step(lesson, rows[: setup.spec.batch])
-    before = totals["flops"]
-    learner.step(lesson, rows[: setup.spec.batch])
-    return totals["flops"] - before
+class _StandIn(nn.Module):
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int) -> None:
+        super().__init__()
+        self.stride = math.ceil(math.prod(input_shape) / 16)
+        self.head = nn.Linear(len(range(0, math.prod(input_shape), self.stride)), n_classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(torch.flatten(x, 1)[:, :: self.stride])
+
+
+class _EmbeddingStandIn(_StandIn):
+    replay_features = _StandIn.forward

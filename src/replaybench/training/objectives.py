@@ -1,6 +1,5 @@
 """Objectives: `backward` makes a step's draws and passes, and `update` moves the weights."""
 
-import copy
 from functools import partial
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaybench.parts import restricted_cross_entropy
-from replaybench.selection.isolation import isolated
+from replaybench.selection.isolation import evaluation_copy, isolated
 from replaybench.selection.lookahead import Stepped, stepped_by_own_gradients
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
@@ -184,14 +183,14 @@ class Distillation(Objective):
         return super().new_loss(new) + self.spec.distill_lambda * temperature**2 * mismatch
 
     def end_task(self, rows: np.ndarray) -> None:
-        self.teacher = copy.deepcopy(self.network.model).eval()
+        self.teacher = evaluation_copy(self.network.model)
 
     def state(self) -> dict[str, Any]:
         return {} if self.teacher is None else {"teacher": self.teacher.state_dict()}
 
     def load(self, state: dict[str, Any]) -> None:
         if state:
-            self.teacher = copy.deepcopy(self.network.model).eval()
+            self.teacher = evaluation_copy(self.network.model)
             self.teacher.load_state_dict(state["teacher"])
 
 
@@ -202,12 +201,21 @@ class ElasticWeights(Objective):
         super().__init__(network)
         self.importance: dict[str, Tensor] = {}
         self.anchor: dict[str, Tensor] = {}
+        # SGD on the penalty's gradient overshoots and diverges once lr * lambda * F passes 1, and F grows with the
+        # task's size. A proximal step minimises the same loss and cannot.
+        self.is_proximal = self.spec.optimizer == "sgd" and not self.spec.momentum
 
     def new_loss(self, new: Batch) -> Tensor:
-        weights = self._weights()
-        held = [name for name in self.anchor if name in weights]
-        penalty = sum((self.importance[name] * (weights[name] - self.anchor[name]).square()).sum() for name in held)
+        held = () if self.is_proximal else self._held()
+        penalty = sum((importance * (weight - anchor).square()).sum() for weight, importance, anchor in held)
         return super().new_loss(new) + self.spec.ewc_lambda * penalty
+
+    @torch.no_grad()
+    def update(self) -> None:
+        super().update()
+        for weight, importance, anchor in self._held() if self.is_proximal else ():
+            stiffness = 2 * self.spec.lr * self.spec.ewc_lambda * importance
+            weight.lerp_(anchor, stiffness / (1 + stiffness))
 
     def end_task(self, rows: np.ndarray) -> None:
         network, weights = self.network, self._weights()
@@ -225,7 +233,14 @@ class ElasticWeights(Objective):
         return {"importance": self.importance, "anchor": self.anchor}
 
     def load(self, state: dict[str, Any]) -> None:
-        self.importance, self.anchor = state["importance"], state["anchor"]
+        device = self.network.setup.device
+        self.importance, self.anchor = (
+            {n: v.to(device) for n, v in state[key].items()} for key in ("importance", "anchor")
+        )
+
+    def _held(self) -> list[tuple[Tensor, Tensor, Tensor]]:
+        weights = self._weights()
+        return [(weights[name], self.importance[name], anchor) for name, anchor in self.anchor.items()]
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.network.model.named_parameters() if weight.requires_grad}

@@ -26,7 +26,7 @@ class Lesson:
         rows = self.rows
         if epoch or self.mixes_tasks:
             shuffled = Streams(setup.spec.seed).at(f"epochs of task {self.task}", epoch).permutation(rows)
-            rows = in_order(setup.dataset, shuffled, setup.spec.order)
+            rows = shuffled if self.mixes_tasks else in_order(setup.dataset, shuffled, setup.spec.order)
         # A last batch of one joins its neighbour, since batch norm cannot train on it.
         last_start = len(rows) - 1 if self.batch > 1 else len(rows)
         return np.split(rows, range(self.batch, last_start, self.batch))

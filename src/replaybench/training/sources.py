@@ -16,6 +16,8 @@ from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
 from replaybench.training.usage import Usage
 
+_ALWAYS_FITS = 1_000_000
+
 
 class Source:
     """Replays nothing."""
@@ -75,7 +77,9 @@ class BufferSource(Selecting):
         def load(stored: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
             return inputs.x(stored[0].numpy()), inputs.on_device(stored[1].numpy())
 
-        capacity = None if spec.memory == "unbounded" else spec.memory
+        # Room that the stream cannot fill would change nothing, and might not fit.
+        stream = sum(len(task.train) for task in network.setup.tasks)
+        capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
         self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, spec.keep, Access(), load)
         self.stores_at_task_end = spec.keep == "herding"
         self.reuses_logits = network.treats_samples_alike and not (spec.crop or spec.flip) and spec.loss != "scr"
@@ -90,7 +94,7 @@ class BufferSource(Selecting):
             return None
         rows, _, *logits = self.memory.contents.read(pool.slots)
         batch = self.network.inputs.batch(rows.numpy())
-        batch.pool, batch.targets = pool, logits[0] if logits else None
+        batch.pool, batch.targets = pool, logits[0].to(batch.x.device) if logits else None
         self.usage.record(pool.labels, task - pool.tasks, batch.rows)
         return batch
 

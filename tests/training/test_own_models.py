@@ -1,0 +1,80 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from streams import COLOUR, GREY, job_for, noisy_net, result_of, trained
+from torch import nn
+
+from replaybench.errors import ReplayBenchError
+from replaybench.experiments.design import Designer
+from replaybench.experiments.execution import execute
+from replaybench.models.classifiers import MLP
+from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.cost import prices_of
+
+
+class Recurrent(nn.Module):
+    def __init__(self, input_shape=(1, 8, 8), n_classes=6):
+        super().__init__()
+        self.rows, self.head = nn.LSTM(8, 5, batch_first=True), nn.utils.spectral_norm(nn.Linear(5, n_classes))
+
+    def forward(self, x):
+        return self.head(self.rows(x[:, 0])[0][:, -1])
+
+    def train(self, mode=True):
+        super().train(mode)
+
+
+def test_grouped_convolutions_and_recurrent_layers_are_priced():
+    grouped = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16))
+    first, depthwise = 2 * 64 * 16, 2 * 64 * 16 * 9
+    assert prices_of(grouped, (1, 8, 8)) == {"forward": first + depthwise, "training": 2 * first + 3 * depthwise}
+    assert prices_of(Recurrent(), (1, 8, 8))["forward"] == 8 * 2 * (8 + 5) * 4 * 5 + 2 * 5 * 6
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"method": "distillation"},
+        {"method": "generative"},
+        {"method": "ewc"},
+        {"reestimate_norm": True, "average": 0.1},
+    ],
+)
+def test_a_model_with_computed_weights_can_be_copied(settings):
+    assert result_of(model=Recurrent, samples_per_task=10, **settings)["status"] == "finished"
+
+
+def test_frozen_layers_stay_frozen():
+    def partly_frozen(input_shape, n_classes):
+        model = MLP(input_shape, n_classes)
+        model.first.requires_grad_(False)
+        return model
+
+    learner = trained(model=partly_frozen)
+    assert torch.equal(learner.network.model.first.weight, learner.setup.new_model().first.weight)
+
+
+def test_batch_norm_takes_a_lone_replayed_sample_but_not_a_stream_of_them():
+    assert result_of(model=noisy_net, replay_batch=1)["status"] == "finished"
+    with pytest.raises(ReplayBenchError, match="batch of 1"):
+        result_of(model=noisy_net, batch=1)
+
+
+def test_class_means_need_a_linear_layer_and_say_so_before_training():
+    designer = Designer()
+    job = designer.job(
+        {"data": COLOUR, "preset": "best", "model": lambda _, n: nn.Sequential(nn.Conv2d(3, n, 8), nn.Flatten())}
+    )
+    with pytest.raises(ReplayBenchError, match="set predict=logits"):
+        designer.check([job])
+
+
+def test_the_saved_weights_and_class_means_are_the_tested_predictor():
+    outcome = execute(job_for(model=noisy_net, predict="ncm", average=0.2, lr=1.0), Checkpoints(), save_model=True)
+    weights, stored = (torch.load(io.BytesIO(outcome.files[name])) for name in ("model.pt", "class-means.pt"))
+    model, (x, y) = noisy_net((1, 8, 8), 6).eval(), GREY["test"]
+    model.load_state_dict(weights)
+    predicted = stored["classes"][(model[:-1](torch.tensor(x) / 255) @ stored["means"].T).argmax(1)]
+    assert np.mean(predicted.numpy() == y) == pytest.approx(outcome.result["metrics"]["accuracy"])
