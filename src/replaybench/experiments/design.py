@@ -131,7 +131,7 @@ class Designer:
 
     def offline_reference(self, shared: Mapping[str, Any]) -> Job:
         settings = {**shared, "method": "offline", "select": None}
-        if (preset := PRESETS.get(settings.get("preset", ""))) and preset.method:
+        if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
         return self.job(settings)
 
