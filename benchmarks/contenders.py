@@ -72,7 +72,7 @@ def in_plain_loop(job: Job) -> Work:
     for task, (xs, ys) in enumerate(rival.train):
         for x, y in zip(xs.split(spec.batch), ys.split(spec.batch), strict=True):
             optimizer.zero_grad()
-            earlier = (stored_task < task).nonzero()[:, 0]
+            earlier = (stored_task < task + (not spec.exclude_current)).nonzero()[:, 0]
             slots = earlier[torch.randperm(len(earlier))[: spec.candidates]]
             if spec.passes == "joint":
                 slots = slots[: spec.replay_batch]
@@ -105,12 +105,14 @@ def _interference(model: nn.Module, lr: float, x: Tensor, y: Tensor) -> Tensor:
     return rise
 
 
-def in_avalanche(job: Job) -> Work:
-    """Each plugin in the fastest form in which it replays as much as the job does.
+def in_avalanche(job: Job, online: bool) -> Work:
+    """`online` gives Avalanche a batch at a time, so that its buffer follows the stream. Otherwise it gets whole tasks."""
+    # Avalanche turns its own deprecation warnings back on at every step.
+    with warnings.catch_warnings(record=True):
+        return _train_in_avalanche(job, online)
 
-    ReplayPlugin gets whole tasks, which spares it all but five buffer updates. MIRPlugin gets a batch at a time: given
-    whole tasks, it leaves the last one out of replay.
-    """
+
+def _train_in_avalanche(job: Job, online: bool) -> Work:
     from avalanche.benchmarks import benchmark_from_datasets, split_online_stream
     from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
     from avalanche.training import Naive
@@ -134,7 +136,6 @@ def in_avalanche(job: Job) -> Work:
         evaluator=EvaluationPlugin(loggers=[]),
     )
     stream, started = benchmark_from_datasets(train=datasets).train_stream, time.perf_counter()
-    with warnings.catch_warnings(action="ignore"):
-        for task in stream:
-            learner.train(split_online_stream([task], spec.batch) if spec.select == "mir" else task)
+    for task in stream:
+        learner.train(split_online_stream([task], spec.batch) if online else task)
     return rival.finish(started)

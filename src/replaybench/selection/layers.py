@@ -39,6 +39,19 @@ def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -
     return HeadPass(head, features, logits, untouched and same)
 
 
+def head_under_scales(seen: HeadPass, scales: Tensor) -> Tensor:
+    """The logits, shaped (samples, scales, classes), if the head's input were multiplied by each row of `scales`."""
+    head, features, n = seen.head, seen.features.flatten(0, -2), len(scales)
+    is_plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
+    if is_plain and head.out_features < len(features):
+        # The weights are the smaller thing to scale, and then all the masks take one product.
+        outputs = (features @ (scales[:, None] * head.weight).flatten(0, 1).T).view(len(features), n, -1)
+        outputs = outputs if head.bias is None else outputs.add_(head.bias)
+    else:
+        outputs = head(features[:, None] * scales)
+    return outputs.view(len(seen.logits), -1, n, head.out_features).transpose(1, 2).flatten(2)
+
+
 def with_head_input_scaled(head: nn.Module, scale: Tensor, forward: Callable[[], Tensor]) -> Tensor:
     with head.register_forward_pre_hook(lambda _, inputs: (inputs[0] * scale, *inputs[1:])):
         return forward()

@@ -125,4 +125,4 @@ def _probabilities(logits: Tensor) -> Tensor:
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
-    return torch.special.entr(probabilities).sum(-1)
+    return -(probabilities * probabilities.clamp(min=1e-300).log()).sum(-1)  # Unlike xlogy, log is vectorised.

@@ -71,8 +71,7 @@ class ModelView:
                 kept = rng.random((n, seen.features.shape[-1]), np.float32) >= p
                 scales.append(torch.from_numpy(kept).to(seen.features) / (1 - p))
             if seen.head_gives_logits:
-                dropped = seen.features.flatten(0, -2) * scales[0][:, None]
-                return seen.head(dropped).view(n, *seen.logits.shape).transpose(0, 1)
+                return layers.head_under_scales(seen, scales[0])
             self._count("forward", n * len(seen.logits))
             with isolated(self._network, "as-is"):
                 return torch.stack([layers.with_head_input_scaled(seen.head, s, forward) for s in scales[0]], dim=1)

@@ -27,18 +27,18 @@ def suits(network: Network) -> bool:
 
 
 class LowRankCrossEntropy(Objective):
+    _pending: Factors
+    _ahead: dict[Tensor, Tensor]
+
     @torch.no_grad()
     def backward(self, step: Step) -> Tensor:
         new = step.new
+        self._ahead = {}
         if self.lends_gradient:
-            loss, first = self._factors([new], (1.0,))
-            if old := step.draw(1, lambda: self._stepped(first)):
-                old_loss, second = self._factors(old, (1.0,))
-                loss += old_loss
-                first = [
-                    (a[0], torch.cat([a[1], b[1]]), torch.cat([a[2], b[2]])) for a, b in zip(first, second, strict=True)
-                ]
-            self._pending = first
+            loss, self._pending = self._factors([new], (1.0,))
+            if old := step.draw(1, self._step_ahead):
+                old_loss, factors = self._factors(old, (1.0,))
+                loss, self._pending = loss + old_loss, self._pending + factors
             return loss
         old = step.draw(1)
         weights: tuple[float, ...] = (1.0,) * (1 + len(old))
@@ -50,16 +50,20 @@ class LowRankCrossEntropy(Objective):
 
     @torch.no_grad()
     def update(self) -> None:
+        for weight, stepped in self._ahead.items():
+            weight.data = stepped
         for layer, errors, inputs in self._pending:
             layer.weight.addmm_(errors.T, inputs, alpha=-self.spec.lr)
             layer.bias.sub_(errors.sum(0), alpha=self.spec.lr)
 
-    def _stepped(self, factors: Factors) -> dict[Tensor, Tensor]:
-        stepped: dict[Tensor, Tensor] = {}
-        for layer, errors, inputs in factors:
-            stepped[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.spec.lr)
-            stepped[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.spec.lr)
-        return stepped
+    def _step_ahead(self) -> dict[Tensor, Tensor]:
+        """The weights after the new batch's part of the update. `update` carries on from them."""
+        if not self._ahead:
+            for layer, errors, inputs in self._pending:
+                self._ahead[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.spec.lr)
+                self._ahead[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.spec.lr)
+            self._pending = []
+        return self._ahead
 
     def _factors(self, batches: list[Batch], weights: tuple[float, ...]) -> tuple[Tensor, Factors]:
         """The weighted sum of the batches' mean cross-entropies, and its gradient."""
