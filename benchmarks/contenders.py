@@ -106,7 +106,7 @@ def _interference(model: nn.Module, lr: float, x: Tensor, y: Tensor) -> Tensor:
 
 
 def in_avalanche(job: Job, online: bool) -> Work:
-    """`online` gives Avalanche a batch at a time, so that its buffer follows the stream. Otherwise it gets whole tasks."""
+    """`online` gives Avalanche a batch at a time, so that its buffer follows the stream, and not whole tasks."""
     # Avalanche turns its own deprecation warnings back on at every step.
     with warnings.catch_warnings(record=True):
         return _train_in_avalanche(job, online)

@@ -125,4 +125,5 @@ def _probabilities(logits: Tensor) -> Tensor:
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
-    return -(probabilities * probabilities.clamp(min=1e-300).log()).sum(-1)  # Unlike xlogy, log is vectorised.
+    # Unlike xlogy, log is vectorised.
+    return -(probabilities * probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()).sum(-1)
