@@ -12,6 +12,12 @@ from benchmarks.timing import in_turns, show
 STRATEGIES = "random,kmeans,coreset,mir," + ",".join(
     f"{score}:{end}" for score in ("entropy", "confidence", "margin", "bald") for end in ("hard", "easy")
 )
+_PRODUCTS = """
+import timeit, torch
+torch.set_num_threads(1)
+x, weights = torch.randn(50, 784), torch.randn(400, 784)
+print(timeit.timeit(lambda: x @ weights.T, number=6000))
+"""
 
 
 def run_help(repeats: int) -> None:
@@ -19,7 +25,7 @@ def run_help(repeats: int) -> None:
 
 
 def run_jobs(repeats: int) -> None:
-    """Once each, whatever the repeats: these take minutes."""
+    """The comparisons run once each, whatever the repeats, since they take minutes."""
     serial, parallel = _comparison("--jobs", "1", "--threads", "1"), _comparison("--jobs", "2")
     show(
         "12 strategies x 20 seeds: 1 job / 2 jobs",
@@ -27,6 +33,19 @@ def run_jobs(repeats: int) -> None:
         serial / parallel,
         at_least=1.8,
     )
+    # Two virtual cores can be the two threads of one real core.
+    turns = {"alone": partial(_products_seconds, 1), "together": partial(_products_seconds, 2)}
+    alone, together = in_turns(turns, repeats).values()
+    show(
+        "The machine's own limit: two processes of bare products",
+        f"2 x {alone:.2f} s / {together:.2f} s",
+        2 * alone / together,
+    )
+
+
+def _products_seconds(processes: int) -> float:
+    running = [subprocess.Popen([sys.executable, "-c", _PRODUCTS], stdout=subprocess.PIPE) for _ in range(processes)]
+    return max(float(process.communicate()[0]) for process in running)
 
 
 def _comparison(*options: str) -> float:

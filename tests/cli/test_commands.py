@@ -82,10 +82,15 @@ def test_compare_adds_the_baseline_and_prints_the_stored_means(here, no_report):
 
 
 @pytest.mark.parametrize("more", [(), ("--set", "control=class-matched")])
-def test_compare_takes_every_strategy_by_default(monkeypatch, more):
+def test_compare_takes_the_first_papers_strategies_or_all(monkeypatch, more):
+    def planned(*select):
+        lines = succeed(*COMPARE, *more, *select, "--dry-run").out.splitlines()
+        return {line.split()[0].rstrip(",") for line in lines if line.endswith(" s")}
+
     monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
-    lines = succeed(*COMPARE, *more, "--dry-run").out.splitlines()
-    assert {line.split()[0].rstrip(",").partition(":")[0] for line in lines if line.endswith(" s")} == set(RECIPES)
+    scores = {f"{name}:{end}" for name in ("entropy", "confidence", "margin", "bald") for end in ("easy", "hard")}
+    assert planned() == scores | {"random", "kmeans", "coreset", "mir", "placebo"}
+    assert {name.partition(":")[0] for name in planned("--select", "all")} == set(RECIPES)
 
 
 def test_omega_is_relative_to_the_offline_run_of_the_same_seed(here, no_report, trained):

@@ -75,7 +75,8 @@ def compare(
 ) -> None:
     """Compare strategies with random replay, seed by seed.
 
-    --select and --method take lists, such as random,entropy:hard,mir. The default is every strategy and 10 seeds.
+    --select and --method take lists, such as random,entropy:hard,mir. The default is 10 seeds of Yang et al.'s
+    strategies, or on RAVEN 3 seeds of Hayes and Kanan's. --select all takes every strategy.
     """
     with _resumable():
         from replaybench.cli.dry_run import show_design

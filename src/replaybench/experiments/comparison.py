@@ -16,6 +16,7 @@ _POLICIES = ("random", "min-logit-distance", "min-confidence", "min-margin", "ma
 EVERY_STRATEGY = [
     full for name in RECIPES for full in ([f"{name}:hard", f"{name}:easy"] if name in _BOTH_WAYS else [name])
 ]
+_FIRST_PAPERS = EVERY_STRATEGY[: EVERY_STRATEGY.index("placebo") + 1]
 
 
 def design_comparison(
@@ -53,7 +54,9 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     base_method = "replay" if "replay" in replaying or not replaying else replaying[0]
     [baseline] = _jobs_of(designer, shared, base_method, [])
     if not selects and not methods:
-        selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else EVERY_STRATEGY)
+        selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else _FIRST_PAPERS)
+    elif selects == ["all"]:
+        selects = list(EVERY_STRATEGY)
     jobs = [job for method in methods or ["replay"] for job in _jobs_of(designer, shared, method, selects)]
     if not any(job.id == baseline.id for job in jobs):
         jobs.append(baseline)
