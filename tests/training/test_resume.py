@@ -13,7 +13,8 @@ NOISY = {"model": noisy_net, "samples_per_task": 20}
 CASES = {
     **{method: NOISY | {"method": method} for method in METHODS},
     "gdumb": NOISY | {"method": "gdumb", "epochs": 2, "memory": 20},
-    "offline": NOISY | {"method": "offline", "epochs": 3, "patience": 1, "average": 0.3},
+    "offline": NOISY | {"method": "offline", "epochs": 3, "patience": 1},
+    "offline, averaged": NOISY | {"method": "offline", "epochs": 1, "average": 0.3},
     "cumulative": NOISY | {"method": "cumulative", "epochs": 2},
     "generative, scored": NOISY | {"method": "generative", "select": "mir", "base_epochs": 1},
     "ewc after a base": NOISY | {"method": "ewc", "base_epochs": 2, "optimizer": "adam", "freeze_norm": True},
