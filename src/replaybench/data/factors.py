@@ -14,7 +14,7 @@ from replaybench.data.scenarios import dealt
 from replaybench.errors import ReplayBenchError
 from replaybench.randomness import Streams
 
-_VERSION = 1
+_VERSION = 2
 _BLOCK = 500
 
 
@@ -23,10 +23,10 @@ def illumination(image: np.ndarray, level: int, other: np.ndarray, rng: Generato
 
 
 def occlusion(image: np.ndarray, level: int, other: np.ndarray, rng: Generator) -> np.ndarray:
-    """A grey rectangle over none, a quarter or half of the area."""
-    height, width = _scaled(image, (0.0, 0.25, 0.5)[level] ** 0.5)
+    """Grey over nothing, one quadrant or one half. A patch of that size placed freely would hide a centred object."""
     covered = image.copy()
-    covered[_window(image, height, width, rng)] = 128
+    turned = np.rot90(covered, rng.integers(4), axes=(1, 2))
+    turned[:, : turned.shape[1] // 2, : turned.shape[2] * level // 2] = 128
     return covered
 
 
