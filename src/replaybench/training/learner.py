@@ -12,7 +12,8 @@ from replaybench.parts import AveragedWeights
 from replaybench.training import evaluation, low_rank
 from replaybench.training.generative import GeneratorSource
 from replaybench.training.network import Network
-from replaybench.training.objectives import Objective, Step, objective_kind
+from replaybench.training.objectives import LOSSES, Objective, Step
+from replaybench.training.regularisers import Distillation, ElasticWeights
 from replaybench.training.schedule import EarlyStopping, Lesson, lesson_for
 from replaybench.training.setup import Setup, seed_global_generators
 from replaybench.training.sources import BufferSource, Source
@@ -30,13 +31,16 @@ class Progress:
     curve: list[dict[str, Any]] = field(default_factory=list)
 
 
+def _objective_for(network: Network) -> Objective:
+    kind = {"distillation": Distillation, "ewc": ElasticWeights}.get(network.spec.method, LOSSES[network.spec.loss])
+    return (low_rank.LowRankCrossEntropy if kind is Objective and low_rank.suits(network) else kind)(network)
+
+
 class Learner:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.spec = setup, setup.spec
         self.network = Network(setup)
-        kind = objective_kind(self.spec)
-        is_low_rank = kind is Objective and low_rank.suits(self.network)
-        self.objective = (low_rank.LowRankCrossEntropy if is_low_rank else kind)(self.network)
+        self.objective = _objective_for(self.network)
         sources = {"buffer": BufferSource, "generator": GeneratorSource, None: Source}
         self.source = sources[setup.method.source](self.network)
         self.progress, self.stopping = Progress(), EarlyStopping()
