@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+from functools import partial
 
 import torch
 
@@ -10,11 +11,11 @@ from benchmarks import commands, libraries, scaling, strategies
 from replaybench.allocator import keep_freed_memory
 
 GROUPS = {
-    "libraries": libraries.run,
-    "strategies": strategies.run,
-    "scaling": scaling.run,
-    "help": commands.run_help,
-    "jobs": commands.run_jobs,
+    "mnist": [partial(libraries.run, "mnist"), strategies.run_mnist],
+    "cifar10": [partial(libraries.run, "cifar10"), strategies.run_cifar10],
+    "scaling": [scaling.run],
+    "help": [commands.run_help],
+    "jobs": [commands.run_jobs],
 }
 
 parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
@@ -29,4 +30,5 @@ keep_freed_memory()  # The command does this for itself; here the rivals get it 
 print(f"{platform.machine()}, {os.cpu_count()} cores, torch {torch.__version__}, medians of {arguments.repeats}\n")
 print("| Work | Measured | Value | Target | |\n|---|---|---:|---|---|")
 for group in arguments.groups or GROUPS:
-    GROUPS[group](arguments.repeats)
+    for measure in GROUPS[group]:
+        measure(arguments.repeats)

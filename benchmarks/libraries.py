@@ -24,9 +24,9 @@ JOBS = [
 ]
 
 
-def run(repeats: int) -> None:
+def run(data: str, repeats: int) -> None:
     maker = JobMaker()
-    for name, settings, online, over_avalanche, over_plain in JOBS:
+    for name, settings, online, over_avalanche, over_plain in (job for job in JOBS if job[1]["data"] == data):
         contenders = {
             "replaybench": in_replaybench,
             "Avalanche": partial(in_avalanche, online=online),

@@ -15,11 +15,14 @@ OVER_RANDOM = {
 }
 
 
-def run(repeats: int) -> None:
+def run_mnist(repeats: int) -> None:
     mnist = _costs({"data": "mnist"}, ["random", *OVER_RANDOM, "bald"], repeats)
     for select, target in OVER_RANDOM.items():
         _show_ratio("MNIST", mnist, select, "random", target)
     _show_ratio("MNIST", mnist, "bald", "entropy", 1.15)
+
+
+def run_cifar10(repeats: int) -> None:
     _show_ratio("CIFAR-10", _costs(CIFAR, ["entropy", "bald"], repeats), "bald", "entropy", 1.15)
 
 

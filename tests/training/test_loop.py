@@ -32,8 +32,11 @@ def record_draws(learner):
     return draws
 
 
-def test_the_loop_is_the_protocol_written_out():
-    learner = learner_for(memory=20)
+@pytest.mark.parametrize(
+    "settings", [{}, {"model": "resnet18", "samples_per_task": 10, "tasks": 2, "fast_paths": False}]
+)
+def test_the_loop_is_the_protocol_written_out(settings):
+    learner = learner_for(memory=20, **settings)
     model, draws = copy.deepcopy(learner.network.model), record_draws(learner)
     train(learner, Checkpoints())
 
@@ -49,12 +52,13 @@ def test_the_loop_is_the_protocol_written_out():
             assert old is None
         else:
             assert 0 < len(set(old)) == len(old) <= 10
-            assert y[old].max() < 2 * task
+            assert y[old].max() < learner.setup.tasks[task].classes.min()
             loss = loss + cross_entropy(model(x[old]), y[old])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
     torch.testing.assert_close(weights(learner), model.state_dict())
+    model.eval()
     last_row = [(model(x[t.test]).argmax(1) == y[t.test]).double().mean().item() for t in learner.setup.tasks]
     assert learner.progress.matrix[-1] == pytest.approx(last_row)
 

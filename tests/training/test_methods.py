@@ -23,7 +23,7 @@ def one_step(**settings):
             weight += 0.01
     rows = learner.setup.tasks[1].train[:10]
     learner.objective.observe(rows)
-    step = Step(1, learner.network.inputs.batch(rows), learner.source, np.random.default_rng(0))
+    step = Step(1, learner.network.inputs.batch(rows), learner.source, None)
     return learner, step, learner.objective.backward(step).item()
 
 

@@ -71,4 +71,6 @@ def _usual_part(samples: Any, position: int, keys: tuple[str, ...]) -> Any:
 def _as_labels(part: Any) -> Tensor | None:
     if not isinstance(part, Tensor) or part.is_floating_point() or part.is_complex() or part.ndim == 0:
         return None
+    if part.ndim == 1 and part.dtype == torch.int64:
+        return part
     return part.flatten().to(torch.int64) if part.numel() == len(part) else None

@@ -34,11 +34,15 @@ class ModelView:
         optimizer: Optimizer | None = None,
         stepped: Stepped | None = None,
         count: Callable[[str, int], None] = lambda kind, samples: None,
+        is_stateless: bool = False,
     ) -> None:
-        """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass."""
+        """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass.
+
+        A stateless model has no mode, buffers or randomness to protect.
+        """
         self._model, self._access, self._norm = model, access or Access(), norm
         self._incoming, self._optimizer, self._stepped = incoming, optimizer, stepped
-        self._count = count
+        self._count, self._is_stateless = count, is_stateless
         self._weights: dict[Tensor, Tensor] | None = None
         self._outputs: list[Tensor] = []
 
@@ -150,7 +154,8 @@ class ModelView:
         mode = self._norm if len(pool) > 1 else "running"
         self._count(kind, len(pool))
         replaced = weights_replaced(self._weights) if self._weights else nullcontext()
-        with isolated(self._network, mode), replaced, torch.no_grad():
+        isolation = nullcontext() if self._is_stateless else isolated(self._network, mode)
+        with isolation, replaced, torch.no_grad():
             outputs = [compute(part.samples) for part in parts]
             output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if len(output) != len(pool):

@@ -37,6 +37,7 @@ class Inputs:
     def __init__(self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: np.ndarray) -> None:
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
+        self.augments = dataset.kind == "puzzles" or bool(spec.crop or spec.flip)
         self._labels = dataset.y.astype(np.int64)
         self._resident = _resident_copy(dataset, device)
         self._moments = None
@@ -55,6 +56,9 @@ class Inputs:
         return self._labels[rows]
 
     def x(self, rows: np.ndarray) -> Tensor:
+        if self.dataset.kind == "images" and self.device.type == "cpu":
+            # On small batches, each of torch's calls costs more than NumPy's whole conversion.
+            return self.from_pixels(torch.from_numpy(np.divide(self.dataset.take(rows), 255, dtype=np.float32)))
         raw = (
             self.on_device(self.dataset.take(rows)) if self._resident is None else self._resident[self.on_device(rows)]
         )
@@ -80,14 +84,16 @@ class Inputs:
 
         return Pool(Shelf(load, {"label": self._labels}), rows)
 
-    def augmented(self, batch: Batch, rng: Generator) -> Batch:
+    def augmented(self, batch: Batch, rng: Generator | None) -> Batch:
+        if rng is None:
+            return batch
         x, y, targets, order = batch.x, batch.y, batch.targets, None
         if self.dataset.kind == "puzzles":
             order = self.on_device(rng.random((len(batch), x.shape[1] - _CONTEXT_PANELS)).argsort(1))
             candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
             x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == y[:, None]).long().argmax(1)
             targets = targets if targets is None else targets.gather(1, order)
-        elif self.spec.crop or self.spec.flip:
+        else:
             x = crop_and_flip(x, rng, self.spec.crop, self.spec.flip)
         return Batch(x, y, batch.rows, batch.pool, targets, order)
 

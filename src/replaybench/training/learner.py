@@ -69,7 +69,8 @@ class Learner:
         objective.observe(rows)
         batch = network.inputs.batch(rows)
         for update in range(updates):
-            step = Step(lesson.task, batch, source, network.streams.at("augmentation", steps * updates + update))
+            rng = network.streams.at("augmentation", steps * updates + update) if network.inputs.augments else None
+            step = Step(lesson.task, batch, source, rng)
             self._loss_total += objective.backward(step)
             source.learn(lesson.task, step.new, step.old, update == updates - 1)
             objective.update()

@@ -78,4 +78,4 @@ class Network:
 
     def view(self, incoming: Callable[[], Pool], stepped: Stepped | None = None, norm: Norm | None = None) -> ModelView:
         norm, count = norm or self.spec.scoring_norm, self.cost.count_selection
-        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count)
+        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count, self.treats_samples_alike)

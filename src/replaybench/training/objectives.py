@@ -18,7 +18,7 @@ from replaybench.training.sources import Source
 class Step:
     """The batches of one update, augmented."""
 
-    def __init__(self, task: int, batch: Batch, source: Source, rng: np.random.Generator) -> None:
+    def __init__(self, task: int, batch: Batch, source: Source, rng: np.random.Generator | None) -> None:
         self.task, self._source, self._rng = task, source, rng
         self.new = source.network.inputs.augmented(batch, rng)
         self.old: list[Batch] = []

@@ -92,9 +92,10 @@ class BufferSource(Selecting):
             pool = self.memory.choose(self.spec.replay_batch, self.view(new, stepped), excluded)
         if not len(pool):
             return None
-        rows, _, *logits = self.memory.contents.read(pool.slots)
-        batch = self.network.inputs.batch(rows.numpy())
-        batch.pool, batch.targets = pool, logits[0].to(batch.x.device) if logits else None
+        batch = self.network.inputs.batch(self.stored_rows()[pool.slots])
+        batch.pool = pool
+        if self.spec.loss == "der++":
+            batch.targets = self.memory.contents.read(pool.slots)[2].to(batch.x.device)
         self.usage.record(pool.labels, task - pool.tasks, batch.rows)
         return batch
 
@@ -124,7 +125,7 @@ class BufferSource(Selecting):
 
     def stored_rows(self) -> np.ndarray:
         return (
-            self.memory.contents.tensors[0][: len(self.memory)].numpy() if len(self.memory) else super().stored_rows()
+            self.memory.contents.tensors[0].numpy()[: len(self.memory)] if len(self.memory) else super().stored_rows()
         )
 
     def state(self) -> dict[str, Any]:
