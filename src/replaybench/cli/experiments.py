@@ -75,7 +75,7 @@ def compare(
 ) -> None:
     """Compare strategies with random replay, seed by seed.
 
-    --select and --method take lists, such as random,entropy:hard,mir. The default is 10 seeds of Yang et al.'s
+    --select and --method take lists, such as random,entropy:hard,mir. The default is 20 seeds of Yang et al.'s
     strategies, or on RAVEN 3 seeds of Hayes and Kanan's. --select all takes every strategy.
     """
     with _resumable():

@@ -38,7 +38,7 @@ def design_comparison(
     if "control" in shared and not any(arm.job.spec.control for arm in arms):
         raise ReplayBenchError("the setting control has no effect without a strategy other than random")
     job = arms[0].job
-    seeds = seed_list((3 if job.dataset.kind == "puzzles" else 10) if seeds is None else seeds, first_seed)
+    seeds = seed_list((3 if job.dataset.kind == "puzzles" else 20) if seeds is None else seeds, first_seed)
     section = designer.section(job.dataset.name, seeds, arms, arms[0].label, shared, controls, omega)
     return Design(f"Replay on {job.dataset.name}", "", [section])
 
