@@ -25,7 +25,7 @@ def illumination(image: np.ndarray, level: int, other: np.ndarray, rng: Generato
 def occlusion(image: np.ndarray, level: int, other: np.ndarray, rng: Generator) -> np.ndarray:
     """Grey over nothing, one quadrant or one half. A patch of that size placed freely would hide a centred object."""
     covered = image.copy()
-    turned = np.rot90(covered, rng.integers(4), axes=(1, 2))
+    turned = np.rot90(covered, int(rng.integers(4)), axes=(1, 2))
     turned[:, : turned.shape[1] // 2, : turned.shape[2] * level // 2] = 128
     return covered
 
