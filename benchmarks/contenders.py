@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from replaybench.experiments.execution import execute
 from replaybench.experiments.jobs import Job
+from replaybench.experiments.one_run import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.network import Network
 

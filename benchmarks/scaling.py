@@ -9,8 +9,8 @@ from torch import nn
 
 from benchmarks.timing import in_turns, show
 from replaybench import ReplayBuffer
-from replaybench.experiments.execution import execute
 from replaybench.experiments.jobs import Job, JobMaker
+from replaybench.experiments.one_run import execute
 from replaybench.training.checkpoints import Checkpoints
 
 _CALLS = 500

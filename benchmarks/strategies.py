@@ -4,8 +4,8 @@ from statistics import median
 
 from benchmarks.libraries import CIFAR
 from benchmarks.timing import show
-from replaybench.experiments.execution import execute
 from replaybench.experiments.jobs import JobMaker
+from replaybench.experiments.one_run import execute
 from replaybench.training.checkpoints import Checkpoints
 
 OVER_RANDOM = {

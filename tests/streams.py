@@ -3,8 +3,8 @@
 import numpy as np
 
 from replaybench.data.dataset import TEST, TRAIN, Dataset
-from replaybench.experiments.execution import execute
 from replaybench.experiments.jobs import JobMaker
+from replaybench.experiments.one_run import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.learner import Learner
 from replaybench.training.loop import train

@@ -1,7 +1,8 @@
 import pytest
 from analysis.synthetic import by_id, comparison, result, write_folder
 
-from replaybench.analysis.plan import plan_from_results, read_plan
+from replaybench.analysis.inferred_plan import plan_from_results
+from replaybench.analysis.plan import read_plan
 from replaybench.errors import ReplayBenchError
 
 

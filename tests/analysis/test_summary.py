@@ -3,9 +3,10 @@ import pytest
 from analysis.synthetic import comparison, summary
 from scipy import stats
 
+from replaybench.analysis.headline import headline
 from replaybench.analysis.statistics import seeds_needed
 from replaybench.analysis.summary import summarise
-from replaybench.analysis.tables import controls_table, headline, section_table
+from replaybench.analysis.tables import controls_table, section_table
 from replaybench.errors import ReplayBenchError
 
 # Seeds differ far more than strategies do, so only a paired test can tell the strategies apart.

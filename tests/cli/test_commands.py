@@ -11,7 +11,7 @@ from PIL import Image
 
 from replaybench.cli import main
 from replaybench.data.sources import DATA_SETS
-from replaybench.experiments.design import Designer
+from replaybench.experiments.designer import Designer
 from replaybench.selection.strategies import RECIPES
 from replaybench.training.methods import METHODS
 from replaybench.training.spec import Spec

@@ -10,8 +10,9 @@ import replaybench
 from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import read_results
 from replaybench.analysis.summary import summarise
-from replaybench.experiments.design import Designer
-from replaybench.experiments.runner import Execution, Runner
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.execution import Execution
+from replaybench.experiments.runner import Runner
 from replaybench.experiments.study import open_study
 
 FILES = Path(__file__).with_name("format1")

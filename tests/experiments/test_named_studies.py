@@ -1,6 +1,6 @@
 import pytest
 
-from replaybench.experiments.design import Designer
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.study import open_study
 from replaybench.experiments.study_file import named_studies
 

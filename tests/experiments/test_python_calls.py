@@ -12,8 +12,9 @@ import torch
 from experiments.commands import TINY, TINY_SETTINGS, stored, succeed
 
 import replaybench
-from replaybench.experiments.design import Designer
-from replaybench.experiments.runner import Execution, Runner
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.execution import Execution
+from replaybench.experiments.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 Y = np.arange(400) % 4

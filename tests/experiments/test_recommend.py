@@ -6,9 +6,10 @@ from replaybench.cli import main
 from replaybench.cli.advice import show_advice
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments import race
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.race import Contender
 from replaybench.experiments.recommendation import paper_rule, recommend, seconds_in
-from replaybench.experiments.runner import Execution, Tally
+from replaybench.experiments.runner import Tally
 
 
 class ScriptedRunner:

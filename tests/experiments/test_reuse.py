@@ -13,7 +13,7 @@ from experiments.commands import PATIENCE, TINY, TINY_SETTINGS, process, succeed
 
 import replaybench
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import Designer
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.user_code import from_callable
 
 pytestmark = pytest.mark.usefixtures("here")

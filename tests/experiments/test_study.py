@@ -6,7 +6,7 @@ import pytest
 from experiments.commands import TINY, command, stored, succeed
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import Designer
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.study import open_study
 from replaybench.experiments.study_file import read_study
 

@@ -4,7 +4,7 @@ import pytest
 from streams import GREY, MAKER, PUZZLES, noisy_net
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.execution import execute
+from replaybench.experiments.one_run import execute
 from replaybench.selection.strategies import RECIPES, SUFFIXES
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.methods import METHODS

@@ -7,8 +7,8 @@ from streams import COLOUR, GREY, job_for, noisy_net, result_of, trained
 from torch import nn
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import Designer
-from replaybench.experiments.execution import execute
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.one_run import execute
 from replaybench.models.classifiers import MLP
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.cost import prices_of

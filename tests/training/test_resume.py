@@ -5,7 +5,7 @@ import torch
 from streams import PUZZLES, job_for, noisy_net
 
 from replaybench.errors import Interrupted
-from replaybench.experiments.execution import execute
+from replaybench.experiments.one_run import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.methods import METHODS
 

@@ -16,7 +16,7 @@ from matplotlib.font_manager import fontManager
 from matplotlib.text import Text
 
 from replaybench.analysis.statistics import Estimate
-from replaybench.analysis.tables import printable
+from replaybench.analysis.text import printable
 
 WIDTH = 9.0
 INK, MUTED, FAINT = "#1c2430", "#5d6877", "#c5cbd3"

@@ -10,7 +10,8 @@ from typing import Any
 from replaybench.analysis.averages import replay_shares
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, Comparison, SectionSummary
-from replaybench.analysis.tables import Table, printable
+from replaybench.analysis.tables import Table
+from replaybench.analysis.text import printable
 
 Record = dict[str, Any]
 

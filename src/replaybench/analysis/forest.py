@@ -17,7 +17,7 @@ from replaybench.analysis.drawing import (
 )
 from replaybench.analysis.statistics import Difference
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.tables import points
+from replaybench.analysis.text import points
 
 _COLOURS = {"better": "#12795a", "worse": "#b8382f", "undecided": MUTED}
 _ROW = 0.27

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from replaybench.analysis.plan import settings_of
+from replaybench.analysis.inferred_plan import settings_of
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.tables import Table
 

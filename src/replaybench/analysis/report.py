@@ -8,10 +8,13 @@ import jinja2
 
 from replaybench.analysis import charts, exports, forest, heatmaps, provenance, tables
 from replaybench.analysis.drawing import add_footnote, house_style, rendered
+from replaybench.analysis.headline import headline
+from replaybench.analysis.inferred_plan import plan_from_results
 from replaybench.analysis.pictures import data_uri, first_picture
-from replaybench.analysis.plan import plan_from_results, read_plan
+from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import flat_record, read_results, result_files
 from replaybench.analysis.summary import SectionSummary, summarise
+from replaybench.analysis.text import counted, percent
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 
@@ -101,7 +104,7 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
     ]
     return {
         "summary": summary,
-        "headline": tables.headline(summary),
+        "headline": headline(summary),
         "tables": {name: make_table(summary) for name, make_table in _TABLES.items()},
         "replayed": [(arm, picture) for arm, picture in replayed if picture or "evenness" in arm.estimates],
         "generative": generative,
@@ -120,7 +123,7 @@ def _page(**content: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"percent": tables.percent, "counted": tables.counted}
+    templates.filters |= {"percent": percent, "counted": counted}
     return templates.get_template("report.html").render(content)
 
 

@@ -1,14 +1,10 @@
 """Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
 
-import math
-import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-
-NOTHING = "-"
+from replaybench.analysis.text import NOTHING, amount, percent, points
 
 # Shown in percent, in this order.
 METRICS = {
@@ -22,7 +18,6 @@ METRICS = {
     "forward_transfer": "Forward transfer",
 }
 
-_UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 _Column = tuple[str, Callable[[ArmSummary], str]]
 
 
@@ -110,91 +105,15 @@ def metrics_table(section: SectionSummary) -> Table | None:
     return Table(f"{section.title}: other metrics", header, rows, [False] + [True] * len(names), note)
 
 
-def headline(section: SectionSummary) -> str:
-    """The section's verdict in a sentence or two."""
-    sentences = [_against_baseline(section, section.baseline) if section.baseline else _without_baseline(section)]
-    diverged = sum(len(arm.diverged) for arm in section.every_arm)
-    missing = sum(arm.missing for arm in section.every_arm)
-    if diverged:
-        sentences.append(f"{counted(diverged, 'run')} diverged.")
-    if missing:
-        sentences.append(f"{counted(missing, 'run')} {'is' if missing == 1 else 'are'} missing.")
-    if section.on_validation:
-        sentences.append("Measured on validation data.")
-    return " ".join(sentences)
-
-
-def percent(value: Estimate | None) -> str:
-    return _with_margin(value, 100, "z.1f", ".1f")
-
-
-def points(value: Estimate | None) -> str:
-    return _with_margin(value, 100, "+z.2f", ".2f")
-
-
 def lost_runs(arm: ArmSummary) -> str:
     counts = {"diverged": len(arm.diverged), "missing": arm.missing}
     return ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)
 
 
-def printable(text: str) -> str:
-    """Line breaks and control characters in a name would end a table's row or make an SVG file unreadable."""
-    return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def _against_baseline(section: SectionSummary, baseline: ArmSummary) -> str:
-    comparisons = {arm.label: arm.comparison for arm in section.arms if arm.comparison}
-    paired = {label: own.difference for label, own in comparisons.items() if own.difference}
-    if not paired:
-        return _without_baseline(section)
-    if all(difference.n == 1 for difference in paired.values()):
-        return f"One seed cannot decide whether anything beats {baseline.label}."
-    ranked = sorted(paired, key=lambda label: -paired[label].mean)
-    better = [label for label in ranked if comparisons[label].outcome == "better"]
-    worse = [label for label in ranked if comparisons[label].outcome == "worse"]
-    if not better:
-        clauses = [f"Nothing is shown to beat {baseline.label}"]
-    else:
-        gain = f"{points(paired[better[0]]).removeprefix('+')} points of accuracy"
-        clauses = [
-            f"{better[0]} beats {baseline.label} by {gain}"
-            if len(better) == 1
-            else f"{_listed(better)} beat {baseline.label}, led by {better[0]} with {gain}"
-        ]
-    if worse:
-        clauses.append(f"{_listed(worse)} {'is' if len(worse) == 1 else 'are'} worse")
-    undecided = [label for label, own in comparisons.items() if own.outcome == "undecided"]
-    if undecided:
-        clauses.append(f"{_listed(undecided)} {'is' if len(undecided) == 1 else 'are'} undecided")
-    return "; ".join(clauses) + "."
-
-
-def _without_baseline(section: SectionSummary) -> str:
-    scored = [arm for arm in section.arms if arm.finished]
-    if not scored:
-        return "No run finished."
-    top = max(scored, key=lambda arm: arm.estimates["accuracy"].mean)
-    figure = f"{percent(top.estimates['accuracy'])}% over {counted(len(top.finished), 'finished seed')}"
-    if len(scored) == 1:
-        return f"{top.label} reaches an accuracy of {figure}."
-    return f"{top.label} has the highest mean accuracy, {figure}; without a paired baseline, nothing is tested."
-
-
-def _listed(labels: list[str]) -> str:
-    if len(labels) > 3:
-        return f"{len(labels)} strategies"
-    *others, last = (f'"{label}"' if "," in label else label for label in labels)
-    return f"{', '.join(others)} and {last}" if others else last
-
-
 def _measured(name: str) -> _Column:
     if name in METRICS:
         return f"{METRICS[name]} %", lambda arm: percent(arm.estimates.get(name))
-    return "Time s" if name == "train_s" else name, lambda arm: _amount(arm.estimates.get(name))
+    return "Time s" if name == "train_s" else name, lambda arm: amount(arm.estimates.get(name))
 
 
 def _published(name: str) -> _Column:
@@ -202,22 +121,9 @@ def _published(name: str) -> _Column:
     return "Paper", lambda arm: format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING
 
 
-def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:
-    if value is None:
-        return NOTHING
-    mean = format(value.mean * scale, mean_style)
-    return f"{mean} ± {value.margin * scale:{margin_style}}" if math.isfinite(value.margin) else mean
-
-
-def _amount(value: Estimate | None, scale: float = 1) -> str:
-    size = value.mean * scale if value else 0
-    style = ",.0f" if size >= 100 else ".1f" if size >= 1 else ".2f" if size >= 0.1 else ".3f"
-    return _with_margin(value, scale, style, style)
-
-
 def _gigaflops(arm: ArmSummary) -> str:
     # Most strategies do the same work for every seed, and an interval of zero is only clutter.
-    mean, _, margin = _amount(arm.estimates.get("flops"), 1e-9).partition(" ± ")
+    mean, _, margin = amount(arm.estimates.get("flops"), 1e-9).partition(" ± ")
     return f"{mean} ± {margin}" if margin.strip("0.") else mean
 
 

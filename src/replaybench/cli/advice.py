@@ -3,7 +3,7 @@
 import textwrap
 
 from replaybench.analysis.statistics import estimate
-from replaybench.analysis.tables import percent, points, printable
+from replaybench.analysis.text import percent, points, printable
 from replaybench.cli.terminal import duration, show_table
 from replaybench.experiments.jobs import Job
 from replaybench.experiments.race import FEWEST_SEEDS, Contender

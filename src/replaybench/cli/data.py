@@ -25,9 +25,9 @@ def inspect(
     ] = None,
 ) -> None:
     """Show what was understood: shape, classes, tasks and a contact sheet."""
-    from replaybench.analysis.tables import printable
+    from replaybench.analysis.text import printable
     from replaybench.data import inspection
-    from replaybench.experiments.design import Designer
+    from replaybench.experiments.designer import Designer
     from replaybench.files import write_atomically
 
     if "data" in settings:

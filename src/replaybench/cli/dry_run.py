@@ -1,11 +1,12 @@
 """Listing what a command would run, and how long it would take."""
 
-from replaybench.analysis.tables import counted, printable
+from replaybench.analysis.text import counted, printable
 from replaybench.cli.terminal import duration, show_table
-from replaybench.experiments.design import Design, Designer
+from replaybench.experiments.design import Design
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.estimate import estimated_seconds
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.folder import Folder
-from replaybench.experiments.runner import Execution
 from replaybench.experiments.study import Study
 
 

@@ -17,8 +17,9 @@ from replaybench.cli.terminal import complain, progress
 from replaybench.errors import ReplayBenchError
 
 if TYPE_CHECKING:
-    from replaybench.experiments.design import Design, Designer
-    from replaybench.experiments.runner import Execution
+    from replaybench.experiments.design import Design
+    from replaybench.experiments.designer import Designer
+    from replaybench.experiments.execution import Execution
 
 log = logging.getLogger("replaybench")
 
@@ -37,8 +38,8 @@ def run(
     with _resumable():
         from replaybench.cli.findings import show_run
         from replaybench.experiments.conduct import conduct_one
+        from replaybench.experiments.execution import Execution
         from replaybench.experiments.folder import Folder, as_json
-        from replaybench.experiments.runner import Execution
 
         if any("," in settings.get(name, "") for name in ("select", "method")):
             raise ReplayBenchError("run takes one strategy and one method; compare takes several")
@@ -81,8 +82,8 @@ def compare(
     with _resumable():
         from replaybench.cli.dry_run import show_design
         from replaybench.experiments.comparison import design_comparison
-        from replaybench.experiments.design import Designer
-        from replaybench.experiments.runner import Execution
+        from replaybench.experiments.designer import Designer
+        from replaybench.experiments.execution import Execution
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
         design = design_comparison(designer, settings, seeds, controls, omega)
@@ -115,8 +116,8 @@ def study(
     """Run a grid of settings and seeds. Settings given here win over the study's."""
     with _resumable():
         from replaybench.cli.dry_run import show_study
-        from replaybench.experiments.design import Designer
-        from replaybench.experiments.runner import Execution
+        from replaybench.experiments.designer import Designer
+        from replaybench.experiments.execution import Execution
         from replaybench.experiments.study import open_study
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
@@ -144,8 +145,8 @@ def recommend(
     """Find what to replay on your data, by a race on validation data."""
     with _resumable():
         from replaybench.cli.advice import show_advice
+        from replaybench.experiments.execution import Execution
         from replaybench.experiments.recommendation import recommend, seconds_in
-        from replaybench.experiments.runner import Execution
 
         show_advice(recommend(settings, seconds_in(budget), Execution(out, jobs, dask)))
 

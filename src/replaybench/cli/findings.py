@@ -4,9 +4,11 @@ import textwrap
 from collections.abc import Mapping
 
 from replaybench.analysis import tables
+from replaybench.analysis.headline import headline
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
 from replaybench.analysis.summary import summarise
+from replaybench.analysis.text import printable
 from replaybench.cli.terminal import duration, show_table
 
 
@@ -14,10 +16,10 @@ def show_sections(plan: Plan, results: Mapping[str, Result]) -> None:
     for section in summarise(plan, results):
         for table in (tables.section_table(section, compact=True), tables.controls_table(section, compact=True)):
             if table:
-                print(f"\n{tables.printable(table.title)}")
+                print(f"\n{printable(table.title)}")
                 show_table(table.header, table.rows, table.numeric)
                 print(textwrap.fill(table.note, 100))
-        print("\n" + textwrap.fill(tables.printable(tables.headline(section)), 100, break_on_hyphens=False))
+        print("\n" + textwrap.fill(printable(headline(section)), 100, break_on_hyphens=False))
 
 
 def show_run(result: Result) -> None:

@@ -34,7 +34,7 @@ def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Se
     """Never wraps or cuts a cell, however narrow the terminal: half a number is a wrong number."""
     from rich.cells import cell_len
 
-    from replaybench.analysis.tables import printable
+    from replaybench.analysis.text import printable
 
     lines = [[printable(cell) for cell in line] for line in (header, *rows) if line]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]

@@ -11,8 +11,9 @@ from replaybench.analysis.results import Result, flat_record
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.comparison import design_comparison
 from replaybench.experiments.conduct import conduct, conduct_one, report_on
-from replaybench.experiments.design import Design, Designer
-from replaybench.experiments.runner import Execution
+from replaybench.experiments.design import Design
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.study import open_study
 
 Out = str | os.PathLike[str] | None

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments.design import Arm, Design, Designer, seed_list
+from replaybench.experiments.design import Arm, Design, seed_list
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.jobs import Job
 from replaybench.selection.strategies import RECIPES
 from replaybench.training.methods import METHODS

@@ -10,9 +10,11 @@ from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
 from replaybench.analysis.tensorboard import write_events
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import Design, Designer
+from replaybench.experiments.design import Design
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.folder import Folder
-from replaybench.experiments.runner import Execution, Runner
+from replaybench.experiments.runner import Runner
 from replaybench.files import held_lock
 
 log = logging.getLogger("replaybench")

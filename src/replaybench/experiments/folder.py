@@ -9,7 +9,7 @@ from replaybench import metrics
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import DamagedResult, Result, read_result
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.execution import Outcome
+from replaybench.experiments.one_run import Outcome
 from replaybench.files import held_lock, write_atomically
 
 

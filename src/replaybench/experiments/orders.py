@@ -13,9 +13,9 @@ from typing import Literal
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.experiments.execution import Outcome, execute
 from replaybench.experiments.folder import Folder
 from replaybench.experiments.jobs import Job
+from replaybench.experiments.one_run import Outcome, execute
 from replaybench.experiments.user_code import UserFunction, is_installed
 from replaybench.files import held_lock
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep

@@ -9,11 +9,12 @@ from typing import Any
 
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments import race
-from replaybench.experiments.design import Designer
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.estimate import estimated_seconds
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.jobs import Job
 from replaybench.experiments.race import Contender
-from replaybench.experiments.runner import Execution, Runner
+from replaybench.experiments.runner import Runner
 from replaybench.training.traits import is_small_and_grey
 
 # The paper found BALD best with 2 and 5 classes in a task, and poor with 121. The line between is ours.

@@ -2,76 +2,27 @@
 
 import logging
 import math
-import os
 import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
 
-import loky
-
 from replaybench.analysis.results import Result
-from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
+from replaybench.experiments.execution import Execution
 from replaybench.experiments.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.experiments.folder import Folder
 from replaybench.experiments.jobs import Job
 from replaybench.experiments.orders import Order, Reply
-from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
 
 _SECONDS_TO_SAVE = 60
 _TRIES = 2
 
 log = logging.getLogger("replaybench")
-
-
-@dataclass(frozen=True)
-class Execution:
-    """Where and how runs are carried out. None of it changes a result."""
-
-    out: Path
-    jobs: int | None = None
-    dask: Any = None
-    shard: str | None = None
-    save_model: bool = False
-    tensorboard: bool = False
-    checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
-    on_run: Callable[[int, int], None] = lambda done, total: None
-    on_step: OnStep = lambda done, total: None
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "out", self.out.expanduser())
-        if file := next(filter(os.path.isfile, (self.out, *self.out.parents)), None):
-            raise ReplayBenchError(f"cannot use {self.out} as the output folder: {file} is a file")
-        if self.jobs is not None and (type(self.jobs) is not int or self.jobs < 1):
-            raise ReplayBenchError(f"jobs should be a whole number of 1 or more, not {self.jobs!r}")
-        if self.jobs is not None and self.dask is not None:
-            raise ReplayBenchError("give --jobs or --dask, not both: on a cluster, its workers set the number of jobs")
-        if self.dask is not None and not (hasattr(self.dask, "get_executor") or _is_address(self.dask)):
-            raise ReplayBenchError(f"dask should be an address such as tcp://host:8786 or a client, not {self.dask!r}")
-        if not self.checkpoint_every >= 0:
-            raise ReplayBenchError(f"checkpoint_every should be 0 or more seconds, not {self.checkpoint_every}")
-        if self.tensorboard:
-            require_tensorboard()
-        self.own_share([])
-
-    def own_share(self, jobs: Sequence[Job]) -> Sequence[Job]:
-        if self.shard is None:
-            return jobs
-        index, _, count = str(self.shard).partition("/")
-        if not (index.isdecimal() and count.isdecimal() and int(index) <= int(count) > 0):
-            raise ReplayBenchError(f"--shard should be i/n with i from 1 to n, such as 2/4, not {self.shard!r}")
-        # Job arrays count from 0 or from 1. With shard 0 the same as shard n, both cover every run once.
-        return jobs[(int(index) - 1) % int(count) :: int(count)]
-
-    def width(self, jobs: Sequence[Job]) -> int:
-        threads = max((job.spec.threads for job in jobs), default=1)
-        return self.jobs or max(1, loky.cpu_count() // threads)
 
 
 @dataclass
@@ -196,10 +147,6 @@ class Runner:
         if self._signal:
             raise KeyboardInterrupt
         self._signal = number
-
-
-def _is_address(value: object) -> bool:
-    return isinstance(value, str) and ":" in value
 
 
 def _reply_of(future: Future[Reply]) -> Reply:

@@ -9,7 +9,8 @@ from typing import Any
 
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments.design import Arm, Design, Designer, Section, seed_list
+from replaybench.experiments.design import Arm, Design, Section, seed_list
+from replaybench.experiments.designer import Designer
 from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
 from replaybench.experiments.user_files import is_reference
 from replaybench.selection import strategies

@@ -1,0 +1,137 @@
+"""A plan for a folder that has none, worked out from its runs' settings."""
+
+import json
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from replaybench.analysis.plan import Arm, Plan, Section
+from replaybench.analysis.results import Result
+
+# Runs that differ in one of these solve different problems, so their accuracies are not compared.
+_STREAM_SETTINGS = (
+    "evaluate_on",
+    "scenario",
+    "tasks",
+    "class_order",
+    "task_order",
+    "order",
+    "samples_per_task",
+    "test_per_task",
+    "validation",
+    "test_mask",
+)
+_NAMING = ("preset", "method", "select", "select code")
+_PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
+
+Settings = dict[str, Any]
+_Item = TypeVar("_Item")
+
+
+def plan_from_results(results: Mapping[str, Result]) -> Plan:
+    """A section per problem and an arm per distinct setting. Only runs that differ in nothing but seed are pooled."""
+    ordered = sorted(results.values(), key=lambda run: (run["data"]["name"], run["id"]))
+    problems = _grouped(ordered, lambda run: _frozen(_problem(run)))
+    names = [runs[0]["data"]["name"] for runs in problems]
+    titles = _told_apart(names, [_problem(runs[0]) for runs in problems])
+    sections = [_section(title, runs) for title, runs in zip(titles, problems, strict=True)]
+    return Plan(title=f"Runs on {', '.join(dict.fromkeys(names))}" if names else "No runs", sections=sections)
+
+
+def settings_of(run: Result) -> Settings:
+    """What makes a run's arm: the settings that apply, and the user's code. The checksum stands for the data's path."""
+    spec = {key: value for key, value in run["spec"].items() if value is not None and key not in ("seed", "root")}
+    return spec | {f"{name} code": checksum[:12] for name, checksum in run["code"].items()}
+
+
+def _problem(run: Result) -> Settings:
+    stream = {key: run["spec"].get(key) for key in _STREAM_SETTINGS}
+    return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
+
+
+def _section(title: str, runs: list[Result]) -> Section:
+    groups = [
+        repeat
+        for same in _grouped(runs, lambda run: _frozen([settings_of(run), run["code"]]))
+        for repeat in _one_run_per_seed(same)
+    ]
+    settings = [settings_of(group[0]) for group in groups]
+    random = [own for own in settings if _is_random_replay(own)]
+    reference = min(random or settings, key=lambda own: _unfitness_as_baseline(own, settings))
+    # With two memory sizes of random replay, a bare "random" would not say which one is meant.
+    variants = [own for own in settings if all(own.get(key) == reference.get(key) for key in _NAMING)]
+    ambiguous = {key for own in variants for key in _changes(own, reference)}
+    labels = _told_apart([_name(own, reference, ambiguous) for own in settings], settings)
+    arms = []
+    for label, own, group in zip(labels, settings, groups, strict=True):
+        uncontrolled = {key: value for key, value in own.items() if key != "control"}
+        explains = labels[settings.index(uncontrolled)] if "control" in own and uncontrolled in settings else None
+        arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
+    baseline = labels[settings.index(reference)] if random else None
+    return Section(
+        title=title, baseline=baseline, arms=sorted(arms, key=lambda arm: (arm.label != baseline, arm.label))
+    )
+
+
+def _is_random_replay(settings: Settings) -> bool:
+    return settings.get("method") == "replay" and settings.get("select") == "random" and "control" not in settings
+
+
+def _unfitness_as_baseline(own: Settings, arms: list[Settings]) -> tuple[bool, int, int]:
+    """The fairest baseline is no tuned recipe, is set up most like the other arms, and is otherwise the plainest."""
+    return "preset" in own, sum(len(_changes(own, other)) for other in arms), len(_changes(own, _PLAIN_REPLAY))
+
+
+def _one_run_per_seed(runs: list[Result]) -> list[list[Result]]:
+    """A seed that was run twice, say by two versions, must not count as two seeds."""
+    by_seed = _grouped(sorted(runs, key=lambda run: run["spec"]["seed"]), lambda run: run["spec"]["seed"])
+    if len(by_seed) == len(runs):
+        return [[same[0] for same in by_seed]]
+    by_version = _grouped(runs, lambda run: _frozen(run["versions"]))
+    if len(by_version) > 1:
+        return [repeat for same in by_version for repeat in _one_run_per_seed(same)]
+    return [[same[turn] for same in by_seed if turn < len(same)] for turn in range(max(map(len, by_seed)))]
+
+
+def _changes(settings: Settings, reference: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if reference.get(key, value) != value}
+
+
+def _name(settings: Settings, reference: Settings, always: set[str]) -> str:
+    if settings.get("preset") not in (None, reference.get("preset")):
+        words = [f"preset {settings['preset']}"]
+    else:
+        method, select = settings.get("method"), settings.get("select")
+        words = [str(select if method == "replay" else method)]
+        if method != "replay" and select not in (None, "random"):
+            words.append(select)
+        shown = (always | _changes(settings, reference).keys()) - set(_NAMING)
+        words += [f"{key}={value}" for key, value in settings.items() if key in shown]
+    return ", ".join([*words, settings["control"]] if "control" in settings else words)
+
+
+def _told_apart(names: list[str], settings: Sequence[Settings]) -> list[str]:
+    """Extend equal names by the settings in which their owners differ, and failing that by a number."""
+    labels = list(names)
+    for namesakes in _grouped(range(len(names)), names.__getitem__):
+        for key in dict.fromkeys(key for index in namesakes for key in settings[index]):
+            clashes = _grouped(namesakes, labels.__getitem__)
+            for clash in clashes:
+                if len({_frozen(settings[index].get(key)) for index in clash}) > 1:
+                    for index in clash:
+                        if settings[index].get(key) is not None:
+                            labels[index] += f", {key}={settings[index][key]}"
+    for clash in _grouped(range(len(labels)), labels.__getitem__):
+        for number, index in enumerate(clash[1:], start=2):
+            labels[index] += f" (repeat {number})"
+    return labels
+
+
+def _grouped(items: Iterable[_Item], key: Callable[[_Item], Hashable]) -> list[list[_Item]]:
+    groups: dict[Hashable, list[_Item]] = {}
+    for item in items:
+        groups.setdefault(key(item), []).append(item)
+    return list(groups.values())
+
+
+def _frozen(value: object) -> str:
+    return json.dumps(value, sort_keys=True)

@@ -1,0 +1,39 @@
+"""Numbers and names as plain text."""
+
+import math
+import unicodedata
+
+from replaybench.analysis.statistics import Estimate
+
+NOTHING = "-"
+_UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
+
+
+def percent(value: Estimate | None) -> str:
+    return _with_margin(value, 100, "z.1f", ".1f")
+
+
+def points(value: Estimate | None) -> str:
+    return _with_margin(value, 100, "+z.2f", ".2f")
+
+
+def printable(text: str) -> str:
+    """Line breaks and control characters in a name would end a table's row or make an SVG file unreadable."""
+    return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:
+    if value is None:
+        return NOTHING
+    mean = format(value.mean * scale, mean_style)
+    return f"{mean} ± {value.margin * scale:{margin_style}}" if math.isfinite(value.margin) else mean
+
+
+def amount(value: Estimate | None, scale: float = 1) -> str:
+    size = value.mean * scale if value else 0
+    style = ",.0f" if size >= 100 else ".1f" if size >= 1 else ".2f" if size >= 0.1 else ".3f"
+    return _with_margin(value, scale, style, style)

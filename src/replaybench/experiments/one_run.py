@@ -1,0 +1,129 @@
+"""One job, from its checkpoint to its result, in whichever process runs it."""
+
+import io
+import platform
+import random
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+
+from replaybench import metrics
+from replaybench.analysis.results import FORMAT, Result
+from replaybench.errors import Diverged
+from replaybench.experiments.jobs import Job
+from replaybench.pictures import sheet_png
+from replaybench.selection.isolation import kept_random_state
+from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.evaluation import class_means
+from replaybench.training.learner import Learner, Progress
+from replaybench.training.loop import train
+from replaybench.training.matching import compute_matched
+
+# Torch's random state and thread count belong to the process, so threads of a Dask worker take turns.
+_ONE_RUN_AT_A_TIME = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    files: dict[str, bytes]
+
+
+def execute(job: Job, checkpoints: Checkpoints, save_model: bool = False) -> Outcome:
+    with own_process_state(job.spec.threads):
+        setup, to_spend = job.setup(), None
+        if job.spec.control == "compute-matched":
+            setup, to_spend = compute_matched(setup)
+        learner = Learner(setup)
+        checkpoints.resume(learner)
+        try:
+            train(learner, checkpoints)
+        except Diverged:
+            return Outcome(_result(job, learner, "diverged", {}), {})
+        files = _files(learner, save_model)
+        result = _result(job, learner, "finished", files)
+        if to_spend is not None:
+            result["matched"] = {"replay_batch": setup.spec.replay_batch, "select_flops": to_spend}
+        return Outcome(result, files)
+
+
+@contextmanager
+def own_process_state(threads: int) -> Iterator[None]:
+    """Sets what makes a run repeatable, and gives the caller's settings and random state back afterwards."""
+    with _ONE_RUN_AT_A_TIME, kept_random_state(), torch.enable_grad():
+        cudnn = torch.backends.cudnn
+        before = torch.get_num_threads(), np.random.get_state(), random.getstate(), cudnn.deterministic, cudnn.benchmark
+        torch.set_num_threads(threads)
+        cudnn.deterministic, cudnn.benchmark = True, False
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before[0])
+            np.random.set_state(before[1])
+            random.setstate(before[2])
+            cudnn.deterministic, cudnn.benchmark = before[3:]
+
+
+def _result(job: Job, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
+    dataset, progress, usage = job.dataset, learner.progress, learner.source.usage
+    names = list(dataset.class_names)
+    return {
+        "format": FORMAT,
+        "id": job.id,
+        "status": status,
+        "spec": job.settings,
+        "data": {"name": dataset.name, "kind": dataset.kind, "checksum": dataset.checksum, "class_names": names},
+        "code": job.code,
+        "tasks": [
+            {"name": t.name, "classes": [names[c] for c in t.classes], "train": len(t.train), "test": len(t.test)}
+            for t in learner.setup.tasks
+        ],
+        "accuracy_matrix": progress.matrix,
+        "curve": progress.curve,
+        "metrics": _metrics(progress, bool(job.spec.eval_every)) if status == "finished" else {},
+        "cost": learner.network.cost.totals,
+        "replay": usage.summary() if usage and status == "finished" else None,
+        "files": {name: f"files/{job.id}/{name}" for name in files},
+        "versions": {
+            "replaybench": version("replaybench"),
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+            "device": str(learner.setup.device),
+        },
+    }
+
+
+def _metrics(progress: Progress, along_the_stream: bool) -> dict[str, Any]:
+    of_matrix = [metrics.accuracy, metrics.forgetting, metrics.average_accuracy]
+    if len(progress.matrix) > 1:
+        of_matrix += [metrics.backward_transfer, metrics.forward_transfer]
+    of_curve = [metrics.anytime_accuracy, metrics.worst_case_accuracy] if along_the_stream else []
+    return {f.__name__: f(progress.matrix) for f in of_matrix} | {f.__name__: f(progress.curve) for f in of_curve}
+
+
+def _files(learner: Learner, save_model: bool) -> dict[str, bytes]:
+    dataset, usage = learner.setup.dataset, learner.source.usage
+    files = {name: sheet_png(grid) for name, grid in learner.source.pictures().items()}
+    if usage and dataset.kind != "features" and len(rows := usage.most_replayed()):
+        files["most-replayed.png"] = sheet_png(dataset.take(rows)[None])
+    if save_model:
+        model = learner.model_to_test()
+        files["model.pt"] = _saved(model.state_dict())
+        if learner.spec.predict == "ncm" and (
+            means := class_means(learner.network, model, learner.source.stored_rows())
+        ):
+            files["class-means.pt"] = _saved({"classes": means.classes, "means": means.means})
+    return files
+
+
+def _saved(tensors: Mapping[str, Any]) -> bytes:
+    on_host = {name: value.cpu().contiguous() if torch.is_tensor(value) else value for name, value in tensors.items()}
+    torch.save(on_host, stored := io.BytesIO())
+    return stored.getvalue()
