@@ -73,6 +73,11 @@ def test_different_problems_get_different_sections():
     assert [section.baseline for section in found] == [None] + ["random"] * 4
 
 
+def test_a_method_without_an_order_stays_beside_the_shuffled_runs():
+    (section,) = sections(result(order="shuffled"), result(None, method="offline", order=None))
+    assert (section.baseline, len(section.arms)) == ("random", 2)
+
+
 def test_the_baseline_is_the_random_arm_most_like_the_others():
     runs = [result("random", memory=100), result("random", memory=200), result("mir", memory=200)]
     (section,) = sections(*runs)

@@ -93,6 +93,23 @@ def test_compare_takes_the_first_papers_strategies_or_all(monkeypatch, more):
     assert {name.partition(":")[0] for name in planned("--select", "all")} == set(RECIPES)
 
 
+def test_select_all_leaves_out_what_cannot_run(monkeypatch):
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
+    ran = succeed(*COMPARE, "--method", "generative", "--select", "all", "--dry-run")
+    assert "generative mir" in ran.out and "max-time" not in ran.out
+    assert "max-time is left out: max-time needs stored items" in ran.err
+
+
+def test_a_dry_run_counts_the_runs_that_would_be_repeated(here, no_report, monkeypatch):
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
+    command = (*COMPARE, "--select", "random", "--seeds", "2", "--out", "out")
+    succeed(*command)
+    assert "2 runs, 2 to do" in succeed(*command, "--save-model", "--dry-run").out
+    (damaged := next(here.glob("out/runs/*.json"))).write_text("{")
+    assert "2 runs, 1 to do" in succeed(*command, "--dry-run").out
+    assert damaged.exists()
+
+
 def test_omega_is_relative_to_the_offline_run_of_the_same_seed(here, no_report, trained):
     def assert_omegas():
         results, planned = stored("out"), arms(here)

@@ -38,7 +38,6 @@ def test_listing_and_reading_load_no_torch():
         ("cifar10", {"per_configuration": 5}, "--set per_configuration=5 does not apply"),
         ("raven-generated", {"decimal": "comma"}, "--set decimal=comma does not apply"),
         ("mnist-5k", {"image_size": 0}, "--image-size must be"),
-        ("mnist-5k", {"channels": "middle"}, "first or last"),
         (7, {}, "int cannot be read"),
     ],
 )

@@ -35,6 +35,7 @@ def test_the_study_file_still_means_the_same_runs():
     jobs = open_study(FILES / "study.toml", {}).design(Designer()).jobs()
     assert [job.spec.method for job in jobs] == ["replay", "finetune"]
     for job in jobs:
+        assert job.id == stored[job.spec.method]["id"]
         for name in ("seed", "samples_per_task", "tasks", "test_per_task", "select"):
             assert job.settings[name] == stored[job.spec.method][name]
 

@@ -52,6 +52,15 @@ def test_equal_strategies_seldom_win():
     assert sum(race.winner(*raced(runner)) is not None for runner in runners) <= 3
 
 
+def test_the_same_small_gap_on_three_seeds_drops_nobody():
+    leader, rival = (
+        Contender(label, None, [{"status": "finished", "metrics": {"accuracy": (n - gap) / 64}} for n in (40, 44, 42)])
+        for label, gap in (("random", 0), ("mir", 1))
+    )
+    race._drop_clear_losers(leader, [rival])
+    assert not rival.dropped
+
+
 def test_a_round_that_the_deadline_cuts_short_counts_for_nobody():
     baseline, (rival,) = raced(ScriptedRunner({"random": 0.6, "mir": 0.61}, runs_allowed=12 + 5))
     assert len(baseline.runs) == len(rival.runs) == 2
@@ -87,12 +96,12 @@ def test_a_real_race_never_touches_test_data(tmp_path, monkeypatch, capsys):
 
     monkeypatch.setattr(race, "_MOST_SEEDS", 3)
     monkeypatch.setattr(race, "SEARCH_SEEDS", (2000,))
-    show_advice(recommend({"data": GREY, "tasks": 2, "batch": 20}, 3600, Execution(tmp_path, jobs=1)))
+    show_advice(advice := recommend({"data": GREY, "tasks": 2, "batch": 20}, 3600, Execution(tmp_path, jobs=1)))
     records = load_results(tmp_path)
     assert len(records) == 4 * (3 + 3)
     assert {record["evaluate_on"] for record in records} == {"validation"}
     printed = " ".join(capsys.readouterr().out.split())
-    assert "beat random" in printed
+    assert (f"Use {advice.winner[0].label}." if advice.winner else "Nothing beat random") in printed
     assert "replaybench.ReplayBuffer(500" in printed
 
 

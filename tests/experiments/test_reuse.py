@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from experiments.commands import PATIENCE, TINY, TINY_SETTINGS, process, succeed
+from streams import PUZZLES
 
 import replaybench
 from replaybench.errors import ReplayBenchError
@@ -118,6 +119,10 @@ def test_the_checksum_follows_all_that_a_function_refers_to(notebook, source):
     assert other.load()() == 2
 
 
+def test_the_checksum_covers_how_a_function_takes_its_arguments(notebook):
+    assert len({from_callable(notebook(f"def f({a}): return a").f).checksum for a in ("a", "*a", "**a", "*, a")}) == 4
+
+
 NET = """
 WIDTH = 4
 class Net(torch.nn.Sequential):
@@ -185,3 +190,8 @@ def test_an_unguarded_script_runs_once_on_workers_and_another_process_reuses_its
     [said, records] = outputs[0]
     assert said == "started" and len(json.loads(records)) == 3
     assert outputs[1] == outputs[0]  # Even the times.
+
+
+def test_averaging_changes_a_run_but_not_its_offline_reference():
+    shared = PUZZLES | {"preset": "raven-published", "model": "raven-small"}
+    assert Designer().offline_reference(shared | {"average": 0.1}).id == Designer().offline_reference(shared).id

@@ -113,6 +113,7 @@ def test_paths_are_relative_to_the_file():
         (GRID + "[[arm]]\nlabel = 'mir'", "two arms are called mir"),
         (GRID + "[[arm]]\nlabel = 'plain'", "plain is listed twice, also as random"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.tasks = 2", "tasks changes the problem"),
+        (GRID + "[[arm]]\nlabel = 'a'\nsettings.test_mask = 'task'", "test_mask changes the problem"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.epochs = 2", "epochs has no effect"),
         (GRID + "[settings]\nepochs = 2", "epochs has no effect"),
         (GRID + "[settings]\ndata = 'mnst'", "unknown data set 'mnst'"),

@@ -109,6 +109,11 @@ def test_the_tree_is_found_below_the_root_among_clutter(tree, tmp_path, monkeypa
     assert len(read_raven(ReadOptions(per_configuration=1)).y) == 7
 
 
+def test_the_tree_is_found_as_deep_as_other_data_sets(written, tmp_path):
+    shutil.copytree(written, tmp_path / "raven/RAVEN-10000/RAVEN-10000")
+    assert len(read(tmp_path, per_configuration=1).y) == 7
+
+
 def test_no_tree_or_several(tree, tmp_path):
     assert "no RAVEN folders" in refusal(read, tree / "center_single")
     assert "not a folder" in refusal(read, tmp_path / "absent")
@@ -126,8 +131,8 @@ def test_files_are_decoded_again_only_after_a_change(tree, monkeypatch):
 
 
 BAD_FILES = {
-    "empty": (b"", "damaged"),
-    "cut short": (npz(image=IMAGE, target=0)[:9000], "damaged"),
+    "empty": (b"", "empty"),
+    "cut short": (npz(image=IMAGE, target=0)[:9000], "corrupt"),
     "changed pixel": (npz(image=IMAGE, target=0).replace(b"\xff" * 64, b"\xfe" * 64, 1), "CRC"),
     "html": (b"\n<!DOCTYPE html><html>Quota exceeded</html>", "HTML"),
     "lfs": (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "LFS"),
@@ -138,8 +143,8 @@ BAD_FILES = {
     "negative target": (npz(image=IMAGE, target=-1), "target is -1"),
     "fractional target": (npz(image=IMAGE, target=1.5), "float64"),
     "pickle": (npz(image=IMAGE, target=np.array(None)), "object"),
-    "huge": (declaring((16, 10**6, 10**6)), "shape"),
-    "no pixels": (declaring(IMAGE.shape), "length"),
+    "huge": (declaring((16, 10**6, 10**6)), "over the limit"),
+    "no pixels": (declaring(IMAGE.shape), "declared shape"),
 }
 
 

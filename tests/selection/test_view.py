@@ -1,6 +1,8 @@
 import copy
+import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from selection.toys import batch, filled, frozen, needs_of, network, pool_of, rng, surroundings
@@ -139,3 +141,11 @@ def test_where_features_come_from():
     model.replay_features = lambda x: 2 * x
     assert_close(features(), 2 * X)
     assert_close(features(final=True), model[:3](X))
+
+
+def test_scoring_leaves_every_global_generator_alone():
+    model = network()
+    model.register_forward_hook(lambda _, x, logits: logits + random.random() + np.random.rand() + torch.rand(()))
+    before = surroundings(model)
+    filled("entropy").sample(3, model)
+    assert surroundings(model) == before

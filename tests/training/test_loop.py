@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy
 from replaybench.experiments.comparison import EVERY_STRATEGY
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
+from replaybench.training.matching import compute_matched
 
 
 def weights(learner):
@@ -141,6 +142,7 @@ def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_sta
 )
 def test_fast_paths_give_the_plain_result(settings):
     fast, plain = trained(**settings), trained(**settings, fast_paths=False)
+    assert not fast.source.usage or fast.source.usage.summary() == plain.source.usage.summary()
     assert not fast.source.usage or np.array_equal(fast.source.usage.by_row, plain.source.usage.by_row)
     assert_same_weights(fast, plain, rtol=1e-3, atol=2e-4)
 
@@ -176,12 +178,20 @@ def test_flops_are_counted_by_hand():
     assert 0 < scored["select_s"] < scored["train_s"]
 
 
+def with_softmax(shape, n_classes):
+    """BALD has to run all of it for each mask."""
+    return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(784, n_classes), torch.nn.LogSoftmax(1))
+
+
 @pytest.mark.parametrize(
     "settings",
     [
         {"select": "mir"},
         {"select": "entropy", "candidates": "all", "samples_per_task": 200, "tasks": 3},
         {"select": "grasp"},
+        {"select": "max-loss"},
+        {"select": "max-loss", "crop": 1},
+        {"select": "bald", "model": with_softmax, "memory": 100, "candidates": 10, "replay_batch": 2},
         {"select": "kmeans", "loss": "der++"},
         {"select": "bald", "method": "generative", "samples_per_task": 20},
     ],
@@ -192,6 +202,13 @@ def test_the_compute_matched_control_spends_the_strategys_flops(settings):
     assert control["cost"]["select_flops"] == 0
     assert control["matched"]["select_flops"] == strategy["cost"]["select_flops"]
     assert control["cost"]["flops"] == pytest.approx(strategy["cost"]["flops"], rel=0.025)
+
+
+@pytest.mark.parametrize("select", ["min-margin", "bald", "coreset"])
+def test_the_rehearsal_counts_what_selection_costs_on_puzzles(select):
+    settings = PUZZLES | {"select": select, "base_epochs": 1}
+    _, rehearsed = compute_matched(job_for(**settings).setup())
+    assert rehearsed == result_of(**settings)["cost"]["select_flops"] > 0
 
 
 def test_test_masks_limit_the_prediction():

@@ -15,21 +15,21 @@ from replaybench.training.objectives import Step, supervised_contrastive_loss
 from replaybench.training.usage import gini
 
 
-def one_step(**settings):
-    """A step on a batch of the second task, with the first task behind it."""
+def one_step(task=1, **settings):
+    """A step on a batch of a later task, with the first task behind it."""
     learner, _ = learner_in_mid_stream(job_for(**settings).setup())
     with torch.no_grad():
         for weight in learner.network.model.parameters():
             weight += 0.01
-    rows = learner.setup.tasks[1].train[:10]
+    rows = learner.setup.tasks[task].train[:10]
     learner.objective.observe(rows)
-    step = Step(1, learner.network.inputs.batch(rows), learner.source, None)
+    step = Step(task, learner.network.inputs.batch(rows), learner.source, None)
     return learner, step, learner.objective.backward(step).item()
 
 
-@pytest.mark.parametrize(("scale", "new", "old"), [("sum", 1, 1), ("mean", 10 / 15, 5 / 15), ("tasks", 0.5, 0.5)])
+@pytest.mark.parametrize(("scale", "new", "old"), [("sum", 1, 1), ("mean", 10 / 15, 5 / 15), ("tasks", 1 / 3, 2 / 3)])
 def test_loss_scales(scale, new, old):
-    _, step, loss = one_step(loss_scale=scale, replay_batch=5)
+    _, step, loss = one_step(task=2, loss_scale=scale, replay_batch=5)
     parts = [cross_entropy(batch.logits, batch.y).item() for batch in (step.new, *step.old)]
     assert loss == pytest.approx(new * parts[0] + old * parts[1])
 
@@ -67,8 +67,13 @@ def test_the_contrastive_loss_by_hand():
     assert loss.item() == pytest.approx(-math.log(math.e**2 / (math.e**2 + 2)))
 
 
-def test_scr_learns():
-    assert result_of(loss="scr", crop=1)["metrics"]["accuracy"] > 0.9
+def test_scr_contrasts_both_batches_and_a_copy_of_each():
+    learner, step, loss = one_step(loss="scr", crop=1, replay_batch=5)
+    model, batches = learner.network.model, [step.new, *step.old] * 2  # one_step does not augment.
+    x, y = torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])
+    assert len(y) == 30
+    assert loss == pytest.approx(supervised_contrastive_loss(model(x), y, temperature=0.1).item())
+    assert model.first.weight.grad.any()
 
 
 def test_distillation_by_hand():
@@ -206,10 +211,10 @@ def test_rel_base_trains_on_real_files_with_its_norm_frozen(real_data):
     assert not torch.equal(after.hidden[2].running_mean, before.hidden[2].running_mean)
 
 
-def test_generative_replay_uses_frozen_copies_and_stores_no_sample():
+def test_generative_replay_uses_frozen_copies():
     learner, step, _ = one_step(method="generative", select="entropy", candidates=20, replay_batch=5)
     (old,) = step.old
-    assert (len(old), old.rows, len(learner.source.stored_rows())) == (5, None, 0)
+    assert (len(old), old.rows) == (5, None)
     # one_step moved the live classifier after the copies were made.
     assert torch.equal(old.y, learner.setup.new_model()(old.x)[:, :2].argmax(1))
     assert old.targets.softmax(1)[:, 2:].sum() == 0

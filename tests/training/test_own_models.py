@@ -72,9 +72,25 @@ def test_class_means_need_a_linear_layer_and_say_so_before_training():
 
 
 def test_the_saved_weights_and_class_means_are_the_tested_predictor():
-    outcome = execute(job_for(model=noisy_net, predict="ncm", average=0.2, lr=1.0), Checkpoints(), save_model=True)
+    settings = {"model": noisy_net, "predict": "ncm", "average": 0.2, "lr": 1.0}
+    outcome = execute(job_for(**settings), Checkpoints(), save_model=True)
     weights, stored = (torch.load(io.BytesIO(outcome.files[name])) for name in ("model.pt", "class-means.pt"))
     model, (x, y) = noisy_net((1, 8, 8), 6).eval(), GREY["test"]
+    torch.testing.assert_close(weights, dict(trained(**settings).average.model.state_dict()))
     model.load_state_dict(weights)
     predicted = stored["classes"][(model[:-1](torch.tensor(x) / 255) @ stored["means"].T).argmax(1)]
     assert np.mean(predicted.numpy() == y) == pytest.approx(outcome.result["metrics"]["accuracy"])
+
+
+def test_a_users_function_does_not_pass_for_the_built_in_with_its_name():
+    def resnet18(shape, n_classes):
+        return noisy_net(shape, n_classes)
+
+    def random(pool, view, rng):
+        return view.losses(pool)
+
+    with pytest.raises(ReplayBenchError, match="head has no effect with model own-resnet18"):
+        Designer().job({"data": GREY, "model": resnet18}, {"head": "cosine"})
+    result = result_of(select=random, method="generative")
+    assert result["spec"]["select"] == "own-random"
+    assert result["cost"]["select_flops"] == result_of(select="loss", method="generative")["cost"]["select_flops"]

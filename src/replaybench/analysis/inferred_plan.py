@@ -4,22 +4,11 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from replaybench.analysis.plan import Arm, Plan, Section
+from replaybench.analysis.plan import PROBLEM_SETTINGS, Arm, Plan, Section
 from replaybench.analysis.results import Result
 
-# Runs that differ in one of these solve different problems, so their accuracies are not compared.
-_STREAM_SETTINGS = (
-    "evaluate_on",
-    "scenario",
-    "tasks",
-    "class_order",
-    "task_order",
-    "order",
-    "samples_per_task",
-    "test_per_task",
-    "validation",
-    "test_mask",
-)
+# A study may vary these last three on purpose. Without one to say so, they are not taken for a fair contest.
+_STREAM_SETTINGS = (*PROBLEM_SETTINGS, "order", "samples_per_task", "validation")
 _NAMING = ("preset", "method", "select", "select code")
 _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
 
@@ -45,6 +34,7 @@ def settings_of(run: Result) -> Settings:
 
 def _problem(run: Result) -> Settings:
     stream = {key: run["spec"].get(key) for key in _STREAM_SETTINGS}
+    stream["order"] = stream["order"] or "shuffled"  # Unset for the methods that shuffle all their data.
     return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
 
 

@@ -10,6 +10,11 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError
 
+# Runs that differ in one of these solve different problems, so their accuracies are never compared.
+PROBLEM_SETTINGS = ("evaluate_on", "scenario", "tasks", "class_order", "task_order", "test_per_task", "test_mask")
+
+Control = Literal["placebo", "class-matched", "compute-matched"]
+
 
 class Arm(BaseModel):
     model_config = ConfigDict(extra="forbid")
@@ -18,7 +23,7 @@ class Arm(BaseModel):
     runs: list[str]
     paper: dict[str, float] = {}
     explains: str | None = None
-    control: Literal["placebo", "class-matched", "compute-matched"] | None = None
+    control: Control | None = None
 
 
 class Section(BaseModel):

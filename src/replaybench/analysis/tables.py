@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.text import NOTHING, amount, percent, points
+from replaybench.analysis.text import NOTHING, amount, p_value, percent, points
 
 # Shown in percent, in this order.
 METRICS = {
@@ -147,4 +147,4 @@ def _difference(arm: ArmSummary) -> str:
 def _holm_p(arm: ArmSummary) -> str:
     if not arm.comparison or not arm.comparison.difference or arm.comparison.difference.n < 2:
         return NOTHING
-    return "<0.001" if arm.comparison.holm_p < 0.001 else f"{arm.comparison.holm_p:.3f}"
+    return p_value(arm.comparison.holm_p)

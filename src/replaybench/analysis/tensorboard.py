@@ -19,7 +19,7 @@ def require_tensorboard() -> None:
         raise ReplayBenchError("TensorBoard logging needs: pip install 'replaybench[tensorboard]'") from error
 
 
-def write_events(result: Result, folder: Path) -> Path:
+def write_events(result: Result, folder: Path) -> None:
     """Write the run to `folder`/<id>/, replacing its earlier events. Steps count the stream's samples."""
     require_tensorboard()
     from tensorboard.compat.proto.event_pb2 import Event
@@ -41,9 +41,7 @@ def write_events(result: Result, folder: Path) -> Path:
     writer = RecordWriter(content)
     for event in events:
         writer.write(event.SerializeToString())
-    path = Path(folder, result["id"], "events.out.tfevents.replaybench")
-    write_atomically(path, content.getvalue())
-    return path
+    write_atomically(Path(folder, result["id"], "events.out.tfevents.replaybench"), content.getvalue())
 
 
 def _scalars(result: Result) -> list[tuple[int, dict[str, float]]]:

@@ -17,6 +17,10 @@ def points(value: Estimate | None) -> str:
     return _with_margin(value, 100, "+z.2f", ".2f")
 
 
+def p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
+
+
 def printable(text: str) -> str:
     """Line breaks and control characters in a name would end a table's row or make an SVG file unreadable."""
     return "".join(" " if unicodedata.category(letter) in _UNPRINTABLE else letter for letter in text)

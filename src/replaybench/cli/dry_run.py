@@ -22,8 +22,8 @@ def show_study(designer: Designer, study: Study, execution: Execution) -> None:
 
 def show_design(designer: Designer, design: Design, execution: Execution) -> None:
     designer.check(design.first_jobs())
-    own = execution.own_share(design.jobs())
-    left = {job.id for job in own if not Folder(execution.out).result_path(job.id).is_file()}
+    own, folder = execution.own_share(design.jobs()), Folder(execution.out)
+    left = {job.id for job in own if not folder.finished(job.id, execution.save_model, only_look=True)}
     seconds: dict[str, float] = {}
     for section in design.sections:
         rows = []

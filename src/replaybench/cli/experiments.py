@@ -93,7 +93,7 @@ def compare(
             _conduct(context, designer, design, execution)
 
 
-@with_settings()
+@with_settings(without="seed")
 def study(
     context: typer.Context,
     name: Annotated[str, typer.Argument(metavar="FILE.toml|NAME", help="A study file, or a name from the list.")],

@@ -50,9 +50,9 @@ DryRun = Annotated[bool, typer.Option("--dry-run", help="List the runs and estim
 DEFAULT_OUT = Path("replaybench-results")
 
 
-def with_settings(*names: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
+def with_settings(*names: str, without: str = "") -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Gives a command the flags for these settings, or for all, and --set. It gets them as `settings`."""
-    flags = {name: _SETTINGS[name] for name in names or _SETTINGS}
+    flags = {name: _SETTINGS[name] for name in names or _SETTINGS if name != without}
     flags["set"] = "KEY=VALUE", "Any other setting; repeatable. See: replaybench list --settings."
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

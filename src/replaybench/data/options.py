@@ -6,17 +6,11 @@ from replaybench.data.dataset import ReadOptions
 from replaybench.data.limits import MAX_IMAGE_SIZE
 from replaybench.errors import ReplayBenchError
 
-_CHOICES = {"channels": ("first", "last"), "decimal": ("point", "comma")}
-
 
 def check_values(options: ReadOptions) -> None:
     size = options.image_size
     if size is not None and not (isinstance(size, int) and 1 <= size <= MAX_IMAGE_SIZE):
         raise ReplayBenchError(f"--image-size must be a whole number from 1 to {MAX_IMAGE_SIZE}, not {size!r}")
-    for name, choices in _CHOICES.items():
-        value = getattr(options, name)
-        if value is not None and value not in choices:
-            raise ReplayBenchError(f"--set {name}={value} is not valid; choose {' or '.join(choices)}")
 
 
 def allow_only(options: ReadOptions, source: object, *usable: str) -> None:

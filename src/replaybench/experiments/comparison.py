@@ -1,5 +1,6 @@
 """The design behind `compare`: methods and strategies beside random replay."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -7,17 +8,18 @@ from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.design import Arm, Design, seed_list
 from replaybench.experiments.designer import Designer
 from replaybench.experiments.jobs import Job
-from replaybench.selection.strategies import RECIPES
+from replaybench.selection.strategies import BOTH_WAYS, RECIPES, is_control
 from replaybench.training.methods import METHODS
 from replaybench.training.presets import PRESETS
 from replaybench.training.spec import checked
 
-_BOTH_WAYS = ("entropy", "confidence", "margin", "bald")
 _POLICIES = ("random", "min-logit-distance", "min-confidence", "min-margin", "max-loss", "max-time", "min-replays")
 EVERY_STRATEGY = [
-    full for name in RECIPES for full in ([f"{name}:hard", f"{name}:easy"] if name in _BOTH_WAYS else [name])
+    full for name in RECIPES for full in ([f"{name}:hard", f"{name}:easy"] if name in BOTH_WAYS else [name])
 ]
 _FIRST_PAPERS = EVERY_STRATEGY[: EVERY_STRATEGY.index("placebo") + 1]
+
+log = logging.getLogger("replaybench")
 
 
 def design_comparison(
@@ -57,12 +59,22 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     if not selects and not methods:
         selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else _FIRST_PAPERS)
     elif selects == ["all"]:
-        selects = list(EVERY_STRATEGY)
+        selects = [select for select in EVERY_STRATEGY if _applies(designer, shared, replaying or ["replay"], select)]
     jobs = [job for method in methods or ["replay"] for job in _jobs_of(designer, shared, method, selects)]
     if not any(job.id == baseline.id for job in jobs):
         jobs.append(baseline)
     jobs.sort(key=lambda job: job.id != baseline.id)
     return [Arm(_numbered_label(job, jobs), job) for job in jobs]
+
+
+def _applies(designer: Designer, shared: dict[str, Any], methods: list[str], select: str) -> bool:
+    try:
+        for method in methods:
+            _jobs_of(designer, shared, method, [select])
+    except ReplayBenchError as reason:
+        log.info("%s is left out: %s", select, reason)
+        return False
+    return True
 
 
 def _numbered_label(job: Job, jobs: list[Job]) -> str:
@@ -76,7 +88,7 @@ def _jobs_of(designer: Designer, shared: dict[str, Any], method: str, selects: l
         return [designer.job(shared, {"method": method})]
     uncontrolled = shared | {"control": None}
     return [
-        designer.job(uncontrolled if select in ("random", "placebo") else shared, {"method": method, "select": select})
+        designer.job(uncontrolled if is_control(select) else shared, {"method": method, "select": select})
         for select in selects or ["random"]
     ]
 

@@ -3,16 +3,15 @@
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, get_args
 
+from replaybench.analysis.plan import Control
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Arm, Section
 from replaybench.experiments.jobs import Job, JobMaker
 from replaybench.experiments.preflight import preflight
 from replaybench.training.checks import refuse_conflicts
 from replaybench.training.presets import PRESETS
-
-_CONTROLS = ("placebo", "class-matched", "compute-matched")
 
 log = logging.getLogger("replaybench")
 
@@ -69,7 +68,7 @@ class Designer:
         return section
 
     def offline_reference(self, shared: Mapping[str, Any]) -> Job:
-        settings = {**shared, "method": "offline", "select": None}
+        settings = {**shared, "method": "offline", "select": None, "average": None}
         if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
         return self.job(settings)
@@ -82,12 +81,12 @@ class Designer:
 
 def _controls_of(arm: Arm) -> list[Arm]:
     job, setup = arm.job, arm.job.setup()
-    if not setup.method.replays or setup.strategy.name.split(":")[0] in ("random", "placebo"):
+    if not setup.method.replays or setup.strategy.is_control:
         return []
     if job.spec.control:
         raise ReplayBenchError("give controls or one control, not both")
     controls = []
-    for control in _CONTROLS:
+    for control in get_args(Control):
         controlled = replace(job, spec=job.spec.model_copy(update={"control": control}))
         try:
             refuse_conflicts(controlled.spec, job.dataset, setup.strategy)

@@ -8,7 +8,7 @@ import numpy as np
 
 from replaybench.errors import Diverged
 from replaybench.experiments.jobs import Job
-from replaybench.experiments.one_run import own_process_state
+from replaybench.experiments.process_state import own_process_state
 from replaybench.training.evaluation import loss_and_accuracy
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import lesson_for

@@ -26,8 +26,8 @@ class Folder:
     def checkpoint_path(self, key: str) -> Path:
         return self.path / "checkpoints" / f"{key}.ckpt"
 
-    def finished(self, run_id: str, with_model: bool = False) -> Result | None:
-        """The stored result. A damaged one is set aside, and counts as absent."""
+    def finished(self, run_id: str, with_model: bool = False, only_look: bool = False) -> Result | None:
+        """The stored result. A damaged one counts as absent, and is set aside unless `only_look`."""
         path = self.result_path(run_id)
         if not path.is_file():
             return None
@@ -36,6 +36,8 @@ class Folder:
             if result["id"] != run_id:
                 raise DamagedResult(f"the result {path} is damaged: it belongs to another run")
         except DamagedResult as error:
+            if only_look:
+                return None
             aside = path.with_suffix(".damaged")
             logging.getLogger("replaybench").warning("%s; it is now %s, and its run is repeated", error, aside.name)
             with suppress(OSError):

@@ -16,11 +16,13 @@ from replaybench.data.factors import with_factors
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.user_code import UserFunction, from_callable
 from replaybench.experiments.user_files import from_reference, is_reference
-from replaybench.selection.strategies import SUFFIXES, split_suffixes
+from replaybench.models.building import MODELS
+from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
 from replaybench.training import presets
 from replaybench.training.checks import refuse_conflicts, unused_settings
 from replaybench.training.defaults import resolve
-from replaybench.training.setup import Setup, check_device_name, strategy_of
+from replaybench.training.devices import check_device_name
+from replaybench.training.setup import Setup, strategy_of
 from replaybench.training.spec import Spec, checked
 
 # Raise this when a change makes the same settings give other numbers, so that old results are not reused.
@@ -148,7 +150,7 @@ class JobMaker:
         """A setting's text, and the function that it stands for, if any."""
         head, *suffixes = value if isinstance(value, tuple) and value else (value,)
         if callable(head):
-            name, source = getattr(head, "__name__", type(head).__name__), head
+            name, source = own_name(head, RECIPES.keys() | MODELS.keys()), head
         elif isinstance(head, str) and is_reference(head):
             name, source = head, split_suffixes(head)[0]
         else:

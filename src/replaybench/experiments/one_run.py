@@ -2,10 +2,7 @@
 
 import io
 import platform
-import random
-import threading
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
@@ -17,16 +14,13 @@ from replaybench import metrics
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import Diverged
 from replaybench.experiments.jobs import Job
+from replaybench.experiments.process_state import own_process_state
 from replaybench.pictures import sheet_png
-from replaybench.selection.isolation import kept_random_state
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner, Progress
 from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
-
-# Torch's random state and thread count belong to the process, so threads of a Dask worker take turns.
-_ONE_RUN_AT_A_TIME = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -51,23 +45,6 @@ def execute(job: Job, checkpoints: Checkpoints, save_model: bool = False) -> Out
         if to_spend is not None:
             result["matched"] = {"replay_batch": setup.spec.replay_batch, "select_flops": to_spend}
         return Outcome(result, files)
-
-
-@contextmanager
-def own_process_state(threads: int) -> Iterator[None]:
-    """Sets what makes a run repeatable, and gives the caller's settings and random state back afterwards."""
-    with _ONE_RUN_AT_A_TIME, kept_random_state(), torch.enable_grad():
-        cudnn = torch.backends.cudnn
-        before = torch.get_num_threads(), np.random.get_state(), random.getstate(), cudnn.deterministic, cudnn.benchmark
-        torch.set_num_threads(threads)
-        cudnn.deterministic, cudnn.benchmark = True, False
-        try:
-            yield
-        finally:
-            torch.set_num_threads(before[0])
-            np.random.set_state(before[1])
-            random.setstate(before[2])
-            cudnn.deterministic, cudnn.benchmark = before[3:]
 
 
 def _result(job: Job, learner: Learner, status: str, files: dict[str, bytes]) -> Result:

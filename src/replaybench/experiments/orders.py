@@ -16,7 +16,8 @@ from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.experiments.folder import Folder
 from replaybench.experiments.jobs import Job
 from replaybench.experiments.one_run import Outcome, execute
-from replaybench.experiments.user_code import UserFunction, is_installed
+from replaybench.experiments.user_code import UserFunction
+from replaybench.experiments.user_modules import is_installed
 from replaybench.files import held_lock
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
 from replaybench.training.spec import Spec

@@ -6,10 +6,10 @@ from collections.abc import Collection, Sequence
 import torch
 
 from replaybench.experiments.jobs import Job
-from replaybench.experiments.one_run import own_process_state
+from replaybench.experiments.process_state import own_process_state
 from replaybench.selection.isolation import evaluation_copy, norm_layers
+from replaybench.training.devices import device_of
 from replaybench.training.evaluation import final_features
-from replaybench.training.setup import device_of
 
 log = logging.getLogger("replaybench")
 

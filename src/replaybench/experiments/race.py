@@ -1,11 +1,9 @@
 """Racing contenders against random replay on validation data, until a deadline."""
 
 import itertools
-import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
-from scipy import stats
 
 from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import ALPHA, Difference, holm, paired_difference
@@ -93,9 +91,8 @@ def _drop_clear_losers(baseline: Contender, rivals: list[Contender]) -> None:
     standing = [baseline, *(rival for rival in rivals if not rival.dropped)]
     leader = max(standing, key=lambda contender: np.mean(contender.accuracies()))
     for rival in standing[1:]:
-        behind = np.subtract(leader.accuracies(), rival.accuracies())
-        margin = stats.t.ppf(1 - _CLEAR_LOSS, len(behind) - 1) * behind.std(ddof=1) / math.sqrt(len(behind))
-        if behind.mean() > margin:
+        lead = leader.minus(rival)
+        if lead.mean > 0 and lead.p / 2 < _CLEAR_LOSS:
             rival.dropped = f"clearly behind {leader.label}"
 
 

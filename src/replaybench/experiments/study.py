@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from replaybench.analysis.plan import PROBLEM_SETTINGS
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.design import Arm, Design, Section, seed_list
@@ -18,11 +19,7 @@ from replaybench.training.methods import METHODS
 from replaybench.training.spec import checked
 
 _CONTENDERS = ("preset", "method", "select")
-# Runs that differ in one of these solve different problems, so they are never compared with each other.
-_PROBLEM = (
-    *("data", "root", "label_column", "per_configuration", "scenario", "tasks"),
-    *("class_order", "task_order", "test_per_task", "evaluate_on"),
-)
+_PROBLEM = ("data", "root", "label_column", "per_configuration", *PROBLEM_SETTINGS)
 _SURROUNDINGS = ("root", "device", "threads")
 
 

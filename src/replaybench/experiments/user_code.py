@@ -2,14 +2,11 @@
 
 import dis
 import hashlib
-import importlib.util
 import inspect
 import io
 import marshal
 import pickle
-import site
 import sys
-import sysconfig
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -21,8 +18,10 @@ import cloudpickle
 import torch
 
 from replaybench.errors import ReplayBenchError, one_line
+from replaybench.experiments.user_modules import is_users, would_be_users
 
 _CachedFunction = type(cache(len))
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class _Copier(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Cloudpickle may drop the file's name, which an error message needs.
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, _CachedFunction) and _is_users(value.__module__):
+        if isinstance(value, _CachedFunction) and is_users(value.__module__):
             # It would be pickled by name alone.
             return _cached_again, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
@@ -100,10 +99,11 @@ class _Describer(_Copier):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
-            return _described, (), (value.co_code, value.co_consts, value.co_names, value.co_varnames)
+            signature = value.co_argcount, value.co_kwonlyargcount, value.co_flags & _STARRED, value.co_varnames
+            return _described, (), (value.co_code, value.co_exceptiontable, value.co_consts, value.co_names, signature)
         if isinstance(value, ModuleType | FunctionType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
-            if _is_users(home):
+            if is_users(home):
                 self.homes.add(home)
                 return _described, (), _contents(value)
         return super().reducer_override(value)
@@ -138,38 +138,5 @@ def _imported_within(function: FunctionType) -> Iterator[ModuleType]:
     for code in _nested(function.__code__):
         steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
-            if step.opname == "IMPORT_NAME" and (level.argval or _would_be_users(step.argval.partition(".")[0])):
+            if step.opname == "IMPORT_NAME" and (level.argval or would_be_users(step.argval.partition(".")[0])):
                 yield __import__(step.argval, function.__globals__, None, members.argval, level.argval)
-
-
-def _would_be_users(package: str) -> bool:
-    """Without importing it, since a library may be slow to load or be missing on purpose."""
-    if package in sys.modules:
-        return _is_users(package)
-    spec = importlib.util.find_spec(package)
-    return spec is not None and _own(spec.origin or next(iter(spec.submodule_search_locations or ()), None)) is not None
-
-
-def _is_users(module_name: str) -> bool:
-    return module_name == "__main__" or module_name not in sys.modules or bool(users_path(sys.modules[module_name]))
-
-
-def users_path(module: object) -> Path | None:
-    """The source of a module that is not installed. For a package without `__init__.py`, its folder."""
-    members = vars(module) if isinstance(module, ModuleType) else {}
-    return _own(members.get("__file__") or next(iter(members.get("__path__") or ()), None))
-
-
-def _own(location: object) -> Path | None:
-    if not isinstance(location, str) or not (path := Path(location)).is_absolute() or is_installed(path):
-        return None
-    return path if path.suffix == ".py" or path.is_dir() else None
-
-
-@cache
-def is_installed(file: Path) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries.append(str(Path(__file__).parents[1]))
-    return any(file.is_relative_to(folder) for folder in libraries) or any(
-        part in ("site-packages", "dist-packages") for part in file.parts
-    )

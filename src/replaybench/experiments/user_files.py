@@ -6,7 +6,8 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
-from replaybench.experiments.user_code import UserFunction, from_callable, users_path
+from replaybench.experiments.user_code import UserFunction, from_callable
+from replaybench.experiments.user_modules import users_path
 from replaybench.selection.strategies import SUFFIXES
 
 

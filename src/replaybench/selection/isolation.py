@@ -1,10 +1,12 @@
 """Running a model without leaving a trace on it."""
 
 import copy
+import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
@@ -30,7 +32,7 @@ def evaluation_copy(model: nn.Module) -> nn.Module:
 
 @contextmanager
 def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
-    """Afterwards train/eval flags, buffers and torch's random state are as before; `update` keeps the statistics.
+    """Afterwards train/eval flags, buffers and the global random state are as before; `update` keeps the statistics.
 
     `as-is` leaves the flags alone, as for a training pass; the other modes turn dropout off.
     """
@@ -82,13 +84,15 @@ def outside_inference_mode() -> Iterator[None]:
 
 @contextmanager
 def kept_random_state() -> Iterator[None]:
-    on_cpu = torch.get_rng_state()
+    on_cpu, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
     on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
     on_mps = torch.mps.get_rng_state() if _HAS_MPS else None
     try:
         yield
     finally:
         torch.set_rng_state(on_cpu)
+        np.random.set_state(of_numpy)
+        random.setstate(of_python)
         if on_cuda is not None:
             torch.cuda.set_rng_state_all(on_cuda)
         if on_mps is not None:

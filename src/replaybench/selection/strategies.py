@@ -1,7 +1,7 @@
 """The name table: every strategy is a pool, a score and a rule."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -63,6 +63,8 @@ RECIPES = {
         needs="classes features incoming",
     ),
 }
+# Their paper reports both directions, so their names always spell it out.
+BOTH_WAYS = ("entropy", "confidence", "margin", "bald")
 _CHOICES = (("hard", "easy"), ("live", "cached"), ("top", "proportional"), ("unbalanced", "balanced"))
 SUFFIXES = tuple(suffix for choice in _CHOICES for suffix in choice)
 
@@ -81,10 +83,24 @@ class Strategy:
     def uses_model(self) -> bool:
         return bool(self.needs & {"logits", "features"})
 
+    @property
+    def is_control(self) -> bool:
+        return is_control(self.name)
+
     def controlled(self, control: str) -> "Strategy":
         if control == "class-matched":
             return replace(self, rule=rules.class_matched(self.rule), needs=self.needs | {"classes"})
         return replace(self, rule=rules.placebo(self.rule), whole_buffer=False)
+
+
+def is_control(select: object) -> bool:
+    return isinstance(select, str) and select.partition(":")[0] in ("random", "placebo")
+
+
+def own_name(function: object, taken: Container[str]) -> str:
+    """A user's function must not pass for the built-in part whose name it has."""
+    name = getattr(function, "__name__", type(function).__name__)
+    return f"own-{name}" if name in taken else name
 
 
 def parse(select: Select) -> Strategy:
@@ -97,14 +113,13 @@ def parse(select: Select) -> Strategy:
         return _compose(name, RECIPES[name], [*more, *suffixes])
     _check_signature(head)
     recipe = Recipe("the user's own score", head, needs="own")
-    return _compose(getattr(head, "__name__", type(head).__name__), recipe, suffixes)
+    return _compose(own_name(head, RECIPES), recipe, suffixes)
 
 
 def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
     defaults = {"unbalanced", *(recipe.defaults.split() if recipe.score else ())}
     chosen = _with_suffixes(name, defaults, list(suffixes))
-    # The direction is always spelled out for the scores whose paper reports both.
-    shown = chosen - defaults | ({"hard"} & chosen if name in ("entropy", "confidence", "margin", "bald") else set())
+    shown = chosen - defaults | ({"hard"} & chosen if name in BOTH_WAYS else set())
     full_name = ":".join([name, *(suffix for suffix in SUFFIXES if suffix in shown)])
     needs, balanced = frozenset(recipe.needs.split()), "balanced" in chosen
     if recipe.score is None:

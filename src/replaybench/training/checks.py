@@ -91,7 +91,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, strategy: Strategy) -> None:
         (spec.loss == "scr" and not (spec.crop or spec.flip), "loss=scr needs augmented images: set crop or flip"),
         (spec.crop >= min(dataset.x.shape[-2:]), f"crop ({spec.crop}) must be less than the images' side"),
         (
-            spec.control is not None and strategy.name in ("random", "placebo"),
+            spec.control is not None and strategy.is_control,
             f"{strategy.name} is a control itself, so control={spec.control} would explain nothing",
         ),
     ]

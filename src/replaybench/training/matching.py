@@ -1,11 +1,17 @@
 """The compute-matched control: random replay that spends a strategy's FLOPs on a larger replay batch."""
 
 import math
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from replaybench.errors import ReplayBenchError
+from replaybench.models.building import Build
+from replaybench.selection.isolation import isolated
+from replaybench.selection.layers import through_head
 from replaybench.training.learner import Learner
 from replaybench.training.network import Network
 from replaybench.training.setup import Setup
@@ -33,8 +39,8 @@ def _rehearse(setup: Setup) -> tuple[float, float]:
     real = Network(setup)
     # What a storage policy costs, the control pays too.
     changes: dict[str, Any] = {"control": None, "average": 0.0, "keep": "reservoir", "lr": 1e-9, "base_lr": 1e-9}
-    kind = _EmbeddingStandIn if hasattr(real.model, "replay_features") else _StandIn
-    learner = Learner(Setup(setup.spec.model_copy(update=changes), setup.dataset, setup.score, kind))
+    learner = Learner(Setup(setup.spec.model_copy(update=changes), setup.dataset, setup.score, _stand_in_for(real)))
+    learner.network.treats_samples_alike = real.treats_samples_alike  # If so, cached scores cost nothing.
     cost, progress = learner.network.cost, learner.progress
     cost.prices |= real.cost.prices
     for progress.task in range(len(setup.tasks)):
@@ -49,14 +55,24 @@ def _rehearse(setup: Setup) -> tuple[float, float]:
     return cost.totals["select_flops"], per_item * learner.source.usage.by_class.sum() / setup.spec.replay_batch
 
 
+def _stand_in_for(real: Network) -> Build:
+    """Alike in what decides which passes a strategy makes: an embedding, and whether anything follows the head."""
+    model, ends_with_head = real.model, False
+    with isolated(model), torch.no_grad(), suppress(ReplayBenchError):  # It may have no linear layer.
+        x = real.inputs.x(real.setup.tasks[0].train[:2])
+        ends_with_head = through_head(model, partial(model, x), remedy="").head_gives_logits
+    return partial(_EmbeddingStandIn if hasattr(model, "replay_features") else _StandIn, ends_with_head)
+
+
 class _StandIn(nn.Module):
-    def __init__(self, input_shape: tuple[int, ...], n_classes: int) -> None:
+    def __init__(self, ends_with_head: bool, input_shape: tuple[int, ...], n_classes: int) -> None:
         super().__init__()
+        self.after_head = nn.Identity() if ends_with_head else nn.LogSoftmax(1)
         self.stride = math.ceil(math.prod(input_shape) / 16)
         self.head = nn.Linear(len(range(0, math.prod(input_shape), self.stride)), n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(torch.flatten(x, 1)[:, :: self.stride])
+        return self.after_head(self.head(torch.flatten(x, 1)[:, :: self.stride]))
 
 
 class _EmbeddingStandIn(_StandIn):

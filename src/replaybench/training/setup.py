@@ -10,11 +10,11 @@ from torch import nn
 
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
-from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.models.building import Build, built_in, checked_build
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
 from replaybench.selection.scores import Score
+from replaybench.training.devices import device_of
 from replaybench.training.methods import METHODS, Method
 from replaybench.training.spec import Spec
 
@@ -63,22 +63,6 @@ class Setup:
 
 def strategy_of(select: str, score: Score | None) -> strategies.Strategy:
     return strategies.parse(select if score is None else (score, *strategies.split_suffixes(select)[1]))
-
-
-def device_of(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
-    if name == "auto":
-        return torch.device(next(kind for kind, there in present.items() if there))
-    kind, _, index = check_device_name(name).partition(":")
-    if not present[kind] or (index and int(index) >= torch.cuda.device_count()):
-        raise ReplayBenchError(f"device {name} is not available on this machine")
-    return torch.device(name)
-
-
-def check_device_name(name: str) -> str:
-    if name not in ("auto", "cpu", "cuda", "mps") and not (name.startswith("cuda:") and name[5:].isdecimal()):
-        raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:0", "mps"])
-    return name
 
 
 def seed_global_generators(rng: np.random.Generator) -> None:

@@ -82,7 +82,6 @@ class BufferSource(Selecting):
         capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
         self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, spec.keep, Access(), load)
         self.stores_at_task_end = spec.keep == "herding"
-        self.reuses_logits = network.treats_samples_alike and not (spec.crop or spec.flip) and spec.loss != "scr"
 
     def draw(self, task: int, new: Batch, stepped: Stepped | None) -> Batch | None:
         if not (task or self.spec.replay_first_task):
@@ -137,7 +136,9 @@ class BufferSource(Selecting):
 
     def _exact_logits(self, batch: Batch) -> Tensor | None:
         """The training pass's logits, where an evaluation pass would give the same."""
-        return batch.stored_order_logits() if self.reuses_logits and self.strategy.cached_score else None
+        if not (self.strategy.cached_score and self.network.treats_samples_alike):
+            return None
+        return None if self.spec.crop or self.spec.flip or self.spec.loss == "scr" else batch.stored_order_logits()
 
     def _store(
         self, task: int, rows: np.ndarray, view: ModelView, uses: int, stored: Tensor | None, known: Tensor | None

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from replaybench.analysis.plan import Control
 from replaybench.errors import ReplayBenchError, unknown_name
 
 
@@ -92,9 +93,7 @@ class Spec(BaseModel):
     scoring_norm: Literal["running", "batch", "update"] = _setting(
         "running", "Batch-norm statistics in scoring: running, batch or update"
     )
-    control: Literal["placebo", "class-matched", "compute-matched"] | None = _setting(
-        None, "placebo, class-matched or compute-matched"
-    )
+    control: Control | None = _setting(None, "placebo, class-matched or compute-matched")
 
     loss: Literal["ce", "er-ace", "der++", "scr"] = _setting("ce", "ce, er-ace, der++ or scr")
     loss_scale: Literal["sum", "mean", "tasks"] = _setting(

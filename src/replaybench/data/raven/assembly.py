@@ -7,12 +7,12 @@ import numpy as np
 from PIL import Image
 
 from replaybench.data.cache import Store
-from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
+from replaybench.data.dataset import Dataset
+from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.raven.configurations import CANDIDATES, CONFIGURATIONS, PANEL_SIDE
 from replaybench.errors import ReplayBenchError
 
-PARTS = {"train": TRAIN, "val": VALIDATION, "test": TEST}
 _SMALLEST_SIDE = 8
 
 
@@ -67,7 +67,7 @@ def assemble(
         kind="puzzles",
         x=x,
         y=np.array(targets, np.int64),
-        part=np.array([PARTS[entry.split] for entry in entries], np.int8),
+        part=np.array([PART_WORDS[entry.split] for entry in entries], np.int8),
         class_names=tuple(map(str, range(CANDIDATES))),
         task=np.array([entry.task for entry in entries], np.int64),
         task_names=tuple(configuration.name for configuration in CONFIGURATIONS),

@@ -1,24 +1,24 @@
 """RAVEN, I-RAVEN and RAVEN-FAIR folders as published."""
 
-import os
+import itertools
 import re
 from pathlib import Path
 
-from replaybench.data.cache import Store, cache_folder, cached
+from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.named.search import data_root, places
 from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
 from replaybench.data.raven.configurations import CONFIGURATIONS
 from replaybench.data.raven.npz import read_problem
 from replaybench.errors import ReplayBenchError
 
 _FILE_NAME = re.compile(r"RAVEN_([0-9]+)_(train|val|test)\.npz")
-_SEARCH_DEPTH = 2  # An archive often unpacks into a folder of its own name.
 
 
 def read_raven(options: ReadOptions) -> Dataset:
     size = checked_size(options.image_size, default=80)
     check_count(options.per_configuration)
-    root = Path(options.root or os.environ.get("REPLAYBENCH_DATA") or cache_folder()).expanduser().resolve()
+    root = data_root(options)
     try:
         tree = _find_tree(root)
         files = [file for task in range(len(CONFIGURATIONS)) for file in _list(tree, task, options.per_configuration)]
@@ -38,21 +38,13 @@ def _find_tree(root: Path) -> Path:
     advice = "point --root at the unpacked download, or use --data raven-generated"
     if not root.is_dir():
         raise ReplayBenchError(f"{root} is not a folder; {advice}")
-    folders = [root]
-    for depth in range(_SEARCH_DEPTH + 1):
-        if depth:
-            folders = [child for folder in folders for child in _subfolders(folder)]
-        trees = [folder for folder in folders if any((folder / known.folder).is_dir() for known in CONFIGURATIONS)]
+    for _, equally_near in itertools.groupby(places(root), lambda place: len(place.path.parts)):
+        trees = [place.path for place in equally_near if any(known.folder in place.folders for known in CONFIGURATIONS)]
         if len(trees) > 1:
             raise ReplayBenchError(f"several RAVEN folders; choose one with --root: {', '.join(map(str, trees))}")
         if trees:
             return trees[0]
     raise ReplayBenchError(f"no RAVEN folders such as {CONFIGURATIONS[0].folder} in {root}; {advice}")
-
-
-def _subfolders(folder: Path) -> list[Path]:
-    visible = (child for child in folder.iterdir() if not child.name.startswith((".", "__MACOSX")))
-    return sorted(child for child in visible if child.is_dir() and os.access(child, os.R_OK | os.X_OK))
 
 
 def _list(tree: Path, task: int, limit: int | None) -> list[tuple[Entry, Path]]:

@@ -1,0 +1,21 @@
+"""From a name to a device."""
+
+import torch
+
+from replaybench.errors import ReplayBenchError, unknown_name
+
+
+def device_of(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if name == "auto":
+        return torch.device(next(kind for kind, there in present.items() if there))
+    kind, _, index = check_device_name(name).partition(":")
+    if not present[kind] or (index and int(index) >= torch.cuda.device_count()):
+        raise ReplayBenchError(f"device {name} is not available on this machine")
+    return torch.device(name)
+
+
+def check_device_name(name: str) -> str:
+    if name not in ("auto", "cpu", "cuda", "mps") and not (name.startswith("cuda:") and name[5:].isdecimal()):
+        raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:0", "mps"])
+    return name
