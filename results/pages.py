@@ -1,0 +1,100 @@
+"""Which table stands where. A page marks each place as `<!-- table NAME -->` ... `<!-- end -->`."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from replaybench.analysis.summary import SectionSummary
+from replaybench.analysis.text import percent, points
+from replaybench.selection.strategies import BOTH_WAYS
+from results import tables
+from results.tables import arm, beside_paper, section
+
+ROOT = tables.HERE.parent
+PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "recipe.md"]
+_PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
+_TRANSFER = ("accuracy", "omega", "backward_transfer", "forward_transfer")
+_HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
+
+
+def rebuilt(page: Path) -> str:
+    return _PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", page.read_text(encoding="utf-8"))
+
+
+def _study(folder: str, data: str, first: str = "Strategy") -> str:
+    return f"{tables.command(folder)}\n\n{tables.results(beside_paper(section(folder), data), first=first)}"
+
+
+def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
+    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs])
+
+
+def _headline() -> str:
+    mnist = section("mnist-strategies")
+    shown = {f"`{label}`": arm(mnist, label) for label in ("random", "entropy:hard", "mir", "kmeans", "entropy:easy")}
+    shown["[`--preset best`](docs/recipe.md)"] = arm(section("mnist-best"), "preset best")
+    rows = []
+    for name, own in shown.items():
+        accuracy, flops = percent(own.estimates["accuracy"]), tables.flops_over(own, arm(mnist, "random"))
+        rows.append([name, accuracy, tables.difference(own), tables.verdict(own), flops])
+    return tables.grid(
+        ["Replay", "Accuracy %", "Points above random, paired", "Verdict", "FLOPs, times random's"], rows
+    )
+
+
+def _best() -> str:
+    # Random replay scores nothing, so the scoring mode of its CIFAR-10 runs is of no account.
+    streams = {
+        "MNIST": (arm(section("mnist-best"), "preset best"), arm(section("mnist-best"), "random")),
+        "CIFAR-10": (section("cifar10-best").arms[0], arm(section("cifar10-update"), "random")),
+    }
+    rows = []
+    for name, (best, random) in streams.items():
+        accuracies = (percent(own.estimates["accuracy"]) for own in (best, random))
+        gain = points(tables.paired(best, random))
+        rows.append([name, str(len(best.finished)), *accuracies, gain, tables.flops_over(best, random)])
+    return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
+
+
+def _orders() -> str:
+    rows = []
+    for number in range(2):
+        own = section("training-order", number)
+        pairs = ("order=easy-first", "order=hard-first"), ("order=easy-first", "order=shuffled")
+        rows += [f"**{own.title}**", tables.levels(own, first="Order"), _pairs(own, *pairs)]
+    return "\n\n".join([tables.command("training-order"), *rows])
+
+
+def _raven_six_seeds() -> str:
+    own = section("raven-reduced", 2)
+    transfer = tables.contrasts([(arm(own, "random"), arm(own, "finetune"))], _TRANSFER[2:])
+    return f"{tables.results(own, _TRANSFER, 'Learner')}\n\n{transfer}"
+
+
+def _ablation(folder: str) -> str:
+    return f"{tables.command(folder)}\n\n{tables.results(section(folder), ['accuracy'], first='Arm')}"
+
+
+TABLES: dict[str, Callable[[], str]] = {
+    "headline": _headline,
+    "mnist": lambda: _study("mnist-strategies", "mnist"),
+    "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
+    "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
+    "generative": lambda: _study("mnist-generative", "mnist", first="Learner"),
+    "cifar10": lambda: _study("cifar10-update", "cifar10"),
+    "cifar10-pairs": lambda: _pairs(
+        section("cifar10-update"),
+        *((label, "placebo") for label in ("entropy:hard", "entropy:easy", "mir")),
+        ("entropy:hard", "entropy:easy"),
+    ),
+    "orders": _orders,
+    "raven-command": lambda: tables.command("raven-reduced"),
+    "raven-learners": lambda: tables.results(beside_paper(section("raven-reduced", 0), "raven"), _TRANSFER, "Learner"),
+    "raven-policies": lambda: tables.results(
+        beside_paper(section("raven-reduced", 1), "raven"), _TRANSFER[:2], "Policy"
+    ),
+    "raven-six-seeds": _raven_six_seeds,
+    "best": _best,
+    "mnist-ablation": lambda: _ablation("mnist-ablation"),
+    "cifar10-ablation": lambda: _ablation("cifar10-ablation"),
+}

@@ -1,0 +1,147 @@
+"""The manual's kinds of table, as Markdown, from the result files in this folder."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from replaybench.analysis.inferred_plan import plan_from_results
+from replaybench.analysis.plan import read_plan
+from replaybench.analysis.results import read_results
+from replaybench.analysis.statistics import Difference, holm, paired_difference
+from replaybench.analysis.summary import ArmSummary, SectionSummary, shared_seeds, summarise
+from replaybench.analysis.tables import METRICS, lost_runs
+from replaybench.analysis.text import NOTHING, counted, p_value, percent, points
+from replaybench.experiments.study_file import named_studies, read_study
+
+HERE = Path(__file__).parent
+_FEW_SEEDS = 3
+_USUAL = ("accuracy", "forgetting")
+
+
+@cache
+def section(folder: str, number: int = 0) -> SectionSummary:
+    results = read_results(HERE / folder)
+    return summarise(read_plan(HERE / folder) or plan_from_results(results), results)[number]
+
+
+def arm(own: SectionSummary, label: str) -> ArmSummary:
+    return {each.label: each for each in own.arms}[label]
+
+
+def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
+    """With the figures that the named studies carry for a data set, whatever our scale."""
+    published: dict[str, dict[str, float]] = {}
+    for study in map(read_study, named_studies().values()):
+        for table in study.section or [study]:
+            if (study.settings | table.settings).get("data") == data:
+                for label, figures in table.paper.items():
+                    published.setdefault(label, {}).update(figures)
+    return replace(own, arms=[replace(each, paper=published.get(each.label, {})) for each in own.arms])
+
+
+def command(folder: str) -> str:
+    """The command that made a folder, and the scale that its runs record."""
+    plan, runs = read_plan(HERE / folder), section(folder).arms[0].runs
+    assert plan is not None
+    tasks, seeds = runs[0]["tasks"], [run["spec"]["seed"] for run in runs]
+    train, test = (sum(task[part] for task in tasks) for part in ("train", "test"))
+    which = f"seeds {seeds[0]} to {seeds[-1]}" if seeds[1:] else f"seed {seeds[0]}"
+    scale = f"{counted(len(tasks), 'task')}, {train:,} training and {test:,} test samples; {which}"
+    return f"```sh\n# {scale}\n{plan.command}\n```"
+
+
+def levels(own: SectionSummary, first: str) -> str:
+    columns = _level_columns(own, _USUAL, first)
+    return grid(list(columns), zip(*columns.values(), strict=True))
+
+
+def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "Strategy") -> str:
+    """`levels`, and each arm against the baseline."""
+    columns, arms, baseline = _level_columns(own, metrics, first), _ranked(own), own.baseline
+    assert baseline is not None
+    columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
+    columns["Difference"] = [difference(each) for each in arms]
+    if len(baseline.runs) > 1:
+        columns["Holm p"] = [_holm_p(each) for each in arms]
+        columns["Verdict"] = [verdict(each) for each in arms]
+    return grid(list(columns), zip(*columns.values(), strict=True))
+
+
+def controls(own: SectionSummary) -> str:
+    """A row per strategy: its gain, and what is left of that over each control."""
+    kinds = list(dict.fromkeys(control.control for control in own.controls))
+    over = {(control.strategy, control.control): points(control.surviving) for control in own.controls}
+    explained = _ranked(own)[1:]
+    rows = [[f"`{each.label}`", difference(each), *(over[each.label, kind] for kind in kinds)] for each in explained]
+    return grid(["Strategy", "Over random", *(f"Over {kind}" for kind in kinds)], rows)
+
+
+def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str] = _USUAL) -> str:
+    """Paired differences between arms of one section. Each metric's column is one family of tests."""
+    header, columns = ["Pair"], [[f"`{first.label}` minus `{second.label}`" for first, second in pairs]]
+    for name in metrics:
+        differences = [paired(first, second, name) for first, second in pairs]
+        corrected = holm([each.p if each else 1.0 for each in differences])
+        header += [METRICS[name], "Holm p"]
+        columns.append([points(each) for each in differences])
+        columns.append([p_value(p) if d and d.n > 1 else NOTHING for d, p in zip(differences, corrected, strict=True)])
+    return grid(header, zip(*columns, strict=True))
+
+
+def paired(first: ArmSummary, second: ArmSummary, metric: str = "accuracy") -> Difference | None:
+    seeds = shared_seeds(first, second)
+    values = ([each.finished[seed]["metrics"][metric] for seed in seeds] for each in (first, second))
+    return paired_difference(*values) if seeds else None
+
+
+def difference(own: ArmSummary) -> str:
+    return points(own.comparison.difference) if own.comparison else ""
+
+
+def verdict(own: ArmSummary) -> str:
+    outcome = own.comparison.outcome if own.comparison else "baseline"
+    return f"{outcome} ({lost_runs(own)})" if lost_runs(own) else outcome
+
+
+def flops_over(own: ArmSummary, baseline: ArmSummary) -> str:
+    return f"{_mean(own, 'flops') / _mean(baseline, 'flops'):.2f}" if own.finished else NOTHING
+
+
+def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    header_line, *lines = (f"| {' | '.join(cells)} |" for cells in (header, *rows))
+    return "\n".join([header_line, "|" + "---|" * len(header), *lines])
+
+
+def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> dict[str, list[str]]:
+    arms = _ranked(own)
+    columns = {first: [f"`{each.label}`" for each in arms]}
+    for name in metrics:
+        columns[METRICS[name]] = [percent(each.estimates.get(name)) for each in arms]
+        if name == "accuracy" and 1 < len(arms[0].runs) <= _FEW_SEEDS:
+            columns["By seed"] = [_by_seed(each) for each in arms]
+        if any(name in each.paper for each in arms):
+            columns[f"Paper's {METRICS[name].lower()}"] = [_published(each, name) for each in arms]
+    return columns
+
+
+def _ranked(own: SectionSummary) -> list[ArmSummary]:
+    """The baseline, then the rest from best to worst."""
+    return sorted(own.arms, key=lambda each: (each.comparison is not None, -_mean(each, "accuracy")))
+
+
+def _mean(own: ArmSummary, name: str) -> float:
+    return own.estimates[name].mean if own.finished else 0.0
+
+
+def _by_seed(own: ArmSummary) -> str:
+    return ", ".join(f"{100 * accuracy:.1f}" for accuracy in own.accuracies(sorted(own.finished))) or NOTHING
+
+
+def _published(own: ArmSummary, name: str) -> str:
+    return f"{100 * own.paper[name]:.1f}" if name in own.paper else ""
+
+
+def _holm_p(own: ArmSummary) -> str:
+    tested = own.comparison and own.comparison.difference and own.comparison.difference.n > 1
+    return p_value(own.comparison.holm_p) if own.comparison and tested else ""

@@ -1,0 +1,45 @@
+"""The manual's tables are those of the files in results/."""
+
+import re
+
+import pytest
+
+from replaybench.analysis.plan import read_plan
+from replaybench.analysis.results import read_results, result_files
+from results import tables
+from results.pages import PAGES, TABLES, rebuilt
+
+FOLDERS = sorted(runs.parent for runs in tables.HERE.glob("*/runs"))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_is_what_bin_results_would_write(page):
+    assert page.read_text(encoding="utf-8") == rebuilt(page)
+
+
+def test_every_table_stands_once():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert sorted(re.findall(r"^<!-- table (\S+) -->$", text, flags=re.MULTILINE)) == sorted(TABLES)
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_every_kept_run_is_readable_and_counted(folder):
+    results, plan = read_results(folder), read_plan(folder)
+    assert results.keys() == {path.stem for path in result_files(folder)}
+    assert plan is None or results.keys() <= plan.run_ids()
+    seeds = {run["spec"]["seed"] for run in results.values()}
+    assert seeds == set(range(len(seeds)))
+
+
+def test_a_pair_is_first_minus_second_seed_by_seed():
+    mnist = tables.section("mnist-strategies")
+    mir, random = tables.arm(mnist, "mir"), tables.arm(mnist, "random")
+    assert tables.paired(mir, random) == mir.comparison.difference
+    gap = mir.estimates["forgetting"].mean - random.estimates["forgetting"].mean
+    assert tables.paired(mir, random, "forgetting").mean == pytest.approx(gap)
+
+
+def test_the_papers_figures_are_those_of_the_data_set():
+    for data, accuracy in (("mnist", 0.877), ("cifar10", 0.402), ("miniimagenet", 0.122)):
+        beside = tables.beside_paper(tables.section("mnist-strategies"), data)
+        assert tables.arm(beside, "entropy:hard").paper["accuracy"] == accuracy
