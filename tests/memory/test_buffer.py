@@ -250,7 +250,7 @@ def test_a_buffer_always_holds_distinct_whole_items_of_the_stream(keep, select, 
             assert len(buffer.samples()[2].unique()) == len(buffer)
             draw = buffer.draw(k)
             assert len(set(draw.ids)) == len(draw.ids) == min(k, len(buffer))
-            assert frozen(draw.samples) == frozen((x[draw.ids], y[draw.ids], torch.from_numpy(draw.ids)))
+            assert frozen(draw.samples) == frozen((x[draw.ids], y[draw.ids], torch.arange(len(y))[draw.ids]))
 
 
 def test_importing_the_buffer_loads_no_data_training_or_experiment_code():
