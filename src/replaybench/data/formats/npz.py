@@ -20,8 +20,10 @@ def read_npz(path: Path, wanted: Callable[[str], object]) -> dict[str, np.ndarra
     with open_data(path, "an npz file") as stream, zipfile.ZipFile(stream) as archive:
         for member in archive.namelist():
             name = member.removesuffix(".npy")
-            with archive.open(member) as content:
-                arrays[name] = _read_array(content, f"{path}: array {name!r}") if wanted(name) else None
+            arrays[name] = None
+            if wanted(name):
+                with archive.open(member) as content:
+                    arrays[name] = _read_array(content, f"{path}: array {name!r}")
     return arrays
 
 
