@@ -87,6 +87,7 @@ TABLES: dict[str, Callable[[], str]] = {
         *((label, "placebo") for label in ("entropy:hard", "entropy:easy", "mir")),
         ("entropy:hard", "entropy:easy"),
     ),
+    "cifar10-fifth": lambda: _study("cifar10-fifth", "cifar10"),
     "orders": _orders,
     "raven-command": lambda: tables.command("raven-reduced"),
     "raven-learners": lambda: tables.results(beside_paper(section("raven-reduced", 0), "raven"), _TRANSFER, "Learner"),

@@ -101,6 +101,8 @@ def difference(own: ArmSummary) -> str:
 
 def verdict(own: ArmSummary) -> str:
     outcome = own.comparison.outcome if own.comparison else "baseline"
+    if not own.runs:
+        return "not run"
     return f"{outcome} ({lost_runs(own)})" if lost_runs(own) else outcome
 
 
