@@ -101,7 +101,8 @@ def process(*arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        env=os.environ | environment,
+        # Now and then, Python's resource tracker warns at exit about something that is already gone.
+        env=os.environ | {"PYTHONWARNINGS": "ignore:resource_tracker:UserWarning"} | environment,
         start_new_session=True,
     )
     try:
