@@ -71,7 +71,7 @@ CAUSES = {
     "compare --select mir --set ewc_lambda=1": "ewc_lambda has no effect",
     "compare --select random --set control=placebo": "control has no effect",
     "run --select random:balanced --set control=placebo": "is a control itself",
-    "run --set channels=middle": "first",
+    "run --set channels=middle": "choose from first, last",
     "compare --select random --controls": "controls need a strategy",
     "compare --jobs 2 --dask tcp://127.0.0.1:0": "not both",
     "study study.toml --quick": "--quick would change nothing",
