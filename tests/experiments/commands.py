@@ -101,8 +101,7 @@ def process(*arguments, **environment):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        # Now and then, Python's resource tracker warns at exit about something that is already gone.
-        env=os.environ | {"PYTHONWARNINGS": "ignore:resource_tracker:UserWarning"} | environment,
+        env=os.environ | environment,
         start_new_session=True,
     )
     try:

@@ -2,6 +2,8 @@
 
 import os
 import signal
+import threading
+import time
 from contextlib import suppress
 
 import psutil
@@ -19,6 +21,7 @@ from experiments.commands import (
     succeed,
     wait_until,
 )
+from loky.backend.queues import Queue
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 
@@ -93,6 +96,19 @@ def test_ctrl_c_while_workers_start_prints_no_traceback():
         wait_until(a_worker_is_starting)
         os.killpg(started.pid, signal.SIGINT)
         assert_stopped_cleanly(started, signal.SIGINT)
+
+
+def test_no_thread_that_holds_a_semaphore_outlives_the_workers(monkeypatch):
+    feed, feeders = Queue._feed, []
+
+    def lingering(*arguments):
+        feeders.append(threading.current_thread())
+        feed(*arguments)
+        time.sleep(0.5)
+
+    monkeypatch.setattr(Queue, "_feed", staticmethod(lingering))
+    succeed("compare", *TINY, "--select", "random", "--seeds", 2, "--jobs", 2)
+    assert [feeder.is_alive() for feeder in feeders] == [False, False]
 
 
 def test_a_worker_that_dies_or_is_stopped_takes_no_other_run_with_it(here):

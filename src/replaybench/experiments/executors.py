@@ -20,6 +20,7 @@ from replaybench.experiments.orders import Order, Reply, failure, fulfil, fulfil
 from replaybench.training.checkpoints import OnStep
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_FEEDER_PATIENCE_S = 2
 
 
 class Executor(Protocol):
@@ -64,6 +65,7 @@ class LocalProcesses:
         # Workers stop when this pipe closes, which it also does if this process is killed.
         self._lifeline, self._held_end = Pipe(duplex=False)
         self._pools: dict[loky.ProcessPoolExecutor, Future[Reply]] = {}
+        self._others_feeders = _feeder_threads()
 
     def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
@@ -89,10 +91,18 @@ class LocalProcesses:
             pool.shutdown(kill_workers=True)
         self._held_end.close()
         self._lifeline.close()
+        # A pool does not wait for this daemon thread, which may be the one to release its semaphores. If Python exits
+        # in the middle of that, the resource tracker prints a warning.
+        for feeder in _feeder_threads() - self._others_feeders:
+            feeder.join(_FEEDER_PATIENCE_S)
 
     def _start(self, pool: loky.ProcessPoolExecutor, order: Order) -> Future[Reply]:
         self._pools[pool] = pool.submit(_work, order)
         return self._pools[pool]
+
+
+def _feeder_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if thread.name == "QueueFeederThread"}
 
 
 @contextmanager
