@@ -143,7 +143,8 @@ BAD_FILES = {
     "negative target": (npz(image=IMAGE, target=-1), "target is -1"),
     "fractional target": (npz(image=IMAGE, target=1.5), "float64"),
     "pickle": (npz(image=IMAGE, target=np.array(None)), "object"),
-    "huge": (declaring((16, 10**6, 10**6)), "over the limit"),
+    "huge": (declaring((16, 10**6, 10**6)), "has shape (16, 1000000, 1000000)"),
+    "large, refused unread": (declaring((16, 10**4, 10**4)), "has shape (16, 10000, 10000)"),
     "no pixels": (declaring(IMAGE.shape), "declared shape"),
 }
 

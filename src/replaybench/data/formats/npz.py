@@ -13,8 +13,13 @@ from replaybench.data.formats.opening import open_data, read_at_most
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
 
+# Given an array's name, shape and dtype; it raises to refuse the array unread.
+HeaderCheck = Callable[[str, tuple[int, ...], np.dtype], None]
 
-def read_npz(path: Path, wanted: Callable[[str], object]) -> dict[str, np.ndarray | None]:
+
+def read_npz(
+    path: Path, wanted: Callable[[str], object], check: HeaderCheck = lambda *_: None
+) -> dict[str, np.ndarray | None]:
     """Every array's name, with its content if the name is wanted."""
     arrays: dict[str, np.ndarray | None] = {}
     with open_data(path, "an npz file") as stream, zipfile.ZipFile(stream) as archive:
@@ -23,13 +28,15 @@ def read_npz(path: Path, wanted: Callable[[str], object]) -> dict[str, np.ndarra
             arrays[name] = None
             if wanted(name):
                 with archive.open(member) as content:
-                    arrays[name] = _read_array(content, f"{path}: array {name!r}")
+                    arrays[name] = _read_array(content, path, name, check)
     return arrays
 
 
-def _read_array(stream: IO[bytes], origin: str) -> np.ndarray:
+def _read_array(stream: IO[bytes], path: Path, name: str, check: HeaderCheck) -> np.ndarray:
+    origin = f"{path}: array {name!r}"
     read_header = npy.read_array_header_1_0 if npy.read_magic(stream) == (1, 0) else npy.read_array_header_2_0
     shape, fortran, dtype = read_header(stream)
+    check(name, shape, dtype)
     if dtype.hasobject:
         raise ReplayBenchError(f"{origin} holds pickled objects; save it as numbers, or text with .astype(str)")
     size = math.prod(shape) * dtype.itemsize

@@ -1,6 +1,7 @@
 """One problem as one npz file, in the published format."""
 
 import io
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,10 @@ from replaybench.data.raven.problems import Problem
 from replaybench.data.raven.rules import CONSTANT, NAMES
 from replaybench.errors import ReplayBenchError
 
-_IMAGE_SHAPE = (PANELS, PANEL_SIDE, PANEL_SIDE)
+_EXPECTED: dict[str, tuple[tuple[int, ...], type]] = {
+    "image": ((PANELS, PANEL_SIDE, PANEL_SIDE), np.uint8),
+    "target": ((), np.integer),
+}
 _RULE_COLUMNS = (*NAMES, "Number", "Position", "Type", "Size", "Color")
 _STRUCTURE_FLAGS = (
     *("Singleton", "Left_Right", "Up_Down", "Out_In", "Left", "Right", "Up", "Down", "Out", "In", "Grid"),
@@ -44,19 +48,18 @@ def encode_problem(problem: Problem, image: np.ndarray) -> bytes:
 
 def read_problem(path: Path) -> tuple[np.ndarray, int]:
     """The 16 full-size panels and the target."""
-    arrays = read_npz(path, wanted=("image", "target").__contains__)
-    image = _checked(path, "image", arrays.get("image"), _IMAGE_SHAPE, np.uint8)
-    target = int(_checked(path, "target", arrays.get("target"), (), np.integer))
+    arrays = read_npz(path, wanted=_EXPECTED.__contains__, check=partial(_check_header, path))
+    image, target = arrays.get("image"), arrays.get("target")
+    if image is None or target is None:
+        raise ReplayBenchError(f"{path}: no array named {'image' if image is None else 'target'!r}")
     if not 0 <= target < CANDIDATES:
         raise ReplayBenchError(f"{path}: target is {target}, expected 0 to {CANDIDATES - 1}")
-    return image, target
+    return image, int(target)
 
 
-def _checked(path: Path, key: str, array: np.ndarray | None, shape: tuple[int, ...], kind: type) -> np.ndarray:
-    if array is None:
-        raise ReplayBenchError(f"{path}: no array named {key!r}")
-    if array.shape != shape:
-        raise ReplayBenchError(f"{path}: {key} has shape {array.shape}, expected {shape}")
-    if array.dtype.kind not in "iu" or not np.issubdtype(array.dtype, kind):
-        raise ReplayBenchError(f"{path}: {key} has dtype {array.dtype}, expected {kind.__name__}")
-    return array
+def _check_header(path: Path, key: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
+    expected_shape, kind = _EXPECTED[key]
+    if shape != expected_shape:
+        raise ReplayBenchError(f"{path}: {key} has shape {shape}, expected {expected_shape}")
+    if dtype.kind not in "iu" or not np.issubdtype(dtype, kind):
+        raise ReplayBenchError(f"{path}: {key} has dtype {dtype}, expected {kind.__name__}")
