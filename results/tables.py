@@ -10,7 +10,7 @@ from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import read_results
 from replaybench.analysis.statistics import Difference, holm, paired_difference
 from replaybench.analysis.summary import ArmSummary, SectionSummary, shared_seeds, summarise
-from replaybench.analysis.tables import METRICS, lost_runs
+from replaybench.analysis.tables import METRICS, holm_p, lost_runs
 from replaybench.analysis.text import NOTHING, counted, p_value, percent, points
 from replaybench.experiments.study_file import named_studies, read_study
 
@@ -63,7 +63,7 @@ def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "
     columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
     columns["Difference"] = [difference(each) for each in arms]
     if len(baseline.runs) > 1:
-        columns["Holm p"] = [_holm_p(each) for each in arms]
+        columns["Holm p"] = [holm_p(each) if each.comparison else "" for each in arms]
         columns["Verdict"] = [verdict(each) for each in arms]
     return grid(list(columns), zip(*columns.values(), strict=True))
 
@@ -142,8 +142,3 @@ def _by_seed(own: ArmSummary) -> str:
 
 def _published(own: ArmSummary, name: str) -> str:
     return f"{100 * own.paper[name]:.1f}" if name in own.paper else ""
-
-
-def _holm_p(own: ArmSummary) -> str:
-    tested = own.comparison and own.comparison.difference and own.comparison.difference.n > 1
-    return p_value(own.comparison.holm_p) if own.comparison and tested else ""

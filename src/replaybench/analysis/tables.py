@@ -45,7 +45,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     if published:
         note += " Paper: the published figure for the column to its left."
     if section.baseline:
-        columns += [("Difference", _difference), ("Holm p", _holm_p)]
+        columns += [("Difference", _difference), ("Holm p", holm_p)]
         note += (
             f" Difference: points of accuracy above {section.baseline.label}, paired by seed."
             " ~N seeds: about how many in all would decide it."
@@ -144,7 +144,7 @@ def _difference(arm: ArmSummary) -> str:
     return points(arm.comparison.difference if arm.comparison else None)
 
 
-def _holm_p(arm: ArmSummary) -> str:
+def holm_p(arm: ArmSummary) -> str:
     if not arm.comparison or not arm.comparison.difference or arm.comparison.difference.n < 2:
         return NOTHING
     return p_value(arm.comparison.holm_p)
