@@ -88,6 +88,10 @@ TABLES: dict[str, Callable[[], str]] = {
         ("entropy:hard", "entropy:easy"),
     ),
     "cifar10-fifth": lambda: _study("cifar10-fifth", "cifar10"),
+    "cifar10-fifth-pairs": lambda: _pairs(
+        section("cifar10-fifth"), *_HARD_AND_EASY, ("bald:hard", "entropy:hard"), ("mir", "entropy:hard")
+    ),
+    "miniimagenet": lambda: _study("miniimagenet", "miniimagenet"),
     "orders": _orders,
     "raven-command": lambda: tables.command("raven-reduced"),
     "raven-learners": lambda: tables.results(beside_paper(section("raven-reduced", 0), "raven"), _TRANSFER, "Learner"),
