@@ -1,0 +1,67 @@
+import json
+
+import numpy as np
+import pytest
+
+from replaybench import metrics
+from replaybench.analysis.items import Items, encode
+
+SIZES = [13, 40, 7]
+
+
+def run(seed, seen=(1, 1, 2, 2, 2, 3, 3), sizes=SIZES):
+    """A result with random outcomes, and the metrics that `replaybench.metrics` gives it."""
+    rng = np.random.default_rng(seed)
+
+    def tested(tasks=None):
+        return [rng.random(size) < rng.uniform(0.2, 0.9) for size in sizes[:tasks]]
+
+    rows = np.split(np.random.default_rng(0).permutation(10 * sum(sizes))[: sum(sizes)], np.cumsum(sizes)[:-1])
+    matrix, steady = [tested() for _ in sizes], tested()
+    ends = {tasks: position for position, tasks in enumerate(seen)}
+    curve = [matrix[tasks - 1][:tasks] if ends[tasks] == at else tested(tasks) for at, tasks in enumerate(seen)]
+    accuracies = [[task.mean() for task in row] for row in matrix]
+    points = [{"task": len(point) - 1, "accuracies": [task.mean() for task in point]} for point in curve]
+    names = set(metrics.__all__) - {"omega"}
+    figures = {
+        name: getattr(metrics, name)(points if "time" in name or "worst" in name else accuracies) for name in names
+    }
+    return {
+        "tasks": [{"test": size} for size in sizes],
+        "items": json.loads(json.dumps(encode(rows, matrix, curve, steady))),
+        "rows": np.concatenate(rows),
+        "accuracy_matrix": accuracies,
+        "metrics": figures | {"steady_accuracy": np.mean([task.mean() for task in steady])},
+    }
+
+
+@pytest.mark.parametrize("seen", [(1, 2, 3), (1, 1, 2, 2, 2, 3, 3)], ids=["task ends", "along the stream"])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_items_scores_add_up_to_every_metric(seed, seen):
+    result, offline = run(seed, seen), run(99)
+    items = Items(result)
+    assert items.rows.tolist() == result["rows"].tolist()
+    omega = metrics.omega(result["accuracy_matrix"], np.mean(offline["accuracy_matrix"], axis=1))
+    for name, value in (result["metrics"] | {"omega": omega}).items():
+        found = items.task_means(items.scores(name, Items(offline))).mean()
+        assert found == pytest.approx(value, abs=1e-3 if name == "anytime_accuracy" else 1e-12), name
+
+
+def test_no_item_moves_the_offline_runs_own_omega():
+    items = Items(run(0))
+    assert items.scores("omega", items) == pytest.approx(1)
+    assert items.scores("omega") is None
+
+
+def test_the_size_does_not_grow_with_the_number_of_evaluations():
+    few, many = (len(json.dumps(run(0, sorted((1, 2, 3) * each), [1000] * 3)["items"])) for each in (10, 300))
+    assert many < 1.2 * few < 30_000
+
+
+@pytest.mark.parametrize(
+    "damage", [{"matrix": "AAAA"}, {"rows": 3}, {"rows": run(0, sizes=[5, 5, 5])["items"]["rows"]}]
+)
+def test_damaged_items_are_named(damage):
+    result = run(0)
+    with pytest.raises(ValueError, match=f"items.{next(iter(damage))}"):
+        Items(result | {"items": result["items"] | damage})
