@@ -19,6 +19,9 @@ def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 @torch.no_grad()
 def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Tensor]:
+    # A framework's wrapper decides when to step, and is tied to the real run. The optimiser within it says how.
+    while len(within := _optimizers_within(optimizer)) == 1:
+        (optimizer,) = within
     if _is_plain_sgd(optimizer):
         return {
             weight: weight.add(gradient, alpha=-float(group["lr"]))
@@ -26,18 +29,35 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
             for weight in group["params"]
             if (gradient := gradients.get(weight)) is not None
         }
-    twin = copy.deepcopy(optimizer)
-    stepped = dict(zip(trained_parameters(optimizer), trained_parameters(twin), strict=True))
-    for weight, copied in stepped.items():
-        gradient = gradients.get(weight)
-        copied.grad = gradient if gradient is None else gradient.clone()
     try:
-        twin.step()
+        if within:
+            raise TypeError("it holds several optimisers")
+        twin = copy.deepcopy(optimizer)
+        # A copied function is the function itself, so a patch on the instance would still reach the real one.
+        for name in [name for name, value in vars(twin).items() if callable(value) and hasattr(type(twin), name)]:
+            delattr(twin, name)
+        stepped = dict(zip(trained_parameters(optimizer), trained_parameters(twin), strict=True))
+        if any(copied is weight for weight, copied in stepped.items()):
+            raise TypeError("the copy shares the real weights")
+        for weight, copied in stepped.items():
+            gradient = gradients.get(weight)
+            copied.grad = gradient if gradient is None else gradient.clone()
+        with optimizer.register_step_pre_hook(_refuse_real_step):
+            twin.step()
     except (TypeError, AttributeError) as error:
         raise ReplayBenchError(
             f"cannot look ahead with a copy of {type(optimizer).__name__} ({one_line(error)}); pass an SGD optimizer"
         ) from error
     return stepped
+
+
+def _optimizers_within(optimizer: Optimizer) -> list[Optimizer]:
+    held = (item for value in vars(optimizer).values() for item in (value if isinstance(value, list) else [value]))
+    return list({id(item): item for item in held if isinstance(item, Optimizer) and item is not optimizer}.values())
+
+
+def _refuse_real_step(*_: object) -> None:
+    raise TypeError("the copy's step calls the real optimiser")
 
 
 def stepped_by_own_gradients(optimizer: Optimizer) -> dict[Tensor, Tensor]:
