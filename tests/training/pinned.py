@@ -1,0 +1,125 @@
+"""Short runs whose picks, FLOPs and weights are pinned in format1/pins.json, with mid-task checkpoints beside it.
+
+The first release wrote both files. Never rewrite them: a change that moves a pin changes users' published numbers.
+"""
+
+import hashlib
+import io
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+from streams import COLOUR, GREY, PUZZLES, job_for, noisy_net
+
+from replaybench.experiments.one_run import execute
+from replaybench.training.usage import Usage
+
+FILES = Path(__file__).with_name("format1")
+TINY = {part: (x[:, :, :4, :4], y) for part, (x, y) in GREY.items()}
+OWN = {"data": TINY, "channels": "first", "model": noisy_net, "batch": 5, "momentum": 0.5, "lr": 0.05}
+SMALL = {"memory": 24, "replay_batch": 4}
+REPLAY = OWN | SMALL | {"candidates": 12}
+GENERATIVE = OWN | {"method": "generative", "vae_latent": 1, "replay_batch": 4, "candidates": 8}
+RESNET = {"data": COLOUR, "tasks": 2, "samples_per_task": 12, "batch": 6, "lr": 1e-4, "candidates": 8} | SMALL
+RAVEN = PUZZLES | {"samples_per_task": 4, "base_epochs": 1, "replay_batch": 3, "optimizer": "sgd"}
+
+
+def discounted_loss(pool, view, rng):
+    return view.losses(pool).numpy() / pool.uses + 0.01 * rng.random(len(pool))
+
+
+# These have a checkpoint too. The built-in networks' would take a megabyte or more each.
+CHECKPOINTED = {
+    "replay": REPLAY,
+    "generative": GENERATIVE | {"select": "mir"},
+    "finetune": OWN | {"method": "finetune"},
+    **{name: OWN | {"method": name, "epochs": 2} for name in ("finetune-batch", "distillation", "ewc", "cumulative")},
+    "offline": OWN | {"method": "offline", "epochs": 3, "patience": 1},
+    "gdumb": OWN | {"method": "gdumb", "epochs": 2, "memory": 24},
+    "er-ace": REPLAY | {"loss": "er-ace"},
+    "der++": REPLAY | {"loss": "der++", "select": "min-replays"},
+    "scr": REPLAY | {"loss": "scr", "crop": 1, "flip": True},
+    **{f"keep {name}": REPLAY | {"keep": name} for name in ("class-balanced", "ring", "herding", "gss")},
+    **{
+        name: REPLAY | {"select": name}
+        for name in (
+            "entropy:hard",
+            "margin:easy",
+            "bald",
+            "kmeans",
+            "coreset",
+            "mir",
+            "placebo",
+            "aser",
+            "bald:cached",
+        )
+    },
+    **{name: OWN | SMALL | {"select": name} for name in ("max-loss", "max-time", "class-balanced", "grasp")},
+    **{name: REPLAY | {"select": name} for name in ("min-margin:top", "loss:proportional", "entropy:balanced")},
+    "own score": REPLAY | {"select": discounted_loss, "loss": "der++"},
+    **{
+        f"control {name}": REPLAY | {"select": "loss", "control": name} for name in ("class-matched", "compute-matched")
+    },
+    "placebo that updates": REPLAY | {"select": "mir", "control": "placebo", "scoring_norm": "update"},
+    "after a base": REPLAY | {"select": "max-loss", "loss": "der++", "base_epochs": 2, "freeze_norm": True},
+    "cached with herding": REPLAY | {"select": "min-confidence", "keep": "herding", "loss": "der++"},
+    "every lever": REPLAY
+    | {"select": "max-loss", "loss": "er-ace", "updates": 2, "crop": 1, "average": 0.2, "predict": "ncm"}
+    | {"reestimate_norm": True, "passes": "joint", "loss_scale": "tasks", "eval_every": 2},
+}
+CASES = CHECKPOINTED | {
+    "ewc, proximal": OWN | {"method": "ewc", "epochs": 1, "momentum": 0},
+    "mir under adamw": REPLAY | {"select": "mir", "optimizer": "adamw", "momentum": None, "lr": 0.001, "model": None},
+    "generative, hard labels": GENERATIVE | {"soft_labels": False, "base_epochs": 1, "updates": 2, "flip": True},
+    **{f"mlp {name}": SMALL | {"select": name} for name in ("random", "entropy", "bald", "kmeans", "mir", "max-loss")},
+    "mlp, unbounded": {"memory": "unbounded", "select": "min-margin", "loss_scale": "mean", "exclude_current": False},
+    "mlp, plain": SMALL | {"select": "mir", "fast_paths": False},
+    "mlp, best": SMALL | {"preset": "best", "crop": 1},
+    "mlp, generative": {"method": "generative", "select": "entropy"},
+    "mlp, der++": SMALL | {"loss": "der++", "select": "mir", "head": "cosine"},
+    "resnet mir": RESNET | {"select": "mir", "scoring_norm": "update"},
+    "resnet, best": RESNET | {"preset": "best", "crop": 1},
+    "puzzles": RAVEN | {"select": "min-margin"},
+    "puzzles, balanced der++": RAVEN | {"select": "max-time:balanced", "loss": "der++"},
+}
+
+
+def identity(case):
+    """A function's checksum depends on Python's version, so built-ins stand in."""
+    run = job_for(**{name: value for name, value in CASES[case].items() if not callable(value)})
+    return [run.id, run.first_task_key()]
+
+
+def observed(case, checkpoints):
+    picks, record = {None: []}, Usage.record
+
+    def recording(usage, labels, ages, rows):
+        picks.setdefault(usage, []).append(" ".join(map(str, labels if rows is None else rows)))
+        record(usage, labels, ages, rows)
+
+    with mock.patch.object(Usage, "record", recording):
+        output = execute(job_for(**CASES[case]), checkpoints, save_model=True)
+    weights = torch.cat([part.flatten().double() for part in torch.load(io.BytesIO(output.files["model.pt"])).values()])
+    directions = np.random.default_rng(0).standard_normal((4, len(weights)), np.float32)
+    return {
+        "picks": list(picks.values())[-1],  # Any before the last are rehearsals.
+        "flops": [output.result["cost"][name] for name in ("flops", "select_flops")],
+        "replay": output.result["replay"] and [output.result["replay"][key] for key in ("by_age", "never_replayed")],
+        "projections": [round(value, 6) for value in (directions @ weights.numpy()).tolist()],
+        "bits": _digest(weights),
+        "matrix": output.result["accuracy_matrix"],
+    }
+
+
+def arithmetic():
+    """Equal on machines that round alike, where the weights must then be equal to the last bit."""
+    values = torch.from_numpy(np.random.default_rng(0).standard_normal((20, 20, 8, 8), np.float32))
+    flat = values.flatten(1)
+    outputs = [flat @ flat.T, torch.conv2d(values, values[..., :3, :3]), flat.log_softmax(1), flat.var(1)]
+    bits = _digest(torch.cat([output.flatten() for output in outputs]))
+    return f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()} {bits}"
+
+
+def _digest(values):
+    return hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
