@@ -1,4 +1,4 @@
-"""One replay job in replaybench, in a plain PyTorch loop and in Avalanche."""
+"""One replay run in replaybench, in a plain PyTorch loop and in Avalanche."""
 
 import copy
 import random
@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
-from replaybench.experiments.jobs import Job
-from replaybench.experiments.one_run import execute
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.network import Network
+from replaybench.training.run import Run
 
 
 @dataclass
@@ -24,8 +24,8 @@ class Work:
     accuracy: float = 0.0
 
 
-def in_replaybench(job: Job) -> Work:
-    result, prices = execute(job, Checkpoints()).result, Network(job.setup()).cost.prices
+def in_replaybench(run: Run) -> Work:
+    result, prices = execute(run, Checkpoints()).result, Network(run.setup()).cost.prices
     cost = result["cost"]
     trained, scored = (
         (cost["flops"] - cost["select_flops"]) / prices["training"],
@@ -35,15 +35,15 @@ def in_replaybench(job: Job) -> Work:
 
 
 class Rival:
-    """The job's stream and initial weights. The rivals get their inputs ready scaled, outside the timing."""
+    """The run's stream and initial weights. The rivals get their inputs ready scaled, outside the timing."""
 
-    def __init__(self, job: Job) -> None:
-        setup = job.setup()
-        inputs, self.spec, self.work = Network(setup).inputs, job.spec, Work()
+    def __init__(self, run: Run) -> None:
+        setup = run.setup()
+        inputs, self.spec, self.work = Network(setup).inputs, run.spec, Work()
         self.train = [(inputs.x(task.train), torch.from_numpy(inputs.labels(task.train))) for task in setup.tasks]
         self.test = [(inputs.x(task.test), torch.from_numpy(inputs.labels(task.test))) for task in setup.tasks]
         self.model = setup.new_model()
-        self.optimizer = torch.optim.SGD(self.model.parameters(), job.spec.lr)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), run.spec.lr)
         work = self.work
 
         def count(model: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -63,8 +63,8 @@ class Rival:
         return self.work
 
 
-def in_plain_loop(job: Job) -> Work:
-    rival, spec = Rival(job), job.spec
+def in_plain_loop(run: Run) -> Work:
+    rival, spec = Rival(run), run.spec
     model, optimizer, started = rival.model, rival.optimizer, time.perf_counter()
     stored_x = torch.empty(spec.memory, *rival.train[0][0].shape[1:])
     stored_y, stored_task = torch.empty(spec.memory, dtype=torch.long), torch.full((spec.memory,), len(rival.train))
@@ -105,21 +105,21 @@ def _interference(model: nn.Module, lr: float, x: Tensor, y: Tensor) -> Tensor:
     return rise
 
 
-def in_avalanche(job: Job, online: bool) -> Work:
+def in_avalanche(run: Run, online: bool) -> Work:
     """`online` gives Avalanche a batch at a time, so that its buffer follows the stream, and not whole tasks."""
     # Avalanche turns its own deprecation warnings back on at every step.
     with warnings.catch_warnings(record=True):
-        return _train_in_avalanche(job, online)
+        return _train_in_avalanche(run, online)
 
 
-def _train_in_avalanche(job: Job, online: bool) -> Work:
+def _train_in_avalanche(run: Run, online: bool) -> Work:
     from avalanche.benchmarks import benchmark_from_datasets, split_online_stream
     from avalanche.benchmarks.utils import AvalancheDataset, DataAttribute
     from avalanche.training import Naive
     from avalanche.training.plugins import EvaluationPlugin, MIRPlugin, ReplayPlugin
     from avalanche.training.storage_policy import ReservoirSamplingBuffer
 
-    rival, spec, datasets = Rival(job), job.spec, []
+    rival, spec, datasets = Rival(run), run.spec, []
     for x, y in rival.train:
         columns = [DataAttribute(y.tolist(), "targets"), DataAttribute([0] * len(y), "targets_task_labels", True)]
         datasets.append(AvalancheDataset(torch.utils.data.TensorDataset(x, y), data_attributes=columns))

@@ -6,7 +6,7 @@ from statistics import mean, median
 
 from benchmarks.contenders import Work, in_avalanche, in_plain_loop, in_replaybench
 from benchmarks.timing import show
-from replaybench.experiments.jobs import JobMaker
+from replaybench.running.maker import RunMaker
 
 MNIST = {"data": "mnist", "test_per_task": 200}
 CIFAR = {"data": "cifar10", "samples_per_task": 60, "test_per_task": 60}
@@ -25,18 +25,18 @@ JOBS = [
 
 
 def run(data: str, repeats: int) -> None:
-    maker = JobMaker()
-    for name, settings, online, over_avalanche, over_plain in (job for job in JOBS if job[1]["data"] == data):
+    maker = RunMaker()
+    for name, settings, online, over_avalanche, over_plain in (run for run in JOBS if run[1]["data"] == data):
         contenders = {
             "replaybench": in_replaybench,
             "Avalanche": partial(in_avalanche, online=online),
             "plain loop": in_plain_loop,
         }
-        job, _ = maker.make(settings | {"device": "cpu"})
+        run, _ = maker.make(settings | {"device": "cpu"})
         warm_up, _ = maker.make(settings | {"device": "cpu", "samples_per_task": 20, "test_per_task": 10, "tasks": 2})
         for contender in contenders.values():
             contender(warm_up)
-        turns = [{who: train(job.with_seed(seed)) for who, train in contenders.items()} for seed in range(repeats)]
+        turns = [{who: train(run.with_seed(seed)) for who, train in contenders.items()} for seed in range(repeats)]
         works = {who: [turn[who] for turn in turns] for who in contenders}
         seconds = {who: median(work.seconds for work in own) for who, own in works.items()}
         for rival, target in (("Avalanche", over_avalanche), ("plain loop", over_plain)):

@@ -9,9 +9,10 @@ from torch import nn
 
 from benchmarks.timing import in_turns, show
 from replaybench import ReplayBuffer
-from replaybench.experiments.jobs import Job, JobMaker
-from replaybench.experiments.one_run import execute
+from replaybench.running.maker import RunMaker
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.run import Run
 
 _CALLS = 500
 
@@ -22,20 +23,20 @@ def run(repeats: int) -> None:
 
 
 def _streams(repeats: int) -> None:
-    maker, settings = JobMaker(), {"data": "mnist", "select": "entropy", "test_per_task": 10, "device": "cpu"}
-    jobs = {name: maker.make(settings | {"samples_per_task": n})[0] for name, n in (("short", 1000), ("long", 10_000))}
-    seconds = in_turns({name: partial(_training_seconds, job) for name, job in jobs.items()}, repeats)
+    maker, settings = RunMaker(), {"data": "mnist", "select": "entropy", "test_per_task": 10, "device": "cpu"}
+    runs = {name: maker.make(settings | {"samples_per_task": n})[0] for name, n in (("short", 1000), ("long", 10_000))}
+    seconds = in_turns({name: partial(_training_seconds, run) for name, run in runs.items()}, repeats)
     figures = f"{seconds['long']:.2f} s / {seconds['short']:.2f} s"
     show("Ten times the stream: time", figures, seconds["long"] / seconds["short"], at_most=10.5)
-    short, long = (_peak_own_megabytes(job) for job in jobs.values())
+    short, long = (_peak_own_megabytes(run) for run in runs.values())
     show("Ten times the stream: memory beyond the data", f"{long:.0f} MB / {short:.0f} MB", long / short, at_most=1.01)
 
 
-def _training_seconds(job: Job) -> float:
-    return execute(job, Checkpoints()).result["cost"]["train_s"]
+def _training_seconds(run: Run) -> float:
+    return execute(run, Checkpoints()).result["cost"]["train_s"]
 
 
-def _peak_own_megabytes(job: Job) -> float:
+def _peak_own_megabytes(run: Run) -> float:
     """Resident memory that is not mapped from files, sampled at every step."""
     process, peak = psutil.Process(), 0
 
@@ -44,7 +45,7 @@ def _peak_own_megabytes(job: Job) -> float:
         memory = process.memory_info()
         peak = max(peak, memory.rss - getattr(memory, "shared", 0))
 
-    execute(job, Checkpoints(on_step=sample))
+    execute(run, Checkpoints(on_step=sample))
     return peak / 1e6
 
 

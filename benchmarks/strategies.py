@@ -4,8 +4,8 @@ from statistics import median
 
 from benchmarks.libraries import CIFAR
 from benchmarks.timing import show
-from replaybench.experiments.jobs import JobMaker
-from replaybench.experiments.one_run import execute
+from replaybench.running.maker import RunMaker
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 
 OVER_RANDOM = {
@@ -28,10 +28,10 @@ def run_cifar10(repeats: int) -> None:
 
 def _costs(settings: dict, selects: list[str], repeats: int) -> dict[str, tuple[float, float]]:
     """Median seconds of a whole run, which trains and tests, and of its training alone."""
-    maker = JobMaker()
-    jobs = {select: maker.make(settings | {"select": select, "device": "cpu"})[0] for select in selects}
+    maker = RunMaker()
+    runs = {select: maker.make(settings | {"select": select, "device": "cpu"})[0] for select in selects}
     turns = [
-        {s: execute(job.with_seed(n), Checkpoints()).result["cost"] for s, job in jobs.items()} for n in range(repeats)
+        {s: execute(run.with_seed(n), Checkpoints()).result["cost"] for s, run in runs.items()} for n in range(repeats)
     ]
     return {
         select: tuple(median(sum(turn[select][clock] for clock in clocks) for turn in turns) for clocks in _CLOCKS)

@@ -3,13 +3,13 @@
 import numpy as np
 
 from replaybench.data.dataset import TEST, TRAIN, Dataset
-from replaybench.experiments.jobs import JobMaker
-from replaybench.experiments.one_run import execute
+from replaybench.running.maker import RunMaker
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.learner import Learner
 from replaybench.training.loop import train
 
-MAKER = JobMaker()
+MAKER = RunMaker()
 
 
 def _images(per_class, channels, seed):
@@ -32,14 +32,14 @@ def noisy_net(input_shape, n_classes):
     return nn.Sequential(*layers, nn.Linear(16, n_classes))
 
 
-def job_for(**settings):
-    job, unused = MAKER.make({"data": GREY, "device": "cpu", **settings})
+def run_for(**settings):
+    run, unused = MAKER.make({"data": GREY, "device": "cpu", **settings})
     assert not unused
-    return job
+    return run
 
 
 def learner_for(**settings):
-    return Learner(job_for(**settings).setup())
+    return Learner(run_for(**settings).setup())
 
 
 def trained(**settings):
@@ -49,7 +49,7 @@ def trained(**settings):
 
 
 def result_of(**settings):
-    return execute(job_for(**settings), Checkpoints()).result
+    return execute(run_for(**settings), Checkpoints()).result
 
 
 def plain_dataset(y, task=None, level=None, shape=(1, 8, 8)):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import replaybench
-from replaybench.training.spec import Spec
+from replaybench.spec import Spec
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -12,9 +12,9 @@ from PIL import Image
 from replaybench.cli import main
 from replaybench.data.sources import DATA_SETS
 from replaybench.experiments.designer import Designer
+from replaybench.methods.table import METHODS
 from replaybench.selection.strategies import RECIPES
-from replaybench.training.methods import METHODS
-from replaybench.training.spec import Spec
+from replaybench.spec import Spec
 
 pytestmark = pytest.mark.usefixtures("here")
 COMPARE = ("compare", *TINY, "--jobs", 1, "--out", "out")
@@ -45,13 +45,13 @@ def test_json_is_the_result_file_alone_and_the_saved_model_gives_its_accuracy(he
     [path] = (here / "out" / "runs").iterdir()
     assert ran.out == path.read_text()
     assert "task 2: classes 5, 6, 7, 8, 9; 2,000 to train, 500 test" in ran.err
-    result, job = json.loads(ran.out), Designer().job({"tasks": 2})
+    result, run = json.loads(ran.out), Designer().run_for({"tasks": 2})
     assert result["spec"].keys() == Spec.model_fields.keys()
     model = runpy.run_path("net.py")["build"](None, 10)
     model.load_state_dict(torch.load(here / "out" / result["files"]["model.pt"], weights_only=True))
-    for task, accuracy in zip(job.setup().tasks, result["accuracy_matrix"][-1], strict=True):
-        predicted = model(torch.from_numpy(job.dataset.take(task.test)) / 255).argmax(1).numpy()
-        assert np.mean(predicted == job.dataset.y[task.test]) == pytest.approx(accuracy)
+    for task, accuracy in zip(run.tasks, result["accuracy_matrix"][-1], strict=True):
+        predicted = model(torch.from_numpy(run.dataset.take(task.test)) / 255).argmax(1).numpy()
+        assert np.mean(predicted == run.dataset.y[task.test]) == pytest.approx(accuracy)
 
 
 def test_every_flag_reaches_the_spec():
@@ -87,21 +87,21 @@ def test_compare_takes_the_first_papers_strategies_or_all(monkeypatch, more):
         lines = succeed(*COMPARE, *more, *select, "--dry-run").out.splitlines()
         return {line.split()[0].rstrip(",") for line in lines if line.endswith(" s")}
 
-    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
     scores = {f"{name}:{end}" for name in ("entropy", "confidence", "margin", "bald") for end in ("easy", "hard")}
     assert planned() == scores | {"random", "kmeans", "coreset", "mir", "placebo"}
     assert {name.partition(":")[0] for name in planned("--select", "all")} == set(RECIPES)
 
 
 def test_select_all_leaves_out_what_cannot_run(monkeypatch):
-    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
     ran = succeed(*COMPARE, "--method", "generative", "--select", "all", "--dry-run")
     assert "generative mir" in ran.out and "max-time" not in ran.out
     assert "max-time is left out: max-time needs stored items" in ran.err
 
 
 def test_a_dry_run_counts_the_runs_that_would_be_repeated(here, no_report, monkeypatch):
-    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda job: 1)
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
     command = (*COMPARE, "--select", "random", "--seeds", "2", "--out", "out")
     succeed(*command)
     assert "2 runs, 2 to do" in succeed(*command, "--save-model", "--dry-run").out

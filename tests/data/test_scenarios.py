@@ -6,7 +6,7 @@ from replaybench.data import factors
 from replaybench.data.dataset import TEST, TRAIN
 from replaybench.data.scenarios import make_tasks
 from replaybench.errors import ReplayBenchError
-from replaybench.training.spec import Spec
+from replaybench.spec import Spec
 
 SEVEN = plain_dataset(np.repeat(np.arange(7), 20))
 DOMAINS = plain_dataset(np.arange(120) % 2, task=np.arange(120) // 40, level=np.arange(120) % 3)

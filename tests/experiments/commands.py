@@ -15,7 +15,8 @@ import psutil
 import pytest
 
 from replaybench.cli import main
-from replaybench.experiments import api, conduct, orders
+from replaybench.experiments import api, findings
+from replaybench.running import worker
 
 TINY = ("--samples-per-task", 20, "--tasks", 2, "--set", "test_per_task=50", "--device", "cpu")
 TINY_SETTINGS = {"samples_per_task": 20, "tasks": 2, "test_per_task": 50, "device": "cpu"}
@@ -153,20 +154,20 @@ def gate(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """The ids of the runs that this process trains."""
-    ids, execute = [], orders.execute
+    ids, execute = [], worker.execute
 
-    def recorded(job, *arguments):
-        ids.append(job.id)
-        return execute(job, *arguments)
+    def recorded(run, *arguments):
+        ids.append(run.id)
+        return execute(run, *arguments)
 
-    monkeypatch.setattr(orders, "execute", recorded)
+    monkeypatch.setattr(worker, "execute", recorded)
     return ids
 
 
 @pytest.fixture
 def no_report(monkeypatch):
     """Drawing takes longer than these runs do."""
-    for module in (conduct, api):
+    for module in (findings, api):
         monkeypatch.setattr(module, "report_on", lambda plan, out: out / "report.html")
 
 

@@ -11,8 +11,8 @@ import torch
 from experiments.commands import TINY, command, numbers, stored, succeed
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.folder import Folder
 from replaybench.files import write_atomically
+from replaybench.running.folder import Folder
 from replaybench.training.checkpoints import read_state, write_state
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")

@@ -11,9 +11,9 @@ from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import read_results
 from replaybench.analysis.summary import summarise
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.runner import Runner
 from replaybench.experiments.study import open_study
+from replaybench.running.execution import Execution
+from replaybench.running.runner import Runner
 
 FILES = Path(__file__).with_name("format1")
 CHECKPOINTED = {"image_size": 4, "samples_per_task": 40, "tasks": 2, "memory": 10, "momentum": 0.5, "device": "cpu"}
@@ -32,20 +32,20 @@ def test_the_results_and_the_plan_still_open():
 
 def test_the_study_file_still_means_the_same_runs():
     stored = {record["method"]: record for record in replaybench.load_results(FILES)}
-    jobs = open_study(FILES / "study.toml", {}).design(Designer()).jobs()
-    assert [job.spec.method for job in jobs] == ["replay", "finetune"]
-    for job in jobs:
-        assert job.id == stored[job.spec.method]["id"]
+    runs = open_study(FILES / "study.toml", {}).design(Designer()).runs()
+    assert [run.spec.method for run in runs] == ["replay", "finetune"]
+    for run in runs:
+        assert run.id == stored[run.spec.method]["id"]
         for name in ("seed", "samples_per_task", "tasks", "test_per_task", "select"):
-            assert job.settings[name] == stored[job.spec.method][name]
+            assert run.settings[name] == stored[run.spec.method][name]
 
 
 def test_the_checkpoint_still_resumes(tmp_path):
     """It was taken after the second of task 2's four steps."""
-    job, done = Designer().job(CHECKPOINTED | {"model": tiny}), []
+    run, done = Designer().run_for(CHECKPOINTED | {"model": tiny}), []
     with Runner(Execution(tmp_path, jobs=1, on_step=lambda tasks, total: done.append(tasks))) as runner:
         (tmp_path / "checkpoints").mkdir()
-        shutil.copy(FILES / "run.ckpt", runner.folder.checkpoint_path(job.id))
-        resumed = runner.run([job]).results[job.id]
+        shutil.copy(FILES / "run.ckpt", runner.folder.checkpoint_path(run.id))
+        resumed = runner.train([run]).results[run.id]
     assert done == [1.75, 2]
     assert resumed["status"] == "finished" and resumed["accuracy_matrix"][0] == pytest.approx([0.2, 0.0])

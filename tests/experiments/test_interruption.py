@@ -134,7 +134,7 @@ def test_two_processes_share_a_folder_and_the_work(gate):
     compare = ("compare", *LONGER, "--select", gate.select, "--seeds", 2, "--jobs", 1)
     expected, every_call = uninterrupted(gate, compare)
     gate.close()
-    script = "import sys, replaybench.cli as c, replaybench.experiments.conduct as e; e.report_on = print; c.main()"
+    script = "import sys, replaybench.cli as c, replaybench.experiments.findings as e; e.report_on = print; c.main()"
     with (
         process("-c", script, *compare, "--out", "out") as first,
         process("-c", script, *compare, "--out", "out") as second,

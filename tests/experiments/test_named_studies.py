@@ -18,16 +18,16 @@ def test_the_quick_scale_needs_no_download_and_passes_the_checks(name):
     small = {"per_configuration": 10, "image_size": 20} if name.startswith("raven") else {}
     designer = Designer()
     design = open_study(name, small, quick=True).design(designer)
-    designer.check(design.first_jobs())
-    assert len({(job.dataset.checksum, job.spec.samples_per_task) for job in design.jobs()}) == 1
-    assert {job.spec.data for job in design.jobs()} <= {"mnist-5k", "raven-generated"}
+    designer.check(design.first_runs())
+    assert len({(run.dataset.checksum, run.spec.samples_per_task) for run in design.runs()}) == 1
+    assert {run.spec.data for run in design.runs()} <= {"mnist-5k", "raven-generated"}
 
 
 @pytest.mark.parametrize("name", [name for name in named_studies() if name.startswith("raven")])
 def test_the_published_raven_scale_is_the_papers(name, real_data):
     design = open_study(name, {"root": str(real_data / "raven-sample")}).design(Designer())
-    specs = [job.spec for job in design.jobs()]
+    specs = [run.spec for run in design.runs()]
     assert {(spec.model, spec.optimizer, spec.lr) for spec in specs} == {("rel-base", "adam", 3e-4)}
     assert {(spec.batch, spec.base_epochs) for spec in specs if spec.method == "replay"} == {(1, 50)}
     assert {(spec.batch, spec.epochs, spec.patience) for spec in specs if spec.method == "offline"} == {(32, 250, 10)}
-    assert len({job.setup().tasks[0].name for job in design.jobs()}) == 3
+    assert len({run.tasks[0].name for run in design.runs()}) == 3

@@ -13,8 +13,8 @@ from experiments.commands import TINY, TINY_SETTINGS, stored, succeed
 
 import replaybench
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.runner import Runner
+from replaybench.running.execution import Execution
+from replaybench.running.runner import Runner
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 Y = np.arange(400) % 4
@@ -89,14 +89,14 @@ def test_bad_arguments_are_refused(keywords, cause, trained):
 
 
 def test_a_runner_past_its_deadline_returns_what_had_finished(here):
-    job = Designer().job(TINY_SETTINGS)
+    run = Designer().run_for(TINY_SETTINGS)
     with Runner(Execution(here, jobs=1)) as runner:
-        runner.run([job])
+        runner.train([run])
         runner.deadline = time.monotonic()
-        late = runner.run([job, job.with_seed(1)])
+        late = runner.train([run, run.with_seed(1)])
         runner.deadline = math.inf
-        assert len(runner.run([job, job.with_seed(1)]).results) == 2
-    assert list(late.results) == [job.id] and not late.failures
+        assert len(runner.train([run, run.with_seed(1)]).results) == 2
+    assert list(late.results) == [run.id] and not late.failures
 
 
 def test_the_manuals_examples_run():

@@ -1,15 +1,15 @@
 import numpy as np
 import pytest
-from streams import COLOUR, GREY, job_for
+from streams import COLOUR, GREY, run_for
 
 from replaybench.cli import main
 from replaybench.cli.advice import show_advice
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments import race
-from replaybench.experiments.execution import Execution
 from replaybench.experiments.race import Contender
 from replaybench.experiments.recommendation import paper_rule, recommend, seconds_in
-from replaybench.experiments.runner import Tally
+from replaybench.running.execution import Execution
+from replaybench.running.runner import Ended
 
 
 class ScriptedRunner:
@@ -18,20 +18,20 @@ class ScriptedRunner:
     def __init__(self, levels, runs_allowed=10_000, noise_seed=0):
         self.levels, self.left, self.rng, self.seen = levels, runs_allowed, np.random.default_rng(noise_seed), []
 
-    def run(self, jobs):
-        tally = Tally()
-        for job in jobs[: max(0, self.left)]:
-            level = self.levels[job.spec.select]
-            accuracy = (level or 0) + job.spec.seed % 7 / 100 + self.rng.normal(0, 0.01) - 0.1 * (job.spec.lr != 0.03)
+    def train(self, runs):
+        ended = Ended()
+        for run in runs[: max(0, self.left)]:
+            level = self.levels[run.spec.select]
+            accuracy = (level or 0) + run.spec.seed % 7 / 100 + self.rng.normal(0, 0.01) - 0.1 * (run.spec.lr != 0.03)
             status, metrics = ("diverged", {}) if level is None else ("finished", {"accuracy": accuracy})
-            tally.results[job.id] = {"status": status, "metrics": metrics}
-            self.seen.append(job.spec)
-        self.left -= len(jobs)
-        return tally
+            ended.results[run.id] = {"status": status, "metrics": metrics}
+            self.seen.append(run.spec)
+        self.left -= len(runs)
+        return ended
 
 
 def raced(runner):
-    baseline, *rivals = (Contender(select, job_for(select=select)) for select in runner.levels)
+    baseline, *rivals = (Contender(select, run_for(select=select)) for select in runner.levels)
     race.race(runner, baseline, rivals)
     return baseline, rivals
 
@@ -41,8 +41,8 @@ def test_a_race_tunes_everyone_alike_drops_losers_and_finds_the_best():
     baseline, (best, loser, unstable) = raced(runner)
     searched = [(spec.select, spec.lr) for spec in runner.seen if spec.seed in race.SEARCH_SEEDS]
     assert sorted(searched) == sorted([(name, lr) for name in runner.levels for lr in (0.03, 0.1, 0.3)] * 2)
-    assert baseline.job.spec.lr == best.job.spec.lr == 0.03
-    assert (len(best.runs), len(loser.runs), len(unstable.runs)) == (30, 3, 1)
+    assert baseline.run.spec.lr == best.run.spec.lr == 0.03
+    assert (len(best.results), len(loser.results), len(unstable.results)) == (30, 3, 1)
     assert (loser.dropped, unstable.dropped) == ("clearly behind mir", "diverged")
     assert race.winner(baseline, [best, loser, unstable])[0] is best
 
@@ -63,13 +63,13 @@ def test_the_same_small_gap_on_three_seeds_drops_nobody():
 
 def test_a_round_that_the_deadline_cuts_short_counts_for_nobody():
     baseline, (rival,) = raced(ScriptedRunner({"random": 0.6, "mir": 0.61}, runs_allowed=12 + 5))
-    assert len(baseline.runs) == len(rival.runs) == 2
+    assert len(baseline.results) == len(rival.results) == 2
     assert race.winner(baseline, [rival]) is None
 
 
 def test_the_papers_rule():
     many = np.zeros((120, 3, 8, 8), np.uint8) + 9, np.arange(120) % 24
-    choices = [paper_rule(job_for(data=data, tasks=2)).choice for data in (GREY, COLOUR, many)]
+    choices = [paper_rule(run_for(data=data, tasks=2)).choice for data in (GREY, COLOUR, many)]
     assert choices == ["random", "bald:hard", "entropy:hard"]
 
 

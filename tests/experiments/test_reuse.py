@@ -15,14 +15,14 @@ from streams import PUZZLES
 import replaybench
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.user_code import from_callable
+from replaybench.running.user_code import from_callable
 
 pytestmark = pytest.mark.usefixtures("here")
 SCORE = "def score(pool, view, rng):\n    return view.losses(pool) * {}\n"
 
 
 def run_id(**settings):
-    return Designer().job(TINY_SETTINGS | settings).id
+    return Designer().run_for(TINY_SETTINGS | settings).id
 
 
 def test_every_changed_setting_gives_another_run():
@@ -41,14 +41,14 @@ def test_a_changed_data_file_gives_another_run_and_a_moved_one_does_not(here):
     for name, corner in (("a.npz", 0), ("b.npz", 0), ("a.npz", 1)):
         x[0, 0] = corner
         np.savez(here / name, x=x, y=y)
-        ids.append(Designer().job({"data": name}).id)
+        ids.append(Designer().run_for({"data": name}).id)
     assert ids[0] == ids[1] != ids[2]
 
 
 def test_a_designer_does_not_mistake_a_new_object_for_a_freed_one():
     designer, y = Designer(), np.arange(80) % 4
-    ids = [designer.job({"data": (np.full((80, 2), n, np.float32) + y[:, None], y)}).id for n in range(4)]
-    ids += [designer.job({"select": lambda pool, view, rng, n=n: n}).id for n in range(4)]
+    ids = [designer.run_for({"data": (np.full((80, 2), n, np.float32) + y[:, None], y)}).id for n in range(4)]
+    ids += [designer.run_for({"select": lambda pool, view, rng, n=n: n}).id for n in range(4)]
     assert len(set(ids)) == 8
 
 

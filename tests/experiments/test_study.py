@@ -39,7 +39,7 @@ def written(text, name="study.toml"):
 def designed(text, overrides=(), name="study.toml", **options):
     designer = Designer()
     design = open_study(written(text, name), dict(overrides), **options).design(designer)
-    designer.check(design.first_jobs())
+    designer.check(design.first_runs())
     return design
 
 
@@ -51,7 +51,7 @@ def test_each_other_setting_gets_a_section_with_its_own_baseline():
     design = designed("seeds = [3, 5]\n[grid]\nselect = ['entropy', 'random']\nmemory = [20, 40]")
     assert outline(design) == {f"mnist-5k, memory={n}": ["entropy:hard", "random"] for n in (20, 40)}
     assert [section.baseline for section in design.sections] == ["random", "random"]
-    assert [(job.spec.memory, job.spec.select, job.spec.seed) for job in design.jobs()] == [
+    assert [(run.spec.memory, run.spec.select, run.spec.seed) for run in design.runs()] == [
         (memory, select, seed) for memory in (20, 40) for select in ("entropy:hard", "random") for seed in (3, 5)
     ]
 
@@ -59,28 +59,28 @@ def test_each_other_setting_gets_a_section_with_its_own_baseline():
 def test_without_contenders_the_settings_are_the_arms_but_problems_stay_apart():
     design = designed("baseline = 'lr=0.2'\n[grid]\nlr = [0.1, 0.2]\ntasks = [2, 5]")
     assert outline(design) == {f"mnist-5k, tasks={n}": ["lr=0.1", "lr=0.2"] for n in (2, 5)}
-    assert design.sections[0].baseline == "lr=0.2" and len(design.jobs()) == 40
+    assert design.sections[0].baseline == "lr=0.2" and len(design.runs()) == 40
 
 
 def test_arms_join_the_grid_and_shared_settings_reach_those_that_can_use_them():
     design = designed(f"settings.memory = 30\n{GRID}[[arm]]\nlabel = 'no replay'\nsettings.method = 'finetune'")
-    memories = {arm.label: arm.job.settings["memory"] for arm in design.sections[0].arms}
+    memories = {arm.label: arm.run.settings["memory"] for arm in design.sections[0].arms}
     assert memories == {"random": 30, "mir": 30, "no replay": None}
 
 
 def test_sections_inherit_and_the_caller_wins():
     design = designed(SECTIONS)
     assert outline(design) == {"Small": ["random", "mir"], "Small and offline": ["random", "offline", "mir"]}
-    assert [(s.seeds, s.arms[0].job.spec.lr) for s in design.sections] == [([0, 1, 2, 3], 0.05), ([7], 0.2)]
+    assert [(s.seeds, s.arms[0].run.spec.lr) for s in design.sections] == [([0, 1, 2, 3], 0.05), ([7], 0.2)]
     assert design.plan("").sections[0].arms[1].paper == {"accuracy": 0.9} and not design.description
     changed = designed(SECTIONS, {"lr": "0.3"}, seeds=2)
-    assert {(job.spec.lr, job.spec.seed) for job in changed.jobs()} == {(0.3, 0), (0.3, 1)}
+    assert {(run.spec.lr, run.spec.seed) for run in changed.runs()} == {(0.3, 0), (0.3, 1)}
     assert "changes lr, so its figures are not comparable" in changed.description
 
 
 def test_quick_and_only_leave_sections_out_with_the_settings_meant_for_them():
     quick = designed(SECTIONS, quick=True)
-    assert [(job.spec.memory, job.spec.seed) for job in quick.jobs()] == [(20, 0), (20, 0)]
+    assert [(run.spec.memory, run.spec.seed) for run in quick.runs()] == [(20, 0), (20, 0)]
     assert quick.title == "study (quick)" and "not comparable" in quick.description
     assert list(outline(designed(SECTIONS, only="small"))) == ["Small"]
     assert list(outline(designed(SECTIONS, only="offl"))) == ["Small and offline"]

@@ -66,7 +66,7 @@ def test_a_plain_training_loop(select):
 @pytest.mark.parametrize("norm", ["running", "batch"])
 @pytest.mark.parametrize("select", ["mir", "bald", "kmeans", "max-loss"])
 def test_sampling_between_forward_and_backward_changes_no_gradient(select, norm):
-    def outcome(samples):
+    def output(samples):
         model, (x, y) = network(nn.BatchNorm1d(6), nn.Dropout()), batch(6)
         loss = cross_entropy(model(x), y)
         if samples:
@@ -74,7 +74,7 @@ def test_sampling_between_forward_and_backward_changes_no_gradient(select, norm)
         loss.backward()
         return surroundings(model)
 
-    assert outcome(True) == outcome(False)
+    assert output(True) == output(False)
 
 
 @pytest.mark.parametrize("select", ["mir", "bald", "aser", "max-loss", "grasp"])

@@ -10,9 +10,9 @@ from unittest import mock
 
 import numpy as np
 import torch
-from streams import COLOUR, GREY, PUZZLES, job_for, noisy_net
+from streams import COLOUR, GREY, PUZZLES, noisy_net, run_for
 
-from replaybench.experiments.one_run import execute
+from replaybench.running.result import execute
 from replaybench.training.usage import Usage
 
 FILES = Path(__file__).with_name("format1")
@@ -87,7 +87,7 @@ CASES = CHECKPOINTED | {
 
 def identity(case):
     """A function's checksum depends on Python's version, so built-ins stand in."""
-    run = job_for(**{name: value for name, value in CASES[case].items() if not callable(value)})
+    run = run_for(**{name: value for name, value in CASES[case].items() if not callable(value)})
     return [run.id, run.first_task_key()]
 
 
@@ -99,7 +99,7 @@ def observed(case, checkpoints):
         record(usage, labels, ages, rows)
 
     with mock.patch.object(Usage, "record", recording):
-        output = execute(job_for(**CASES[case]), checkpoints, save_model=True)
+        output = execute(run_for(**CASES[case]), checkpoints, save_model=True)
     weights = torch.cat([part.flatten().double() for part in torch.load(io.BytesIO(output.files["model.pt"])).values()])
     directions = np.random.default_rng(0).standard_normal((4, len(weights)), np.float32)
     return {

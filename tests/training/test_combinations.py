@@ -4,10 +4,10 @@ import pytest
 from streams import GREY, MAKER, PUZZLES, noisy_net
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.one_run import execute
+from replaybench.methods.table import METHODS
+from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES, SUFFIXES
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.methods import METHODS
 
 CHOICES = {
     "method": [*METHODS, "generative"],
@@ -58,12 +58,12 @@ def test_any_combination_runs_or_is_refused_with_a_reason(block):
     ran = 0
     for seed in range(30 * block, 30 * block + 30):
         try:
-            job, _ = MAKER.make(drawn_settings(seed))
-            assert job.setup().tasks
+            run, _ = MAKER.make(drawn_settings(seed))
+            assert run.tasks
         except ReplayBenchError as reason:
             assert "\n" not in str(reason)
             continue
-        result = execute(job, Checkpoints()).result
+        result = execute(run, Checkpoints()).result
         assert (result["status"], len(result["accuracy_matrix"])) == ("finished", 3), seed
         ran += 1
     assert ran >= 10
@@ -86,6 +86,6 @@ def test_conflicts_name_their_cause(settings, reason):
 
 
 def test_what_the_user_gives_wins_over_a_preset():
-    job, _ = MAKER.make({"preset": "best", "lr": 0.07, "updates": 2, "crop": 0, "select": "mir"})
-    assert (job.spec.lr, job.spec.updates, job.spec.crop, job.spec.select) == (0.07, 2, 0, "mir")
-    assert job.spec.average > 0
+    run, _ = MAKER.make({"preset": "best", "lr": 0.07, "updates": 2, "crop": 0, "select": "mir"})
+    assert (run.spec.lr, run.spec.updates, run.spec.crop, run.spec.select) == (0.07, 2, 0, "mir")
+    assert run.spec.average > 0

@@ -4,7 +4,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, PUZZLES, job_for, learner_for, noisy_net, result_of, trained
+from streams import COLOUR, GREY, PUZZLES, learner_for, noisy_net, result_of, run_for, trained
 from torch.nn.functional import cross_entropy
 
 from replaybench.experiments.comparison import EVERY_STRATEGY
@@ -207,7 +207,7 @@ def test_the_compute_matched_control_spends_the_strategys_flops(settings):
 @pytest.mark.parametrize("select", ["min-margin", "bald", "coreset"])
 def test_the_rehearsal_counts_what_selection_costs_on_puzzles(select):
     settings = PUZZLES | {"select": select, "base_epochs": 1}
-    _, rehearsed = compute_matched(job_for(**settings).setup())
+    _, rehearsed = compute_matched(run_for(**settings).setup())
     assert rehearsed == result_of(**settings)["cost"]["select_flops"] > 0
 
 
@@ -245,7 +245,7 @@ def test_accuracy_on_mnist_5k_stays_where_it_belongs():
 
 
 def test_default_sizes_follow_the_protocol(real_data):
-    mnist, cifar = (job_for(data=name, root=str(real_data)).setup() for name in ("mnist", "cifar10"))
+    mnist, cifar = (run_for(data=name, root=str(real_data)).setup() for name in ("mnist", "cifar10"))
     assert [len(task.train) for task in mnist.tasks] == [1000] * 5
     assert {(len(task.train), len(task.validation), len(task.test)) for task in cifar.tasks} == {(9750, 250, 2000)}
     assert sum(weight.numel() for weight in cifar.new_model().parameters()) == 1_094_750

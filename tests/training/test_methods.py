@@ -4,10 +4,10 @@ import math
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, PUZZLES, job_for, learner_for, noisy_net, result_of, trained
+from streams import COLOUR, PUZZLES, learner_for, noisy_net, result_of, run_for, trained
 from torch.nn.functional import cross_entropy
 
-from replaybench.experiments.estimate import learner_in_mid_stream
+from replaybench.running.estimate import learner_in_mid_stream
 from replaybench.training import schedule
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
@@ -17,7 +17,7 @@ from replaybench.training.usage import gini
 
 def one_step(task=1, **settings):
     """A step on a batch of a later task, with the first task behind it."""
-    learner, _ = learner_in_mid_stream(job_for(**settings).setup())
+    learner, _ = learner_in_mid_stream(run_for(**settings).setup())
     with torch.no_grad():
         for weight in learner.network.model.parameters():
             weight += 0.01
@@ -199,7 +199,7 @@ def test_the_first_papers_strategies_run_on_puzzles(select):
 
 def test_rel_base_trains_on_real_files_with_its_norm_frozen(real_data):
     settings = {"data": "raven", "root": str(real_data / "raven-sample"), "preset": "raven-published"}
-    published = job_for(**settings).spec
+    published = run_for(**settings).spec
     assert (published.base_epochs, published.replay_batch, published.lr, published.base_lr) == (50, 32, 3e-4, 3e-4)
     learner = learner_for(**settings, method="finetune", base_epochs=0)
     before, lesson = copy.deepcopy(learner.network.model), learner.begin_task()

@@ -3,13 +3,13 @@ import io
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, job_for, noisy_net, result_of, trained
+from streams import COLOUR, GREY, noisy_net, result_of, run_for, trained
 from torch import nn
 
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.one_run import execute
 from replaybench.models.classifiers import MLP
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.cost import prices_of
 
@@ -64,22 +64,22 @@ def test_batch_norm_takes_a_lone_replayed_sample_but_not_a_stream_of_them():
 
 def test_class_means_need_a_linear_layer_and_say_so_before_training():
     designer = Designer()
-    job = designer.job(
+    run = designer.run_for(
         {"data": COLOUR, "preset": "best", "model": lambda _, n: nn.Sequential(nn.Conv2d(3, n, 8), nn.Flatten())}
     )
     with pytest.raises(ReplayBenchError, match="set predict=logits"):
-        designer.check([job])
+        designer.check([run])
 
 
 def test_the_saved_weights_and_class_means_are_the_tested_predictor():
     settings = {"model": noisy_net, "predict": "ncm", "average": 0.2, "lr": 1.0}
-    outcome = execute(job_for(**settings), Checkpoints(), save_model=True)
-    weights, stored = (torch.load(io.BytesIO(outcome.files[name])) for name in ("model.pt", "class-means.pt"))
+    output = execute(run_for(**settings), Checkpoints(), save_model=True)
+    weights, stored = (torch.load(io.BytesIO(output.files[name])) for name in ("model.pt", "class-means.pt"))
     model, (x, y) = noisy_net((1, 8, 8), 6).eval(), GREY["test"]
     torch.testing.assert_close(weights, dict(trained(**settings).average.model.state_dict()))
     model.load_state_dict(weights)
     predicted = stored["classes"][(model[:-1](torch.tensor(x) / 255) @ stored["means"].T).argmax(1)]
-    assert np.mean(predicted.numpy() == y) == pytest.approx(outcome.result["metrics"]["accuracy"])
+    assert np.mean(predicted.numpy() == y) == pytest.approx(output.result["metrics"]["accuracy"])
 
 
 def test_a_users_function_does_not_pass_for_the_built_in_with_its_name():
@@ -90,7 +90,7 @@ def test_a_users_function_does_not_pass_for_the_built_in_with_its_name():
         return view.losses(pool)
 
     with pytest.raises(ReplayBenchError, match="head has no effect with model own-resnet18"):
-        Designer().job({"data": GREY, "model": resnet18}, {"head": "cosine"})
+        Designer().run_for({"data": GREY, "model": resnet18}, {"head": "cosine"})
     result = result_of(select=random, method="generative")
     assert result["spec"]["select"] == "own-random"
     assert result["cost"]["select_flops"] == result_of(select="loss", method="generative")["cost"]["select_flops"]

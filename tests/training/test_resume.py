@@ -2,12 +2,12 @@ import itertools
 
 import pytest
 import torch
-from streams import PUZZLES, job_for, noisy_net
+from streams import PUZZLES, noisy_net, run_for
 
 from replaybench.errors import Interrupted
-from replaybench.experiments.one_run import execute
+from replaybench.methods.table import METHODS
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.methods import METHODS
 
 NOISY = {"model": noisy_net, "samples_per_task": 20}
 CASES = {
@@ -29,16 +29,16 @@ CASES = {
 }
 
 
-def comparable(outcome):
-    costs = {name: value for name, value in outcome.result["cost"].items() if "flops" in name}
-    return outcome.result | {"cost": costs}, outcome.files
+def comparable(output):
+    costs = {name: value for name, value in output.result["cost"].items() if "flops" in name}
+    return output.result | {"cost": costs}, output.files
 
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("saves_on_stop", [True, False], ids=["after every step", "from task ends"])
 def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(case, saves_on_stop, tmp_path):
-    job, path, stops = job_for(**CASES[case]), tmp_path / "run.ckpt", 0
-    expected = execute(job, Checkpoints(), save_model=True)
+    run, path, stops = run_for(**CASES[case]), tmp_path / "run.ckpt", 0
+    expected = execute(run, Checkpoints(), save_model=True)
     assert expected.result["status"] == "finished"
 
     def die_in_the_next_task(done, total):
@@ -48,14 +48,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(case, saves_on_st
     for stops in itertools.count():  # noqa: B007
         checkpoints = Checkpoints(path, should_stop=lambda: True)
         try:
-            outcome = execute(
-                job, checkpoints if saves_on_stop else Checkpoints(path, on_step=die_in_the_next_task), True
+            output = execute(
+                run, checkpoints if saves_on_stop else Checkpoints(path, on_step=die_in_the_next_task), True
             )
             break
         except Interrupted:
             torch.rand(1)
     assert stops >= 2
-    assert comparable(outcome) == comparable(expected)
+    assert comparable(output) == comparable(expected)
 
 
 @pytest.mark.parametrize(
@@ -68,14 +68,14 @@ def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(case, saves_on_st
     ],
 )
 def test_a_shared_first_task_changes_no_result(first, second, tmp_path):
-    first, second, shared, steps = job_for(**NOISY, **first), job_for(**NOISY, **second), tmp_path / "shared.ckpt", []
+    first, second, shared, steps = run_for(**NOISY, **first), run_for(**NOISY, **second), tmp_path / "shared.ckpt", []
     assert first.first_task_key() == second.first_task_key() != first.with_seed(1).first_task_key()
     execute(first, Checkpoints(shared_path=shared))
-    outcome = execute(second, Checkpoints(shared_path=shared, on_step=lambda done, _: steps.append(done)), True)
+    output = execute(second, Checkpoints(shared_path=shared, on_step=lambda done, _: steps.append(done)), True)
     assert min(steps) > 1
-    assert comparable(outcome) == comparable(execute(second, Checkpoints(), True))
+    assert comparable(output) == comparable(execute(second, Checkpoints(), True))
 
 
 @pytest.mark.parametrize("settings", [{"select": "max-loss"}, {"replay_first_task": True}, {"lr": 0.2}, {"memory": 20}])
 def test_a_first_task_that_differs_is_not_shared(settings):
-    assert job_for(**settings).first_task_key() != job_for().first_task_key()
+    assert run_for(**settings).first_task_key() != run_for().first_task_key()

@@ -4,11 +4,12 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from replaybench.analysis.plan import PROBLEM_SETTINGS, Arm, Plan, Section
+from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.results import Result
+from replaybench.spec import Scope, settings_in
 
-# A study may vary these last three on purpose. Without one to say so, they are not taken for a fair contest.
-_STREAM_SETTINGS = (*PROBLEM_SETTINGS, "order", "samples_per_task", "validation")
+# A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
+_STREAM_SETTINGS = settings_in(Scope.PROBLEM | Scope.STREAM)
 _NAMING = ("preset", "method", "select", "select code")
 _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
 

@@ -9,11 +9,10 @@ from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
 from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError
+from replaybench.spec import Control, Scope, settings_in
 
 # Runs that differ in one of these solve different problems, so their accuracies are never compared.
-PROBLEM_SETTINGS = ("evaluate_on", "scenario", "tasks", "class_order", "task_order", "test_per_task", "test_mask")
-
-Control = Literal["placebo", "class-matched", "compute-matched"]
+PROBLEM_SETTINGS = settings_in(Scope.PROBLEM)
 
 
 class Arm(BaseModel):

@@ -5,9 +5,9 @@ import textwrap
 from replaybench.analysis.statistics import estimate
 from replaybench.analysis.text import percent, points, printable
 from replaybench.cli.terminal import duration, show_table
-from replaybench.experiments.jobs import Job
 from replaybench.experiments.race import FEWEST_SEEDS, Contender
 from replaybench.experiments.recommendation import Advice
+from replaybench.training.run import Run
 
 
 def show_advice(advice: Advice) -> None:
@@ -16,7 +16,7 @@ def show_advice(advice: Advice) -> None:
     _say(f"The paper's rule (Yang, Feng and Chan, section 4.6) says {rule.choice}: {rule.reason}.")
     if baseline is None:
         _say("This is the paper's rule alone: nothing was measured on your data. Give a --budget to test it.")
-    elif len(baseline.runs) < FEWEST_SEEDS:
+    elif len(baseline.results) < FEWEST_SEEDS:
         _say(
             "The budget ran out before the race could decide anything, so this is the paper's rule alone. "
             "Repeat the command with a larger --budget."
@@ -26,13 +26,13 @@ def show_advice(advice: Advice) -> None:
         show_table(header, [_row(own, baseline) for own in (baseline, *advice.rivals)], [False, *[True] * 5, False])
         print()
         _say(" ".join([_verdict(advice, baseline), *advice.notes]))
-    print(python_lines(advice.job, advice.settings))
+    print(python_lines(advice.run, advice.settings))
 
 
-def python_lines(job: Job, given: dict[str, object]) -> str:
-    spec = job.spec
+def python_lines(run: Run, given: dict[str, object]) -> str:
+    spec = run.spec
     chosen = {"preset": spec.preset} if spec.preset else {"select": spec.select}
-    typed = {name: job.settings[name] for name in given} | chosen | {"lr": spec.lr}
+    typed = {name: run.settings[name] for name in given} | chosen | {"lr": spec.lr}
     buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={spec.select!r}"]
     buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
     ready = "len(buffer)" if spec.replay_first_task else "task > 0"
@@ -54,23 +54,23 @@ def python_lines(job: Job, given: dict[str, object]) -> str:
 
 def _verdict(advice: Advice, baseline: Contender) -> str:
     if advice.winner is None:
-        return f"Nothing beat random replay on validation data in {len(baseline.runs)} seeds, so use random."
+        return f"Nothing beat random replay on validation data in {len(baseline.results)} seeds, so use random."
     winner, p = advice.winner
     times = {name: winner.mean_cost(name) / baseline.mean_cost(name) for name in ("train_s", "flops")}
     return (
         f"Use {winner.label}. It beat random by {points(winner.minus(baseline)).removeprefix('+')} points on "
-        f"validation data ({len(winner.runs)} seeds, Holm p = {p:.2g}), "
+        f"validation data ({len(winner.results)} seeds, Holm p = {p:.2g}), "
         f"for {times['train_s']:.1f} times its time and {times['flops']:.1f} times its FLOPs."
     )
 
 
 def _row(contender: Contender, baseline: Contender) -> list[str]:
-    diverged = sum(run["status"] == "diverged" for run in contender.runs)
+    diverged = sum(result["status"] == "diverged" for result in contender.results)
     remarks = [contender.dropped and f"dropped: {contender.dropped}", diverged and f"{diverged} diverged, counted as 0"]
     return [
         contender.label,
-        f"{contender.job.spec.lr:g}",
-        str(len(contender.runs)),
+        f"{contender.run.spec.lr:g}",
+        str(len(contender.results)),
         percent(estimate(contender.accuracies())),
         "-" if contender is baseline else points(contender.minus(baseline)),
         duration(contender.mean_cost("train_s")),

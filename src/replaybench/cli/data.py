@@ -34,15 +34,15 @@ def inspect(
         raise ReplayBenchError(f"data is given twice, as {source} and as {settings['data']}")
     if sheet and sheet.suffix.lower() != ".png":
         raise ReplayBenchError(f"--sheet should end in .png, not {sheet.name!r}")
-    job = Designer().job({}, settings | {"data": source})
-    if sheet and job.dataset.kind == "features":
+    run = Designer().run_for({}, settings | {"data": source})
+    if sheet and run.dataset.kind == "features":
         raise ReplayBenchError("--sheet has no effect on features, which cannot be drawn")
-    dataset, tasks = job.dataset, job.setup().tasks
+    dataset, tasks = run.dataset, run.tasks
     print(printable(inspection.overview(dataset)))
     if dataset.kind != "puzzles":
         print()
         show_table(["Class", "Train", "Validation", "Test"], inspection.class_rows(dataset), [False, True, True, True])
-    print(f"\n{job.spec.scenario} scenario")
+    print(f"\n{run.spec.scenario} scenario")
     header = ["Task", "Classes", "Train", "Validation", "Test"]
     show_table(header, inspection.task_rows(tasks), [False, True, True, True, True])
     if dataset.kind != "features":

@@ -4,10 +4,10 @@ from replaybench.analysis.text import counted, printable
 from replaybench.cli.terminal import duration, show_table
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.estimate import estimated_seconds
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.folder import Folder
 from replaybench.experiments.study import Study
+from replaybench.running.estimate import estimated_seconds
+from replaybench.running.execution import Execution
+from replaybench.running.folder import Folder
 
 
 def show_study(designer: Designer, study: Study, execution: Execution) -> None:
@@ -21,18 +21,18 @@ def show_study(designer: Designer, study: Study, execution: Execution) -> None:
 
 
 def show_design(designer: Designer, design: Design, execution: Execution) -> None:
-    designer.check(design.first_jobs())
-    own, folder = execution.own_share(design.jobs()), Folder(execution.out)
-    left = {job.id for job in own if not folder.finished(job.id, execution.save_model, only_look=True)}
+    designer.check(design.first_runs())
+    own, folder = execution.own_share(design.runs()), Folder(execution.out)
+    left = {run.id for run in own if not folder.finished(run.id, execution.save_model, only_look=True)}
     seconds: dict[str, float] = {}
     for section in design.sections:
         rows = []
         for arm in section.arms:
-            jobs = [job for job in section.jobs(arm) if job.id in left]
-            each = estimated_seconds(jobs[0]) if jobs else 0
-            seconds |= {job.id: each for job in jobs}
-            times = [duration(each), duration(each * len(jobs))] if jobs else ["-", "-"]
-            rows.append([arm.label, str(len(section.seeds)), str(len(jobs)), *times])
+            runs = [run for run in section.runs(arm) if run.id in left]
+            each = estimated_seconds(runs[0]) if runs else 0
+            seconds |= {run.id: each for run in runs}
+            times = [duration(each), duration(each * len(runs))] if runs else ["-", "-"]
+            rows.append([arm.label, str(len(section.seeds)), str(len(runs)), *times])
         print(f"\n{printable(section.title)}: seeds {', '.join(map(str, section.seeds))}")
         show_table(["Arm", "Runs", "To do", "Each", "In all"], rows, [False, True, True, True, True])
     width = min(execution.width(own), max(1, len(left)))

@@ -19,7 +19,7 @@ from replaybench.errors import ReplayBenchError
 if TYPE_CHECKING:
     from replaybench.experiments.design import Design
     from replaybench.experiments.designer import Designer
-    from replaybench.experiments.execution import Execution
+    from replaybench.running.execution import Execution
 
 log = logging.getLogger("replaybench")
 
@@ -37,16 +37,16 @@ def run(
     """Train and test one learner with one seed."""
     with _resumable():
         from replaybench.cli.findings import show_run
-        from replaybench.experiments.conduct import conduct_one
-        from replaybench.experiments.execution import Execution
-        from replaybench.experiments.folder import Folder, as_json
+        from replaybench.experiments.findings import train_one
+        from replaybench.running.execution import Execution
+        from replaybench.running.folder import Folder, as_json
 
         if any("," in settings.get(name, "") for name in ("select", "method")):
             raise ReplayBenchError("run takes one strategy and one method; compare takes several")
         # A user's own code may print.
         with progress("tasks") as advance, redirect_stdout(sys.stderr):
             execution = Execution(out, 1, None, None, save_model, tensorboard, checkpoint_every, on_step=advance)
-            result = conduct_one(settings, execution, raises=False)
+            result = train_one(settings, execution, raises=False)
     if json:
         print(as_json(result), end="")
     else:
@@ -83,14 +83,14 @@ def compare(
         from replaybench.cli.dry_run import show_design
         from replaybench.experiments.comparison import design_comparison
         from replaybench.experiments.designer import Designer
-        from replaybench.experiments.execution import Execution
+        from replaybench.running.execution import Execution
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
         design = design_comparison(designer, settings, seeds, controls, omega)
         if dry_run:
             show_design(designer, design, execution)
         else:
-            _conduct(context, designer, design, execution)
+            _train(context, designer, design, execution)
 
 
 @with_settings(without="seed")
@@ -117,15 +117,15 @@ def study(
     with _resumable():
         from replaybench.cli.dry_run import show_study
         from replaybench.experiments.designer import Designer
-        from replaybench.experiments.execution import Execution
         from replaybench.experiments.study import open_study
+        from replaybench.running.execution import Execution
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
         opened = open_study(name, settings, seeds, quick, only)
         if dry_run:
             show_study(designer, opened, execution)
         else:
-            _conduct(context, designer, opened.design(designer), execution)
+            _train(context, designer, opened.design(designer), execution)
 
 
 @with_settings(
@@ -145,19 +145,19 @@ def recommend(
     """Find what to replay on your data, by a race on validation data."""
     with _resumable():
         from replaybench.cli.advice import show_advice
-        from replaybench.experiments.execution import Execution
         from replaybench.experiments.recommendation import recommend, seconds_in
+        from replaybench.running.execution import Execution
 
         show_advice(recommend(settings, seconds_in(budget), Execution(out, jobs, dask)))
 
 
-def _conduct(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
+def _train(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
     from replaybench.cli.findings import show_sections
-    from replaybench.experiments.conduct import conduct, report_on
+    from replaybench.experiments.findings import report_on, train_design
 
     with progress("runs") as advance:
         command = shlex.join(["replaybench", *context.obj])
-        findings = conduct(designer, design, replace(execution, on_run=advance), command)
+        findings = train_design(designer, design, replace(execution, on_run=advance), command)
     if findings.results:
         show_sections(findings.plan, findings.results)
     try:

@@ -25,10 +25,10 @@ def list_names(
     """List the strategies, methods, data sets, presets and studies."""
     from replaybench.data.sources import DATA_SETS
     from replaybench.experiments.study_file import named_studies, read_study
+    from replaybench.methods.table import METHODS
     from replaybench.selection.strategies import RECIPES
-    from replaybench.training.methods import METHODS
-    from replaybench.training.presets import PRESETS
-    from replaybench.training.spec import Spec
+    from replaybench.settings.presets import PRESETS
+    from replaybench.spec import Spec
 
     if settings:
         rows = [[name, str(field.default), field.description or ""] for name, field in Spec.model_fields.items()]

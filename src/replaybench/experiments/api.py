@@ -10,11 +10,11 @@ from typing import Any
 from replaybench.analysis.results import Result, flat_record
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.comparison import design_comparison
-from replaybench.experiments.conduct import conduct, conduct_one, report_on
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.execution import Execution
+from replaybench.experiments.findings import report_on, train_design, train_one
 from replaybench.experiments.study import open_study
+from replaybench.running.execution import Execution
 
 Out = str | os.PathLike[str] | None
 
@@ -22,7 +22,7 @@ Out = str | os.PathLike[str] | None
 def run(*, out: Out = None, save_model: bool = False, **settings: Any) -> Result:
     """One run, as the dictionary that its JSON file holds. Without `out`, nothing is kept."""
     with _folder(out, save_model) as folder:
-        return conduct_one(settings, Execution(folder, jobs=1, save_model=save_model), raises=True)
+        return train_one(settings, Execution(folder, jobs=1, save_model=save_model), raises=True)
 
 
 def compare(
@@ -81,7 +81,7 @@ def _folder(out: Out, save_model: bool) -> Iterator[Path]:
 def _records(
     designer: Designer, design: Design, execution: Execution, call: str, with_report: bool
 ) -> list[dict[str, Any]]:
-    findings = conduct(designer, design, execution, call)
+    findings = train_design(designer, design, execution, call)
     if findings.results and with_report:
         report_on(findings.plan, execution.out)
     if findings.failures:

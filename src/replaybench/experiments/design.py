@@ -1,4 +1,4 @@
-"""An experiment before it runs: sections of arms, each arm a job for every seed."""
+"""An experiment before it runs: sections of arms, each arm a run for every seed."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,57 +6,57 @@ from typing import Any
 
 from replaybench.analysis import plan
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.jobs import Job
+from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
-class Arm:
+class ArmDesign:
     label: str
-    job: Job
+    run: Run
     paper: Mapping[str, float] = field(default_factory=dict)
     explains: str | None = None
 
 
 @dataclass
-class Section:
+class SectionDesign:
     title: str
     seeds: Sequence[int]
-    arms: list[Arm]
+    arms: list[ArmDesign]
     baseline: str | None
-    reference: Job | None = None  # The offline run that omega is relative to.
+    reference: Run | None = None  # The offline run that omega is relative to.
 
-    def jobs(self, arm: Arm) -> list[Job]:
-        return [arm.job.with_seed(seed) for seed in self.seeds]
+    def runs(self, arm: ArmDesign) -> list[Run]:
+        return [arm.run.with_seed(seed) for seed in self.seeds]
 
 
 @dataclass
 class Design:
     title: str
     description: str
-    sections: list[Section]
+    sections: list[SectionDesign]
 
-    def jobs(self) -> list[Job]:
+    def runs(self) -> list[Run]:
         """Arm by arm, so that runs under way together have different seeds and wait for no shared first task."""
-        every = [job for section in self.sections for arm in section.arms for job in section.jobs(arm)]
-        return list({job.id: job for job in every}.values())
+        every = [run for section in self.sections for arm in section.arms for run in section.runs(arm)]
+        return list({run.id: run for run in every}.values())
 
-    def first_jobs(self) -> list[Job]:
-        return [arm.job.with_seed(section.seeds[0]) for section in self.sections for arm in section.arms]
+    def first_runs(self) -> list[Run]:
+        return [arm.run.with_seed(section.seeds[0]) for section in self.sections for arm in section.arms]
 
     def references(self) -> dict[str, str]:
         """For each run that gets an omega, the offline run with its seed."""
         return {
-            job.id: section.reference.with_seed(job.spec.seed).id
+            run.id: section.reference.with_seed(run.spec.seed).id
             for section in self.sections
             if section.reference
             for arm in section.arms
-            for job in section.jobs(arm)
+            for run in section.runs(arm)
         }
 
     def plan(self, command: str) -> plan.Plan:
-        def planned(section: Section, arm: Arm) -> plan.Arm:
-            runs, control = [job.id for job in section.jobs(arm)], arm.job.spec.control if arm.explains else None
-            return plan.Arm(label=arm.label, runs=runs, paper=dict(arm.paper), explains=arm.explains, control=control)
+        def planned(section: SectionDesign, arm: ArmDesign) -> plan.Arm:
+            ids, control = [run.id for run in section.runs(arm)], arm.run.spec.control if arm.explains else None
+            return plan.Arm(label=arm.label, runs=ids, paper=dict(arm.paper), explains=arm.explains, control=control)
 
         sections = [
             plan.Section(title=own.title, baseline=own.baseline, arms=[planned(own, arm) for arm in own.arms])

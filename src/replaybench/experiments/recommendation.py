@@ -10,12 +10,12 @@ from typing import Any
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments import race
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.estimate import estimated_seconds
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.jobs import Job
 from replaybench.experiments.race import Contender
-from replaybench.experiments.runner import Runner
-from replaybench.training.traits import is_small_and_grey
+from replaybench.running.estimate import estimated_seconds
+from replaybench.running.execution import Execution
+from replaybench.running.runner import Runner
+from replaybench.settings.traits import is_small_and_grey
+from replaybench.training.run import Run
 
 # The paper found BALD best with 2 and 5 classes in a task, and poor with 121. The line between is ours.
 _FEW_CLASSES = 10
@@ -39,7 +39,7 @@ class Advice:
     settings: dict[str, Any]  # As the user gave them.
     profile: str
     rule: Rule
-    job: Job  # The recommended one.
+    run: Run  # The recommended one.
     baseline: Contender | None = None  # None if there was no race.
     rivals: list[Contender] = field(default_factory=list)
     winner: tuple[Contender, float] | None = None
@@ -58,14 +58,14 @@ def recommend(settings: Mapping[str, Any], budget: float, execution: Execution) 
     for name in ("select", "method", "preset", "control", "seed", "evaluate_on"):
         if name in settings:
             raise ReplayBenchError(f"recommend chooses {name} itself")
-    plain = designer.job(settings)
+    plain = designer.run_for(settings)
     rule = paper_rule(plain)
-    advice = Advice(dict(settings), profile_of(plain), rule, designer.job(settings, {"select": rule.choice}))
+    advice = Advice(dict(settings), profile_of(plain), rule, designer.run_for(settings, {"select": rule.choice}))
     if not budget:
-        designer.check([advice.job])
+        designer.check([advice.run])
         return advice
     contenders = _contenders(designer, {**settings, "evaluate_on": "validation"}, rule)
-    designer.check([contender.job for contender in contenders], runs_here=execution.dask is None)
+    designer.check([contender.run for contender in contenders], runs_here=execution.dask is None)
     if shorter := _affordable_samples(contenders, execution, deadline - time.monotonic()):
         advice.notes.append(f"To fit the budget, the race used at most {shorter:,} training samples per task.")
         contenders = _contenders(designer, {**settings, "evaluate_on": "validation", "samples_per_task": shorter}, rule)
@@ -73,17 +73,17 @@ def recommend(settings: Mapping[str, Any], budget: float, execution: Execution) 
     log.info("racing %s against random", ", ".join(rival.label for rival in advice.rivals))
     with Runner(execution, deadline) as runner:
         race.race(runner, advice.baseline, advice.rivals)
-    if len(advice.baseline.runs) >= race.FEWEST_SEEDS:
+    if len(advice.baseline.results) >= race.FEWEST_SEEDS:
         advice.winner = race.winner(advice.baseline, advice.rivals)
         best = advice.winner[0] if advice.winner else advice.baseline
         # Made afresh, since a preset's settings depend on the length of the stream.
-        advice.job = designer.job({**settings, "lr": best.job.spec.lr}, _own_settings(best.label))
+        advice.run = designer.run_for({**settings, "lr": best.run.spec.lr}, _own_settings(best.label))
     return advice
 
 
-def profile_of(job: Job) -> str:
-    dataset, tasks = job.dataset, job.setup().tasks
-    scenario = "domain" if job.spec.scenario == "factors" else job.spec.scenario
+def profile_of(run: Run) -> str:
+    dataset, tasks = run.dataset, run.tasks
+    scenario = "domain" if run.spec.scenario == "factors" else run.spec.scenario
     classes = "" if dataset.kind == "puzzles" else f" of up to {max(len(task.classes) for task in tasks)} classes"
     return (
         f"{dataset.name}: {scenario}-incremental, {len(tasks)} tasks{classes}, "
@@ -91,9 +91,9 @@ def profile_of(job: Job) -> str:
     )
 
 
-def paper_rule(job: Job) -> Rule:
-    dataset = job.dataset
-    if max(len(task.classes) for task in job.setup().tasks) > _FEW_CLASSES:
+def paper_rule(run: Run) -> Rule:
+    dataset = run.dataset
+    if max(len(task.classes) for task in run.tasks) > _FEW_CLASSES:
         reason = "with many classes in a task, the simple scores work best, and hard samples beat easy ones"
         return Rule("entropy:hard", reason, ("entropy:hard", "confidence:hard", "margin:hard"))
     if dataset.kind == "features" or is_small_and_grey(dataset):
@@ -104,7 +104,7 @@ def paper_rule(job: Job) -> Rule:
 
 def _contenders(designer: Designer, settings: Mapping[str, Any], rule: Rule) -> list[Contender]:
     labels = ["random", *rule.shortlist, "preset best"]
-    return [Contender(label, designer.job(settings, _own_settings(label))) for label in labels]
+    return [Contender(label, designer.run_for(settings, _own_settings(label))) for label in labels]
 
 
 def _own_settings(label: str) -> dict[str, str]:
@@ -113,14 +113,14 @@ def _own_settings(label: str) -> dict[str, str]:
 
 def _affordable_samples(contenders: list[Contender], execution: Execution, seconds: float) -> int | None:
     """A shorter stream, if the whole one would leave too few seeds to decide anything."""
-    jobs = [contender.job for contender in contenders]
+    runs = [contender.run for contender in contenders]
     rounds = len(race.LR_FACTORS) * len(race.SEARCH_SEEDS) + _SEEDS_TO_AFFORD
-    needed = rounds * sum(map(estimated_seconds, jobs)) / min(len(jobs), execution.width(jobs))
+    needed = rounds * sum(map(estimated_seconds, runs)) / min(len(runs), execution.width(runs))
     if needed <= seconds:
         return None
-    longest = max(len(task.train) for task in jobs[0].setup().tasks)
+    longest = max(len(task.train) for task in runs[0].tasks)
     # In halves, so that a repeated command is likely to find the same runs.
     shorter = longest
-    while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * jobs[0].spec.batch:
+    while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * runs[0].spec.batch:
         shorter, needed = shorter // 2, needed / 2
     return shorter if shorter < longest else None

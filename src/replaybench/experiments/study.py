@@ -7,20 +7,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from replaybench.analysis.plan import PROBLEM_SETTINGS
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments.design import Arm, Design, Section, seed_list
+from replaybench.experiments.design import ArmDesign, Design, SectionDesign, seed_list
 from replaybench.experiments.designer import Designer
 from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
-from replaybench.experiments.user_files import is_reference
+from replaybench.methods.table import METHODS
+from replaybench.running.user_files import is_reference
 from replaybench.selection import strategies
-from replaybench.training.methods import METHODS
-from replaybench.training.spec import checked
+from replaybench.spec import Scope, checked, settings_in
 
 _CONTENDERS = ("preset", "method", "select")
-_PROBLEM = ("data", "root", "label_column", "per_configuration", *PROBLEM_SETTINGS)
-_SURROUNDINGS = ("root", "device", "threads")
+_PROBLEM = settings_in(Scope.SOURCE | Scope.PROBLEM)
+_MACHINE, _CODE = settings_in(Scope.MACHINE), settings_in(Scope.CODE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,12 +42,13 @@ class Outline:
                 return str(reason)
         return None
 
-    def section(self, designer: Designer) -> Section:
+    def section(self, designer: Designer) -> SectionDesign:
         table = self.table
         arms = [
-            Arm(label, designer.job(self.shared, own), table.paper.get(label, {})) for label, own in self.arms.items()
+            ArmDesign(label, designer.run_for(self.shared, own), table.paper.get(label, {}))
+            for label, own in self.arms.items()
         ]
-        random = (arm.label for arm in arms if (arm.job.spec.method, arm.job.spec.select) == ("replay", "random"))
+        random = (arm.label for arm in arms if (arm.run.spec.method, arm.run.spec.select) == ("replay", "random"))
         baseline = table.baseline or ("random" if "random" in self.arms else next(random, arms[0].label))
         for label in (baseline, *table.paper):
             if label not in self.arms:
@@ -89,7 +89,7 @@ def open_study(
     chosen = [outline for outline in every if not (quick and outline.table.quick is False)]
     if only is not None:
         chosen = _titled(only, chosen)
-    description, changed = file.description, ", ".join(name for name in overrides if name not in _SURROUNDINGS)
+    description, changed = file.description, ", ".join(name for name in overrides if name not in _MACHINE)
     if (quick or changed) and any(outline.table.paper for outline in chosen):
         cause = "This is the quick scale" if quick else f"This run changes {changed}"
         description += f" {cause}, so its figures are not comparable with the paper's."
@@ -172,6 +172,6 @@ def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
             return False
         if name == "data":
             return value not in DATA_SETS and (study.parent / value).exists()
-        return name == "root" or (name in ("select", "model") and is_reference(value))
+        return name == "root" or (name in _CODE and is_reference(value))
 
     return {name: str(study.parent / value) if is_path(name, value) else value for name, value in settings.items()}

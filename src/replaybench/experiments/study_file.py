@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from replaybench.analysis.results import first_problem, refuse_newer_format
 from replaybench.analysis.tables import METRICS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.training.spec import Spec, checked
+from replaybench.spec import Spec, checked
 
 _NAMED = Path(__file__).with_name("studies")
 _FIGURES = (*METRICS, "train_s", "flops")

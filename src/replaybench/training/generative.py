@@ -13,13 +13,13 @@ from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.lookahead import Stepped
+from replaybench.settings.traits import is_small_and_grey
 from replaybench.training.cost import flops_of
 from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
 from replaybench.training.objectives import new_share
 from replaybench.training.setup import seed_global_generators
 from replaybench.training.sources import Selecting
-from replaybench.training.traits import is_small_and_grey
 
 _PICTURES_PER_TASK = 16
 

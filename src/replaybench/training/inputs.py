@@ -10,7 +10,7 @@ from torch import Tensor
 from replaybench.data.dataset import Dataset
 from replaybench.parts import crop_and_flip
 from replaybench.selection.pool import Pool, Shelf
-from replaybench.training.spec import Spec
+from replaybench.spec import Spec
 
 _CONTEXT_PANELS = 8
 

@@ -10,13 +10,13 @@ from torch import nn
 
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
+from replaybench.methods.table import METHODS, Method
 from replaybench.models.building import Build, built_in, checked_build
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
 from replaybench.selection.scores import Score
+from replaybench.spec import Spec
 from replaybench.training.devices import device_of
-from replaybench.training.methods import METHODS, Method
-from replaybench.training.spec import Spec
 
 _PROJECTION_WIDTH = 128
 

@@ -1,4 +1,4 @@
-"""Running orders on a Dask cluster. Dask schedules them, and repeats those of a lost worker."""
+"""Training on a Dask cluster. Dask schedules the runs, and repeats those of a lost worker."""
 
 import hashlib
 import logging
@@ -20,8 +20,9 @@ import numpy as np
 
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, one_line
-from replaybench.experiments.orders import Order, Reply, fulfil_in_worker
 from replaybench.files import write_atomically
+from replaybench.running.worker import Attempt, Reply, train_in_worker
+from replaybench.training.run import Data, Run
 
 # Dask has no one error for a scheduler that has gone.
 _DISCONNECTED = (OSError, RuntimeError, AttributeError, distributed.client.ClosedClientError)
@@ -44,10 +45,10 @@ class Cluster:
         self._scratch = "replaybench-" + hashlib.sha256(f"{platform.node()} {out}".encode()).hexdigest()[:16]
         self._shipped: dict[str, distributed.Future] = {}
 
-    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
         try:
-            shipped = None if order.data_folder else self._ship(dataset)
-            return self._executor.submit(_work, order, self._marker, self._scratch, shipped)
+            shipped = self._ship(run.dataset) if attempt.sends_data or not run.data.folder else None
+            return self._executor.submit(_work, run, attempt, self._marker, self._scratch, shipped)
         except _DISCONNECTED as error:
             raise ReplayBenchError("lost the Dask scheduler; repeat the command to carry on") from error
 
@@ -94,9 +95,9 @@ def _connect(address: str) -> distributed.Client:
         raise ReplayBenchError(f"cannot reach the Dask scheduler at {address}: {one_line(error)}") from error
 
 
-def _work(order: Order, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
+def _work(run: Run, attempt: Attempt, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
     if not marker.exists():
-        order = replace(order, out=Path(tempfile.gettempdir(), scratch))
+        attempt = replace(attempt, out=Path(tempfile.gettempdir(), scratch))
     event, asked_at, stopped = distributed.Event(marker.name), -math.inf, False
 
     def should_stop() -> bool:
@@ -105,7 +106,7 @@ def _work(order: Order, marker: Path, scratch: str, dataset: Dataset | None) -> 
             asked_at, stopped = time.monotonic(), event.is_set()
         return stopped
 
-    return fulfil_in_worker(order, should_stop, dataset)
+    return train_in_worker(replace(run, data=Data(dataset)) if dataset else run, attempt, should_stop)
 
 
 def _remove_scratch(scratch: str) -> None:

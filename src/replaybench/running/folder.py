@@ -9,8 +9,8 @@ from replaybench import metrics
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import DamagedResult, Result, read_result
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.one_run import Outcome
 from replaybench.files import held_lock, write_atomically
+from replaybench.running.result import Output
 
 
 class Folder:
@@ -46,16 +46,16 @@ class Folder:
         has_model = "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
         return None if with_model and result["status"] == "finished" and not has_model else result
 
-    def store(self, outcome: Outcome) -> None:
-        result = outcome.result
-        for name, content in outcome.files.items():
+    def store(self, output: Output) -> None:
+        result = output.result
+        for name, content in output.files.items():
             write_atomically(self.path / result["files"][name], content)
         self._write(result)
         self.forget_checkpoint(result["id"])
 
-    def outcome(self, result: Result) -> Outcome:
+    def output(self, result: Result) -> Output:
         paths = {name: self.path / path for name, path in result["files"].items()}
-        return Outcome(result, {name: path.read_bytes() for name, path in paths.items() if path.is_file()})
+        return Output(result, {name: path.read_bytes() for name, path in paths.items() if path.is_file()})
 
     def forget_checkpoint(self, key: str) -> None:
         path = self.checkpoint_path(key)

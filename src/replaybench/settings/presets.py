@@ -8,9 +8,9 @@ import numpy as np
 
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import make_tasks
-from replaybench.training.methods import METHODS
-from replaybench.training.spec import Spec
-from replaybench.training.traits import is_small_and_grey, usual_augmentation
+from replaybench.methods.table import METHODS
+from replaybench.settings.traits import is_small_and_grey, usual_augmentation
+from replaybench.spec import Spec
 
 
 @dataclass(frozen=True)

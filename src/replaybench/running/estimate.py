@@ -1,4 +1,4 @@
-"""Estimating a job's time on this machine, from a few real steps."""
+"""Estimating a run's time on this machine, from a few real steps."""
 
 import math
 import time
@@ -7,10 +7,10 @@ from collections.abc import Callable
 import numpy as np
 
 from replaybench.errors import Diverged
-from replaybench.experiments.jobs import Job
-from replaybench.experiments.process_state import own_process_state
+from replaybench.running.process_state import own_process_state
 from replaybench.training.evaluation import loss_and_accuracy
 from replaybench.training.learner import Learner
+from replaybench.training.run import Run
 from replaybench.training.schedule import lesson_for
 from replaybench.training.setup import Setup
 
@@ -18,10 +18,10 @@ _TEST_ROWS = 64
 _STORED_ROWS = 500
 
 
-def estimated_seconds(job: Job) -> float:
+def estimated_seconds(run: Run) -> float:
     """For one run that does not stop early or share its first task."""
-    with own_process_state(job.spec.threads):
-        setup, spec = job.setup(), job.spec
+    with own_process_state(run.spec.threads):
+        setup, spec = run.setup(), run.spec
         learner, rows = learner_in_mid_stream(setup)
         held = sum(len(task.train) for task in setup.tasks) if spec.memory == "unbounded" else spec.memory
         lessons = [lesson_for(setup, task, np.zeros(held, np.int64)) for task in range(len(setup.tasks))]

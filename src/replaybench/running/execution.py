@@ -10,8 +10,8 @@ import loky
 
 from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.jobs import Job
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
+from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
@@ -44,17 +44,17 @@ class Execution:
             require_tensorboard()
         self.own_share([])
 
-    def own_share(self, jobs: Sequence[Job]) -> Sequence[Job]:
+    def own_share(self, runs: Sequence[Run]) -> Sequence[Run]:
         if self.shard is None:
-            return jobs
+            return runs
         index, _, count = str(self.shard).partition("/")
         if not (index.isdecimal() and count.isdecimal() and int(index) <= int(count) > 0):
             raise ReplayBenchError(f"--shard should be i/n with i from 1 to n, such as 2/4, not {self.shard!r}")
         # Job arrays count from 0 or from 1. With shard 0 the same as shard n, both cover every run once.
-        return jobs[(int(index) - 1) % int(count) :: int(count)]
+        return runs[(int(index) - 1) % int(count) :: int(count)]
 
-    def width(self, jobs: Sequence[Job]) -> int:
-        threads = max((job.spec.threads for job in jobs), default=1)
+    def width(self, runs: Sequence[Run]) -> int:
+        threads = max((run.spec.threads for run in runs), default=1)
         return self.jobs or max(1, loky.cpu_count() // threads)
 
 

@@ -6,9 +6,10 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
-from replaybench.experiments.user_code import UserFunction, from_callable
-from replaybench.experiments.user_modules import users_path
+from replaybench.running.user_code import from_callable
+from replaybench.running.user_modules import users_path
 from replaybench.selection.strategies import SUFFIXES
+from replaybench.training.run import UserFunction
 
 
 def is_reference(text: str) -> bool:

@@ -1,4 +1,4 @@
-"""One job, from its checkpoint to its result, in whichever process runs it."""
+"""One run, from its checkpoint to its result, in whichever process runs it."""
 
 import io
 import platform
@@ -13,60 +13,60 @@ import torch
 from replaybench import metrics
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import Diverged
-from replaybench.experiments.jobs import Job
-from replaybench.experiments.process_state import own_process_state
 from replaybench.pictures import sheet_png
+from replaybench.running.process_state import own_process_state
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner, Progress
 from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
+from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Output:
     result: Result
     files: dict[str, bytes]
 
 
-def execute(job: Job, checkpoints: Checkpoints, save_model: bool = False) -> Outcome:
-    with own_process_state(job.spec.threads):
-        setup, to_spend = job.setup(), None
-        if job.spec.control == "compute-matched":
+def execute(run: Run, checkpoints: Checkpoints, save_model: bool = False) -> Output:
+    with own_process_state(run.spec.threads):
+        setup, to_spend = run.setup(), None
+        if run.spec.control == "compute-matched":
             setup, to_spend = compute_matched(setup)
         learner = Learner(setup)
         checkpoints.resume(learner)
         try:
             train(learner, checkpoints)
         except Diverged:
-            return Outcome(_result(job, learner, "diverged", {}), {})
+            return Output(_result(run, learner, "diverged", {}), {})
         files = _files(learner, save_model)
-        result = _result(job, learner, "finished", files)
+        result = _result(run, learner, "finished", files)
         if to_spend is not None:
             result["matched"] = {"replay_batch": setup.spec.replay_batch, "select_flops": to_spend}
-        return Outcome(result, files)
+        return Output(result, files)
 
 
-def _result(job: Job, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
-    dataset, progress, usage = job.dataset, learner.progress, learner.source.usage
+def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
+    dataset, progress, usage = run.dataset, learner.progress, learner.source.usage
     names = list(dataset.class_names)
     return {
         "format": FORMAT,
-        "id": job.id,
+        "id": run.id,
         "status": status,
-        "spec": job.settings,
+        "spec": run.settings,
         "data": {"name": dataset.name, "kind": dataset.kind, "checksum": dataset.checksum, "class_names": names},
-        "code": job.code,
+        "code": run.code,
         "tasks": [
             {"name": t.name, "classes": [names[c] for c in t.classes], "train": len(t.train), "test": len(t.test)}
             for t in learner.setup.tasks
         ],
         "accuracy_matrix": progress.matrix,
         "curve": progress.curve,
-        "metrics": _metrics(progress, bool(job.spec.eval_every)) if status == "finished" else {},
+        "metrics": _metrics(progress, bool(run.spec.eval_every)) if status == "finished" else {},
         "cost": learner.network.cost.totals,
         "replay": usage.summary() if usage and status == "finished" else None,
-        "files": {name: f"files/{job.id}/{name}" for name in files},
+        "files": {name: f"files/{run.id}/{name}" for name in files},
         "versions": {
             "replaybench": version("replaybench"),
             "torch": str(torch.__version__),

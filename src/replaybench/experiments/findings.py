@@ -1,4 +1,4 @@
-"""Carrying out a design: the runs, omega, and the report."""
+"""Training a design: the runs, omega, and the report."""
 
 import logging
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from replaybench.analysis.tensorboard import write_events
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.folder import Folder
-from replaybench.experiments.runner import Runner
 from replaybench.files import held_lock
+from replaybench.running.execution import Execution
+from replaybench.running.folder import Folder
+from replaybench.running.runner import Runner
 
 log = logging.getLogger("replaybench")
 
@@ -37,35 +37,35 @@ class Findings:
         ]
 
 
-def conduct(designer: Designer, design: Design, execution: Execution, command: str) -> Findings:
-    designer.check(design.first_jobs(), runs_here=execution.dask is None)
-    plan, jobs = design.plan(command), design.jobs()
-    own = execution.own_share(jobs)
+def train_design(designer: Designer, design: Design, execution: Execution, command: str) -> Findings:
+    designer.check(design.first_runs(), runs_here=execution.dask is None)
+    plan, runs = design.plan(command), design.runs()
+    own = execution.own_share(runs)
     with Runner(execution) as runner:
         runner.folder.store_plan(plan)
         if execution.shard:
-            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(jobs))
-        tally = runner.run(own)
+            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(runs))
+        ended = runner.train(own)
     folder = runner.folder
     # Other shards' runs may be there too.
-    results = {job.id: result for job in jobs if (result := tally.results.get(job.id) or folder.finished(job.id))}
+    results = {run.id: result for run in runs if (result := ended.results.get(run.id) or folder.finished(run.id))}
     for run_id, reference_id in design.references().items():
         if run_id in results:
             results[run_id] = folder.with_omega(results[run_id], reference_id)
-    _announce(execution, (results[run_id] for run_id in tally.results))
-    return Findings(plan, results, tally.failures)
+    _announce(execution, (results[run_id] for run_id in ended.results))
+    return Findings(plan, results, ended.failures)
 
 
-def conduct_one(settings: dict[str, Any], execution: Execution, raises: bool) -> Result:
+def train_one(settings: dict[str, Any], execution: Execution, raises: bool) -> Result:
     designer = Designer()
-    job = designer.job(settings)
-    designer.check([job])
-    reference = designer.offline_reference(settings) if job.dataset.kind == "puzzles" else None
+    run = designer.run_for(settings)
+    designer.check([run])
+    reference = designer.offline_reference(settings) if run.dataset.kind == "puzzles" else None
     with Runner(execution, raises=raises) as runner:
-        tally = runner.run([job])
-    if tally.failures:
-        raise ReplayBenchError(tally.failures[job.id])
-    result = tally.results[job.id]
+        ended = runner.train([run])
+    if ended.failures:
+        raise ReplayBenchError(ended.failures[run.id])
+    result = ended.results[run.id]
     if reference and runner.folder.finished(reference.id):
         result = runner.folder.with_omega(result, reference.id)
     _announce(execution, [result])

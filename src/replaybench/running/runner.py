@@ -1,4 +1,4 @@
-"""Running many jobs: skipping the finished, surviving failures, and stopping cleanly."""
+"""Running many runs: skipping the finished, surviving failures, and stopping cleanly."""
 
 import logging
 import math
@@ -13,11 +13,11 @@ from typing import Any, Self
 
 from replaybench.analysis.results import Result
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.experiments.execution import Execution
-from replaybench.experiments.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
-from replaybench.experiments.folder import Folder
-from replaybench.experiments.jobs import Job
-from replaybench.experiments.orders import Order, Reply
+from replaybench.running.execution import Execution
+from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
+from replaybench.running.folder import Folder
+from replaybench.running.worker import Attempt, Reply
+from replaybench.training.run import Run
 
 _SECONDS_TO_SAVE = 60
 _TRIES = 2
@@ -26,7 +26,9 @@ log = logging.getLogger("replaybench")
 
 
 @dataclass
-class Tally:
+class Ended:
+    """The runs that came to an end, by id."""
+
     results: dict[str, Result] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
 
@@ -55,87 +57,84 @@ class Runner:
         if self._signal and kind is None:
             raise Interrupted(self._signal)
 
-    def run(self, jobs: Sequence[Job]) -> Tally:
+    def train(self, runs: Sequence[Run]) -> Ended:
         """Returns early, with what has finished, at the deadline."""
-        tally, unique = Tally(), list({job.id: job for job in jobs}.values())
-        for job in unique:
-            if result := self.folder.finished(job.id, self.execution.save_model):
-                tally.results[job.id] = result
-        waiting = [job for job in unique if job.id not in tally.results]
-        if tally.results:
-            log.info("%d of %d runs are finished already in %s", len(tally.results), len(unique), self.execution.out)
-        self.execution.on_run(len(tally.results), len(unique))
+        ended, unique = Ended(), list({run.id: run for run in runs}.values())
+        for run in unique:
+            if result := self.folder.finished(run.id, self.execution.save_model):
+                ended.results[run.id] = result
+        waiting = [run for run in unique if run.id not in ended.results]
+        if ended.results:
+            log.info("%d of %d runs are finished already in %s", len(ended.results), len(unique), self.execution.out)
+        self.execution.on_run(len(ended.results), len(unique))
         if waiting:
             self._executor = self._executor or self._new_executor(waiting)
-            self._drain(self._executor, deque((job, self._order(job)) for job in waiting), tally, len(unique))
+            first = Attempt(self.folder.path, self.execution.save_model, self.execution.checkpoint_every)
+            self._drain(self._executor, deque((run, first) for run in waiting), ended, len(unique))
         if self._signal:
             raise Interrupted(self._signal)
-        self._forget_first_tasks(waiting, tally)
-        return tally
+        self._forget_first_tasks(waiting, ended)
+        return ended
 
-    def _forget_first_tasks(self, jobs: Sequence[Job], tally: Tally) -> None:
+    def _forget_first_tasks(self, runs: Sequence[Run], ended: Ended) -> None:
         """Base weights stay: they are dear, and later methods share them."""
-        keys = {job.id: job.first_task_key() for job in jobs}
-        needed = {key for run_id, key in keys.items() if run_id not in tally.results}
+        keys = {run.id: run.first_task_key() for run in runs}
+        needed = {key for run_id, key in keys.items() if run_id not in ended.results}
         for key in set(keys.values()) - needed:
             if key and key.startswith("first-"):
                 self.folder.checkpoint_path(key).unlink(missing_ok=True)
 
-    def _drain(self, executor: Executor, queue: deque[tuple[Job, Order]], tally: Tally, total: int) -> None:
-        running: dict[Future[Reply], tuple[Job, Order]] = {}
+    def _drain(self, executor: Executor, queue: deque[tuple[Run, Attempt]], ended: Ended, total: int) -> None:
+        running: dict[Future[Reply], tuple[Run, Attempt]] = {}
         tries: Counter[str] = Counter()
         give_up_at = math.inf
         while (running and time.monotonic() < give_up_at) or (queue and not self._should_stop()):
             while queue and len(running) < executor.width and not self._should_stop():
-                job, order = queue.popleft()
-                running[executor.submit(order, job.dataset)] = job, order
+                run, attempt = queue.popleft()
+                running[executor.submit(run, attempt)] = run, attempt
             if self._should_stop() and give_up_at == math.inf:
                 executor.stop()
                 give_up_at = time.monotonic() + _SECONDS_TO_SAVE
             for future in wait(running, 0.1, FIRST_COMPLETED).done:
-                job, order = running.pop(future)
-                if again := self._settle(job, order, _reply_of(future), tally, tries):
-                    queue.append((job, again))
-                self.execution.on_run(len(tally.results) + len(tally.failures), total)
-        if give_up_at < math.inf:  # Its workers would refuse the jobs of a later call.
+                run, attempt = running.pop(future)
+                if again := self._settle(run, attempt, _reply_of(future), ended, tries):
+                    queue.append((run, again))
+                self.execution.on_run(len(ended.results) + len(ended.failures), total)
+        if give_up_at < math.inf:  # Its workers would refuse the runs of a later call.
             self._executor = None
             executor.close(is_complete=False)
 
-    def _settle(self, job: Job, order: Order, reply: Reply, tally: Tally, tries: Counter[str]) -> Order | None:
-        """Records a reply, or returns the order to try next."""
+    def _settle(self, run: Run, attempt: Attempt, reply: Reply, ended: Ended, tries: Counter[str]) -> Attempt | None:
+        """Records a reply, or returns the attempt to try next."""
         for warning in reply.warnings:
             log.warning("%s", warning)
-        if reply.outcome:
+        if reply.output:
             try:
-                if not self.folder.finished(job.id, order.save_model):
-                    self.folder.store(reply.outcome)
-                tally.results[job.id] = reply.outcome.result
+                if not self.folder.finished(run.id, attempt.save_model):
+                    self.folder.store(reply.output)
+                ended.results[run.id] = reply.output.result
             except ReplayBenchError as error:
-                tally.failures[job.id] = str(error)
+                ended.failures[run.id] = str(error)
             return None
         if reply.status == "busy":
-            return replace(order, waits=True)
-        if reply.status == "no data" and self.execution.dask is not None and order.data_folder:
-            return replace(order, data_folder=None)
+            return replace(attempt, waits=True)
+        if reply.status == "no data" and self.execution.dask is not None and not attempt.sends_data:
+            return replace(attempt, sends_data=True)
         if not self._should_stop() or reply.status == "failed":
-            tries[job.id] += 1
-            if reply.status in ("lost", "stopped") and tries[job.id] < _TRIES:
-                return order
-            tally.failures[job.id] = reply.reason or "its worker was told to stop"
+            tries[run.id] += 1
+            if reply.status in ("lost", "stopped") and tries[run.id] < _TRIES:
+                return attempt
+            ended.failures[run.id] = reply.reason or "its worker was told to stop"
         return None
 
-    def _order(self, job: Job) -> Order:
-        data, options = job.dataset, (self.execution.save_model, self.execution.checkpoint_every)
-        return Order(job.spec, job.unused, job.functions, data.folder, data.checksum, self.folder.path, *options)
-
-    def _new_executor(self, jobs: Sequence[Job]) -> Executor:
+    def _new_executor(self, runs: Sequence[Run]) -> Executor:
         if self.execution.dask is not None:
             try:
-                from replaybench.experiments.cluster import Cluster
+                from replaybench.running.cluster import Cluster
             except ImportError as error:
                 raise ReplayBenchError("--dask needs the dask extra: pip install 'replaybench[dask]'") from error
             return Cluster(self.execution.dask, self.folder.path)
-        width = self.execution.width(jobs)
+        width = self.execution.width(runs)
         return (
             LocalProcesses(width) if width > 1 else ThisProcess(self._should_stop, self.execution.on_step, self.raises)
         )

@@ -8,11 +8,11 @@ import numpy as np
 from replaybench.data.dataset import VALIDATION, Dataset
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.drawing import default_candidates
+from replaybench.methods.table import METHODS
 from replaybench.selection.strategies import Strategy
-from replaybench.training.methods import METHODS
-from replaybench.training.presets import PRESETS
-from replaybench.training.spec import Spec
-from replaybench.training.traits import is_small_and_grey, usual_augmentation
+from replaybench.settings.presets import PRESETS
+from replaybench.settings.traits import is_small_and_grey, usual_augmentation
+from replaybench.spec import Spec
 
 _MNIST = {"samples_per_task": 1000}
 _BY_NAME: dict[str, dict[str, Any]] = {

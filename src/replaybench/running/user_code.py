@@ -5,10 +5,8 @@ import hashlib
 import inspect
 import io
 import marshal
-import pickle
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -18,21 +16,11 @@ import cloudpickle
 import torch
 
 from replaybench.errors import ReplayBenchError, one_line
-from replaybench.experiments.user_modules import is_users, would_be_users
+from replaybench.running.user_modules import is_users, would_be_users
+from replaybench.training.run import UserFunction
 
 _CachedFunction = type(cache(len))
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
-
-
-@dataclass(frozen=True)
-class UserFunction:
-    """Pickled by value, so a worker needs neither the file nor a shared disk, and each run gets a fresh copy."""
-
-    pickled: bytes
-    checksum: str
-
-    def load(self) -> Callable[..., Any]:
-        return pickle.loads(self.pickled)
 
 
 def from_callable(function: Callable[..., Any], files: Sequence[Path] = ()) -> UserFunction:

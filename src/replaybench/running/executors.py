@@ -1,4 +1,4 @@
-"""Where orders run: in this process, or in local worker processes. Dask is in `cluster.py`."""
+"""Where runs train: in this process, or in local worker processes. Dask is in `cluster.py`."""
 
 import os
 import signal
@@ -15,21 +15,21 @@ from typing import Protocol
 import loky
 
 from replaybench.allocator import keep_freed_memory
-from replaybench.data.dataset import Dataset
-from replaybench.experiments.orders import Order, Reply, failure, fulfil, fulfil_in_worker
+from replaybench.running.worker import Attempt, Reply, failure, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
+from replaybench.training.run import Run
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FEEDER_PATIENCE_S = 2
 
 
 class Executor(Protocol):
-    width: float  # How many orders to have under way at once.
+    width: float  # How many runs to have under way at once.
 
-    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]: ...
+    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]: ...
 
     def stop(self) -> None:
-        """Ask the running orders to save and return."""
+        """Ask the runs under way to save and return."""
 
     def close(self, is_complete: bool) -> None: ...
 
@@ -40,10 +40,10 @@ class ThisProcess:
     def __init__(self, should_stop: Callable[[], bool], on_step: OnStep, raises: bool) -> None:
         self.should_stop, self.on_step, self.raises = should_stop, on_step, raises
 
-    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
         future: Future[Reply] = Future()
         try:
-            future.set_result(fulfil(order, dataset, self.should_stop, self.on_step))
+            future.set_result(train(run, attempt, self.should_stop, self.on_step))
         except (Exception, SystemExit) as error:
             if self.raises:
                 raise
@@ -67,20 +67,20 @@ class LocalProcesses:
         self._pools: dict[loky.ProcessPoolExecutor, Future[Reply]] = {}
         self._others_feeders = _feeder_threads()
 
-    def submit(self, order: Order, dataset: Dataset) -> Future[Reply]:
+    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
-            # A worker that a signal has stopped would refuse every later order.
+            # A worker that a signal has stopped would refuse every later run.
             last = self._pools.pop(pool)
             if not last.exception() and last.result().status != "stopped":
                 with suppress(BrokenExecutor):
-                    return self._start(pool, order)
+                    return self._start(pool, run, attempt)
             pool.shutdown(kill_workers=True)
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
         single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
         parent = self._lifeline, os.getpid()
         pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=parent, env=single)
         with _stop_signals_held():
-            return self._start(pool, order)
+            return self._start(pool, run, attempt)
 
     def stop(self) -> None:
         self._held_end.close()
@@ -96,8 +96,8 @@ class LocalProcesses:
         for feeder in _feeder_threads() - self._others_feeders:
             feeder.join(_FEEDER_PATIENCE_S)
 
-    def _start(self, pool: loky.ProcessPoolExecutor, order: Order) -> Future[Reply]:
-        self._pools[pool] = pool.submit(_work, order)
+    def _start(self, pool: loky.ProcessPoolExecutor, run: Run, attempt: Attempt) -> Future[Reply]:
+        self._pools[pool] = pool.submit(_work, run, attempt)
         return self._pools[pool]
 
 
@@ -123,9 +123,9 @@ _STOP = threading.Event()
 _WORKING = threading.Lock()
 
 
-def _work(order: Order) -> Reply:
+def _work(run: Run, attempt: Attempt) -> Reply:
     with _WORKING:
-        return fulfil_in_worker(order, _STOP.is_set)
+        return train_in_worker(run, attempt, _STOP.is_set)
 
 
 def _prepare_worker(lifeline: Connection, parent: int) -> None:

@@ -1,10 +1,11 @@
 """Which settings a run uses, and which combinations it refuses."""
 
+from typing import Any
+
 from replaybench.data.dataset import VALIDATION, Dataset
 from replaybench.errors import ReplayBenchError
-from replaybench.selection.strategies import Strategy
-from replaybench.training.methods import METHODS
-from replaybench.training.spec import Spec
+from replaybench.methods.table import METHODS
+from replaybench.spec import Spec
 
 
 def unused_settings(spec: Spec, dataset: Dataset) -> dict[str, str]:
@@ -45,7 +46,8 @@ def unused_settings(spec: Spec, dataset: Dataset) -> dict[str, str]:
     return {name: reason for names, used, reason in reversed(used_when) if not used for name in names.split()}
 
 
-def refuse_conflicts(spec: Spec, dataset: Dataset, strategy: Strategy) -> None:
+def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Any) -> None:
+    strategy = parts.strategy
     method, puzzles = METHODS[spec.method], dataset.kind == "puzzles"
     by_class = {
         f"select={spec.select}": "classes" in strategy.needs,

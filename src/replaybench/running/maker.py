@@ -1,0 +1,110 @@
+"""From settings to a checked run."""
+
+import logging
+import os
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from replaybench.data import sources
+from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.factors import with_factors
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.methods.table import METHODS, Method
+from replaybench.models.building import MODELS
+from replaybench.running.user_code import from_callable
+from replaybench.running.user_files import from_reference, is_reference
+from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
+from replaybench.settings import presets
+from replaybench.settings.checks import refuse_conflicts, unused_settings
+from replaybench.settings.defaults import resolve
+from replaybench.spec import Spec, checked
+from replaybench.training.devices import check_device_name
+from replaybench.training.run import Data, Run, UserFunction
+from replaybench.training.setup import strategy_of
+
+log = logging.getLogger("replaybench")
+
+
+def _with_preset_reading(given: Mapping[str, Any]) -> dict[str, Any]:
+    return {**presets.READING.get(given.get("preset", ""), {}), **given}
+
+
+class RunMaker:
+    """Reads each data set and user's file once, however many runs name it."""
+
+    def __init__(self) -> None:
+        self._datasets: dict[object, Dataset] = {}
+        self._functions: dict[object, UserFunction] = {}
+        self._kept_alive: list[object] = []
+
+    def make(self, settings: Mapping[str, Any]) -> tuple[Run, dict[str, str]]:
+        """The run, and the given settings that it cannot use, each with the reason."""
+        named = dict(settings)
+        functions: dict[str, UserFunction] = {}
+        for name in ("select", "model"):
+            named[name], function = self._named(settings.get(name))
+            functions |= {name: function} if function else {}
+        source = settings.get("data")
+        source = "mnist-5k" if source is None else os.fspath(source) if isinstance(source, os.PathLike) else source
+        named["data"] = source if isinstance(source, str) else "data from Python"
+        if isinstance(settings.get("root"), os.PathLike):
+            named["root"] = os.fspath(settings["root"])
+        given = checked(named)
+        if "model" in functions and (suffixes := split_suffixes(given["model"])[1]):
+            raise ReplayBenchError(f"a model takes no suffix such as :{suffixes[0]}")
+        check_device_name(given.get("device", "auto"))
+        score = functions["select"].load() if "select" in functions else None
+        strategy = strategy_of(given.get("select", "random"), score)
+        if "select" in given and score is None:
+            given["select"] = strategy.name
+        given = _with_preset_reading(given)
+        dataset = self.dataset(source, given)
+
+        spec = resolve(given, dataset, lambda select: strategy_of(select, score))
+        unused = unused_settings(spec, dataset)
+        spec = spec.model_copy(update={name: Spec.model_fields[name].default for name in unused})
+        run = Run(
+            spec, frozenset(unused), Data(dataset), {name: f for name, f in functions.items() if name not in unused}
+        )
+        refuse_conflicts(spec, dataset, run.parts)
+        return run, {name: reason for name, reason in unused.items() if name in given}
+
+    def method(self, value: Any) -> Method:
+        if value not in METHODS:
+            raise unknown_name("method", value, METHODS)
+        return METHODS[value]
+
+    def dataset(self, source: Any, given: Mapping[str, Any]) -> Dataset:
+        given = _with_preset_reading(given)
+        options = ReadOptions(**{field.name: given.get(field.name) for field in fields(ReadOptions)})
+        factors = given.get("scenario") == "factors"
+        key = self._identity(source), options, factors
+        if key not in self._datasets:
+            dataset = sources.load(source, options)
+            for note in dataset.notes:
+                log.info("%s", note)
+            self._datasets[key] = with_factors(dataset) if factors else dataset
+        return self._datasets[key]
+
+    def _named(self, value: Any) -> tuple[Any, UserFunction | None]:
+        """A setting's text, and the function that it stands for, if any."""
+        head, *suffixes = value if isinstance(value, tuple) and value else (value,)
+        if callable(head):
+            name, source = own_name(head, RECIPES.keys() | MODELS.keys()), head
+        elif isinstance(head, str) and is_reference(head):
+            name, source = head, split_suffixes(head)[0]
+        else:
+            return ":".join(map(str, value)) if isinstance(value, tuple) else value, None
+        for suffix in suffixes:
+            if suffix not in SUFFIXES:
+                raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
+        if (key := self._identity(source)) not in self._functions:
+            self._functions[key] = from_callable(source) if callable(source) else from_reference(source)
+        return ":".join([name, *suffixes]), self._functions[key]
+
+    def _identity(self, source: object) -> str | int:
+        if isinstance(source, str):
+            return source
+        self._kept_alive.append(source)  # A freed object's id would pass to the next one.
+        return id(source)

@@ -1,0 +1,283 @@
+"""Every setting of one run. The defaults here are the image benchmark's; `settings/defaults.py` adapts them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Flag, auto
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from replaybench.errors import ReplayBenchError, unknown_name
+
+
+def _not_a_flag(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+def _names(value: Any) -> Any:
+    if isinstance(value, str) and "," in value:
+        value = value.split(",")
+    return [str(name).strip() for name in value] if isinstance(value, list | tuple) else value
+
+
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
+Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
+Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
+ClassOrder = Annotated[Literal["fixed", "seeded"] | list[str], BeforeValidator(_names)]
+TaskOrder = Annotated[Literal[1, 2, 3, "by-seed"], BeforeValidator(lambda v: int(v) if v in ("1", "2", "3") else v)]
+Control = Literal["placebo", "class-matched", "compute-matched"]
+
+
+class Scope(Flag):
+    """What a setting affects. One without any affects everything, so a forgotten scope only costs shared work."""
+
+    EVERYTHING = 0
+    READING = auto()  # Only how the data is found and read, which the data's checksum stands for.
+    AFTER_BASE = auto()  # Nothing in base initialisation, whose weights runs then share.
+    DRAWS = auto()  # Only what is replayed, so runs share a first task that replays nothing.
+    SOURCE = auto()  # Which data set it is.
+    PROBLEM = auto()  # What is tested. Runs that differ in it are never compared.
+    STREAM = auto()  # What arrives. Runs that differ in it are compared only where a study says so.
+    MACHINE = auto()  # Where it runs.
+    CODE = auto()  # It may name a user's code, whose checksum then joins the run's id.
+
+
+@dataclass(frozen=True)
+class Condition:
+    """`holds` gets the setting's name, the `spec`, the `dataset` and the run's `method`, `loss` and `storage`."""
+
+    holds: Callable[[Any], bool]
+    otherwise: str = "with method {spec.method}"
+
+
+@dataclass(frozen=True)
+class About:
+    scope: Scope
+    conditions: tuple[Condition, ...]  # It applies where all of them hold.
+
+
+def _setting(default: Any, meaning: str, scope: Scope = Scope.EVERYTHING, *conditions: Condition) -> Any:
+    field = Field(default=default, description=meaning)
+    field.metadata.append(About(scope, conditions))
+    return field
+
+
+def _on(kind: str) -> Condition:
+    return Condition(lambda run: run.dataset.kind == kind, "on {dataset.kind}")
+
+
+_ALL, _READING, _LATER = Scope.EVERYTHING, Scope.READING, Scope.AFTER_BASE
+_SOURCE, _DRAWS, _TESTED = _READING | Scope.SOURCE, _LATER | Scope.DRAWS, _LATER | Scope.PROBLEM
+
+_STORES = Condition(lambda run: run.method.source == "buffer")
+_REPLAYS = Condition(lambda run: run.method.replays)
+_GENERATES = Condition(lambda run: run.method.source == "generator")
+_STREAMS = Condition(lambda run: run.method.schedule == "stream")
+_CONTINUES = Condition(lambda run: not run.method.restarts)
+_HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.restarts, "without base_epochs")
+_ITS_METHOD = Condition(lambda run: run.setting in run.method.reads)
+_ITS_LOSS = Condition(lambda run: run.setting in run.loss.reads, "with loss={spec.loss}")
+_STORES_AT_ONCE = Condition(
+    lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
+    "with {spec.keep}, which stores at a task's end",
+)
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    data: str = _setting("mnist-5k", "A data set's name, or a path", _SOURCE)
+    root: str | None = _setting(None, "Where named data sets are", _SOURCE | Scope.MACHINE)
+    image_size: Count | None = _setting(None, "Resize images to this side", _READING)
+    label_column: str | None = _setting(None, "The label column of a table", _SOURCE)
+    channels: Literal["first", "last"] | None = _setting(
+        None, "first or last, where an array's shape does not tell", _READING
+    )
+    decimal: Literal["point", "comma"] | None = _setting(None, "point or comma, where a table does not tell", _READING)
+    per_configuration: Count | None = _setting(None, "RAVEN problems per configuration", _SOURCE)
+    standardize: bool = _setting(
+        True, "Scale features to mean 0 and variance 1 over the training stream", _ALL, _on("features")
+    )
+
+    scenario: Literal["class", "domain", "instance", "factors"] = _setting(
+        "class", "class, domain, instance or factors", Scope.PROBLEM
+    )
+    tasks: Count = _setting(5, "Split into this many tasks; of domains, use this many", Scope.PROBLEM)
+    class_order: ClassOrder = _setting(
+        "fixed",
+        "fixed, seeded, or all the class names with commas",
+        Scope.PROBLEM,
+        Condition(lambda run: run.spec.scenario == "class", "in the {spec.scenario} scenario"),
+    )
+    task_order: TaskOrder = _setting(
+        "by-seed",
+        "RAVEN's order: 1, 2, 3, or by-seed (seed 0 has order 1)",
+        Scope.PROBLEM,
+        Condition(
+            lambda run: run.dataset.kind == "puzzles" and run.spec.scenario == "domain", "except on RAVEN's seven tasks"
+        ),
+    )
+    order: Literal["shuffled", "easy-first", "hard-first"] = _setting(
+        "shuffled",
+        "Within a task: shuffled, easy-first or hard-first",
+        Scope.STREAM,
+        Condition(
+            lambda run: run.method.schedule != "cumulative", "with method {spec.method}, which shuffles all its data"
+        ),
+    )
+    samples_per_task: Count | Literal["all"] = _setting(
+        "all", "Training samples per task, chosen by the seed, or all", Scope.STREAM
+    )
+    test_per_task: Count | Literal["all"] = _setting(
+        "all", "Test samples per task, the same for all seeds, or all", _TESTED
+    )
+    validation: Share = _setting(
+        0.0,
+        "Share of each class's training samples held out",
+        Scope.STREAM,
+        Condition(lambda run: not run.dataset.has_validation, "on {dataset.name}, which has a validation part"),
+    )
+    evaluate_on: Literal["test", "validation"] = _setting("test", "test or validation", _TESTED)
+
+    preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
+    method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
+    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, or my_file.py:build", Scope.CODE)
+    head: Literal["linear", "cosine"] = _setting(
+        "linear",
+        "The last layer: linear, or cosine with scale 10",
+        _ALL,
+        Condition(lambda run: run.spec.model in ("mlp", "resnet18"), "with model {spec.model}"),
+    )
+    optimizer: Literal["sgd", "adam", "adamw"] = _setting("sgd", "sgd, adam or adamw")
+    lr: Rate = _setting(0.1, "Learning rate", _LATER)
+    momentum: Share = _setting(
+        0.0,
+        "SGD's momentum",
+        _ALL,
+        Condition(lambda run: run.spec.optimizer == "sgd", "with optimizer {spec.optimizer}"),
+    )
+    weight_decay: Weight = _setting(0.0, "The optimiser's weight decay")
+    batch: Count = _setting(10, "New samples per step", _LATER)
+    updates: Count = _setting(1, "Updates per batch, each with its own replay and augmentation", _LATER, _STREAMS)
+    crop: Whole = _setting(0, "Shift images at random by up to this many pixels", _ALL, _on("images"))
+    flip: bool = _setting(False, "Mirror half of the images", _ALL, _on("images"))
+    freeze_norm: bool = _setting(False, "Freeze batch norm's scale and shift after base initialisation", _LATER)
+    epochs: Count = _setting(
+        1,
+        "Passes over a task, for methods that do not stream",
+        _LATER,
+        Condition(lambda run: run.method.schedule != "stream", "with method {spec.method}, which makes one pass"),
+    )
+    patience: Count | Literal["off"] = _setting(
+        "off",
+        "Stop offline training after more epochs than this without a new least validation loss",
+        _LATER,
+        _ITS_METHOD,
+    )
+    min_epochs: Whole = _setting(
+        0,
+        "Do not stop early before this epoch",
+        _LATER,
+        _ITS_METHOD,
+        Condition(lambda run: run.spec.patience != "off", "without patience"),
+    )
+    base_epochs: Whole = _setting(0, "Train the first task offline for this many epochs", _ALL, _CONTINUES)
+    base_batch: Count = _setting(32, "Batch size of base initialisation", _ALL, _HAS_BASE)
+    base_lr: Rate = _setting(0.1, "Learning rate of base initialisation", _ALL, _HAS_BASE)
+
+    memory: Count | Literal["unbounded"] = _setting(500, "Items in the buffer, or unbounded", _LATER, _STORES)
+    keep: str = _setting(
+        "reservoir",
+        "reservoir, class-balanced, ring, herding, gss, or my_file.py:rule",
+        _LATER | Scope.CODE,
+        _STORES,
+        Condition(lambda run: run.spec.memory != "unbounded", "with an unbounded memory"),
+    )
+    select: str = _setting("random", "The strategy", _DRAWS | Scope.CODE, _REPLAYS)
+    candidates: Count | Literal["all"] = _setting(50, "Items that a strategy chooses among, or all", _DRAWS, _REPLAYS)
+    replay_batch: Count = _setting(10, "Items replayed per update", _DRAWS, _REPLAYS)
+    exclude_current: bool = _setting(
+        True, "From task 2 on, replay earlier tasks only", _LATER, _REPLAYS, _STORES, _STORES_AT_ONCE
+    )
+    replay_first_task: bool = _setting(
+        False,
+        "Replay during task 1 too",
+        _LATER,
+        _REPLAYS,
+        _STORES,
+        Condition(lambda run: not run.spec.base_epochs, "with base_epochs, which trains the first task offline"),
+        _STORES_AT_ONCE,
+    )
+    scoring_norm: Literal["running", "batch", "update"] = _setting(
+        "running", "Batch-norm statistics in scoring: running, batch or update", _DRAWS, _REPLAYS
+    )
+    control: Control | None = _setting(None, "placebo, class-matched or compute-matched", _DRAWS, _REPLAYS)
+
+    loss: str = _setting("ce", "ce, er-ace, der++, scr, or my_file.py:loss", _LATER | Scope.CODE, _REPLAYS, _STORES)
+    loss_scale: Literal["sum", "mean", "tasks"] = _setting(
+        "sum", "sum of both batches' means, mean over all samples, or tasks (new batch weighs 1/t)", _LATER, _REPLAYS
+    )
+    passes: Literal["separate", "joint"] = _setting(
+        "separate", "separate or joint forward passes for new and replayed samples", _LATER, _REPLAYS
+    )
+    der_alpha: Weight = _setting(0.1, "DER++: weight of the logit loss", _LATER, _ITS_LOSS)
+    der_beta: Weight = _setting(0.5, "DER++: weight of the replayed cross-entropy", _LATER, _ITS_LOSS)
+    ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty", _LATER, _ITS_METHOD)
+    distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss", _LATER, _ITS_METHOD)
+    temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _ITS_METHOD)
+    vae_latent: Count = _setting(10, "Generative replay: size of the code", _LATER, _GENERATES)
+    vae_lr: Rate = _setting(0.004, "Generative replay: Adam's rate for the VAE", _LATER, _GENERATES)
+    soft_labels: bool = _setting(
+        False, "Generative replay: train on the frozen classifier's probabilities", _LATER, _GENERATES
+    )
+
+    predict: Literal["logits", "ncm"] = _setting(
+        "logits", "logits, or ncm (nearest class mean of the buffer)", _LATER, _STORES
+    )
+    average: Share = _setting(0.0, "Test a moving average of the weights with this rate; 0 is off", _LATER)
+    reestimate_norm: bool = _setting(False, "Test with batch-norm statistics taken from the buffer", _LATER, _STORES)
+    test_mask: Literal["none", "seen", "task"] = _setting(
+        "none",
+        "Predict among all classes (none), those seen, or the task's own",
+        _TESTED,
+        Condition(lambda run: run.dataset.kind != "puzzles", "on puzzles"),
+    )
+    eval_every: Whole = _setting(0, "Also test every so many steps; 0 is off", _LATER, _CONTINUES)
+
+    seed: Whole = _setting(0, "Fixes weights, order, buffer and candidates")
+    device: str = _setting("auto", "auto, cpu, cuda, cuda:N or mps", Scope.MACHINE)
+    threads: Count = _setting(1, "CPU threads", Scope.MACHINE)
+    fast_paths: bool = _setting(True, "Off gives the plain computation, which agrees within rounding")
+
+
+ABOUT = {
+    name: next(part for part in field.metadata if isinstance(part, About)) for name, field in Spec.model_fields.items()
+}
+
+
+def settings_in(scope: Scope) -> tuple[str, ...]:
+    """The settings that have any part of the scope."""
+    return tuple(name for name, about in ABOUT.items() if about.scope & scope)
+
+
+def checked(settings: dict[str, Any]) -> dict[str, Any]:
+    """The given settings in their proper types. Text such as "0.1" is converted, and None means "not given"."""
+    for name in settings:
+        if name not in Spec.model_fields:
+            raise unknown_name("setting", name, Spec.model_fields)
+    given = {name: value for name, value in settings.items() if value is not None}
+    try:
+        return Spec(**given).model_dump(include=set(given))
+    except ValidationError as error:
+        problems = error.errors()
+        name = str(problems[0]["loc"][0])
+        own = [problem for problem in problems if problem["loc"][0] == name]
+        if len(own) == 1 and own[0]["type"] == "literal_error":
+            known = own[0]["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+            raise unknown_name(name, given[name], known) from None
+        wants = [problem["msg"].split("should be ")[-1].split(", unable")[0] for problem in own]
+        raise ReplayBenchError(f"{name} should be {' or '.join(wants)}, not {given[name]!r}") from None

@@ -1,0 +1,125 @@
+"""A run: its settings, its data and the user's code, and the id that follows from them."""
+
+import hashlib
+import json
+import pickle
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any
+
+from replaybench.data.cache import open_entry
+from replaybench.data.dataset import Dataset
+from replaybench.data.scenarios import Task, make_tasks
+from replaybench.spec import Scope, Spec, settings_in
+from replaybench.training.setup import Setup
+
+# Raise this when a change makes the same settings give other numbers, so that old results are not reused.
+RESULTS_REVISION = 1
+_READING, _AFTER_BASE, _DRAWS = map(settings_in, (Scope.READING, Scope.AFTER_BASE, Scope.DRAWS))
+
+
+@dataclass(frozen=True)
+class UserFunction:
+    """Pickled by value, so a worker needs neither the file nor a shared disk, and each run gets a fresh copy."""
+
+    pickled: bytes
+    checksum: str
+
+    def load(self) -> Any:
+        return pickle.loads(self.pickled)
+
+
+class MissingData(Exception):
+    """This process cannot see the run's data in the cache."""
+
+
+class Data:
+    """A data set that travels to a worker as its place in the cache."""
+
+    def __init__(self, dataset: Dataset) -> None:
+        self.folder, self.checksum = dataset.folder, dataset.checksum
+        self._dataset: Dataset | None = dataset
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_dataset": None}
+
+    def open(self) -> Dataset:
+        return self._dataset or _mapped(self.folder, self.checksum)
+
+
+@lru_cache(maxsize=4)
+def _mapped(folder: Path | None, checksum: str) -> Dataset:
+    try:
+        if folder is not None and (dataset := open_entry(folder)).checksum == checksum:
+            return dataset
+    except (OSError, ValueError):
+        pass
+    raise MissingData
+
+
+@dataclass(frozen=True)
+class Run:
+    spec: Spec
+    unused: frozenset[str]
+    data: Data
+    functions: dict[str, UserFunction]  # By the setting that names each.
+
+    @property
+    def dataset(self) -> Dataset:
+        return self.data.open()
+
+    @property
+    def tasks(self) -> list[Task]:
+        return make_tasks(self.dataset, self.spec)
+
+    @property
+    def parts(self) -> Setup:
+        return self.setup()
+
+    def setup(self) -> Setup:
+        score, build = (self.functions[name].load() if name in self.functions else None for name in ("select", "model"))
+        return Setup(self.spec, self.dataset, score, build)
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """Every setting, with None for those that do not apply."""
+        return {name: None if name in self.unused else value for name, value in self.spec.model_dump().items()}
+
+    @cached_property
+    def id(self) -> str:
+        name = (self.spec.select if self.spec.method == "replay" else self.spec.method).split(".py:")[-1]
+        name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "own"
+        return f"{name}-seed{self.spec.seed}-{self._key()}"
+
+    @property
+    def code(self) -> dict[str, str]:
+        return {name: function.checksum for name, function in self.functions.items()}
+
+    def with_seed(self, seed: int) -> "Run":
+        return replace(self, spec=self.spec.model_copy(update={"seed": seed}))
+
+    def first_task_key(self) -> str | None:
+        """Equal for runs whose first task trains alike, or None if this run's strategy has a hand in it."""
+        if self.spec.base_epochs:
+            return "base-" + self._key(without=_AFTER_BASE)
+        if self.spec.method != "replay" or self.spec.replay_first_task or not self.spec.fast_paths:
+            return None
+        if self.parts.strategy.cached_score or self.spec.keep == "gss":
+            return None
+        return "first-" + self._key(without=_DRAWS)
+
+    def _key(self, without: Collection[str] = ()) -> str:
+        # Leaving out what is unset or at its default lets a later release add settings without renaming older runs.
+        kept = {
+            name: value
+            for name, value in self.settings.items()
+            if name not in without and name not in _READING and value not in (None, Spec.model_fields[name].default)
+        }
+        code = {name: checksum for name, checksum in self.code.items() if name not in without}
+        # The code's checksum stands for where its file lies.
+        kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
+        identity = json.dumps([RESULTS_REVISION, self.data.checksum, kept, code], sort_keys=True)
+        return hashlib.sha256(identity.encode()).hexdigest()[:16]
