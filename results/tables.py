@@ -5,12 +5,14 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
+from replaybench.analysis import arms as runs
 from replaybench.analysis.inferred_plan import plan_from_results
+from replaybench.analysis.measures import METRICS
 from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import read_results
-from replaybench.analysis.statistics import Difference, holm, paired_difference
-from replaybench.analysis.summary import ArmSummary, SectionSummary, shared_seeds, summarise
-from replaybench.analysis.tables import METRICS, holm_p, lost_runs
+from replaybench.analysis.statistics import Estimate, holm
+from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
+from replaybench.analysis.tables import holm_p, lost_runs
 from replaybench.analysis.text import NOTHING, counted, p_value, percent, points
 from replaybench.experiments.study_file import named_studies, read_study
 
@@ -42,9 +44,9 @@ def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
 
 def command(folder: str) -> str:
     """The command that made a folder, and the scale that its runs record."""
-    plan, runs = read_plan(HERE / folder), section(folder).arms[0].runs
+    plan, kept = read_plan(HERE / folder), section(folder).arms[0].runs
     assert plan is not None
-    tasks, seeds = runs[0]["tasks"], [run["spec"]["seed"] for run in runs]
+    tasks, seeds = kept[0]["tasks"], [run["spec"]["seed"] for run in kept]
     train, test = (sum(task[part] for task in tasks) for part in ("train", "test"))
     which = f"seeds {seeds[0]} to {seeds[-1]}" if seeds[1:] else f"seed {seeds[0]}"
     scale = f"{counted(len(tasks), 'task')}, {train:,} training and {test:,} test samples; {which}"
@@ -83,16 +85,14 @@ def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[
     for name in metrics:
         differences = [paired(first, second, name) for first, second in pairs]
         corrected = holm([each.p if each else 1.0 for each in differences])
-        header += [METRICS[name], "Holm p"]
+        header += [METRICS[name].words.capitalize(), "Holm p"]
         columns.append([points(each) for each in differences])
         columns.append([p_value(p) if d and d.n > 1 else NOTHING for d, p in zip(differences, corrected, strict=True)])
     return grid(header, zip(*columns, strict=True))
 
 
-def paired(first: ArmSummary, second: ArmSummary, metric: str = "accuracy") -> Difference | None:
-    seeds = shared_seeds(first, second)
-    values = ([each.finished[seed]["metrics"][metric] for seed in seeds] for each in (first, second))
-    return paired_difference(*values) if seeds else None
+def paired(first: ArmSummary, second: ArmSummary, metric: str = "accuracy") -> Estimate | None:
+    return runs.difference(first, second, metric, runs.shared_seeds(first, second))
 
 
 def difference(own: ArmSummary) -> str:
@@ -100,7 +100,7 @@ def difference(own: ArmSummary) -> str:
 
 
 def verdict(own: ArmSummary) -> str:
-    outcome = own.comparison.outcome if own.comparison else "baseline"
+    outcome = own.comparison.short_verdict if own.comparison else "baseline"
     if not own.runs:
         return "not run"
     return f"{outcome} ({lost_runs(own)})" if lost_runs(own) else outcome
@@ -119,11 +119,11 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
     arms = _ranked(own)
     columns = {first: [f"`{each.label}`" for each in arms]}
     for name in metrics:
-        columns[METRICS[name]] = [percent(each.estimates.get(name)) for each in arms]
+        columns[METRICS[name].words.capitalize()] = [percent(each.estimates.get(name)) for each in arms]
         if name == "accuracy" and 1 < len(arms[0].runs) <= _FEW_SEEDS:
             columns["By seed"] = [_by_seed(each) for each in arms]
         if any(name in each.paper for each in arms):
-            columns[f"Paper's {METRICS[name].lower()}"] = [_published(each, name) for each in arms]
+            columns[f"Paper's {METRICS[name].words}"] = [_published(each, name) for each in arms]
     return columns
 
 
@@ -137,7 +137,7 @@ def _mean(own: ArmSummary, name: str) -> float:
 
 
 def _by_seed(own: ArmSummary) -> str:
-    return ", ".join(f"{100 * accuracy:.1f}" for accuracy in own.accuracies(sorted(own.finished))) or NOTHING
+    return ", ".join(f"{100 * accuracy:.1f}" for accuracy in own.values("accuracy", sorted(own.finished))) or NOTHING
 
 
 def _published(own: ArmSummary, name: str) -> str:

@@ -2,6 +2,9 @@
 
 import json
 
+import numpy as np
+
+from replaybench.analysis.items import encode
 from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.summary import summarise
 
@@ -46,23 +49,38 @@ def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c
     }
 
 
+def with_items(run, right, order=None):
+    """The run as one that ends with these items right. They are dealt to its two tasks in `order`."""
+    rows = np.split(np.arange(len(right)) if order is None else order, 2)
+    last = [right[own] for own in rows]
+    matrix = [[np.ones_like(last[0]), np.zeros_like(last[1])], last]
+    run["accuracy_matrix"] = [[float(task.mean()) for task in row] for row in matrix]
+    run["tasks"] = [task | {"test": len(right) // 2} for task in run["tasks"]]
+    run["metrics"] = {"accuracy": float(right.mean()), "forgetting": float(1 - last[0].mean()) / 2}
+    return run | {"items": encode(rows, matrix, [matrix[0][:1], last])}
+
+
 def by_id(runs):
     return {run["id"]: run for run in runs}
 
 
-def comparison(accuracies, baseline="random", **settings):
+def comparison(accuracies, baseline="random", bound=None, section=(), **settings):
     """A plan and its results from {label or (label, control): accuracy per seed}. "missing" is planned but absent."""
     arms, runs = [], []
     for key, values in accuracies.items():
         select, control = key if isinstance(key, tuple) else (key, None)
         own = [
-            result(select, seed, 0.5 if value == "missing" else value, control=control, **settings)
+            with_items(result(select, seed, control=control, **settings), value)
+            if isinstance(value, np.ndarray)
+            else result(select, seed, 0.5 if value == "missing" else value, control=control, **settings)
             for seed, value in enumerate(values)
         ]
-        runs += [run for run, value in zip(own, values, strict=True) if value != "missing"]
+        runs += [run for run, value in zip(own, values, strict=True) if not isinstance(value, str)]
         label, explains = (f"{select}, {control}", select) if control else (select, None)
-        arms.append(Arm(label=label, runs=[run["id"] for run in own], explains=explains, control=control))
-    section = Section(title="Toy", baseline=baseline, arms=arms)
+        arms.append(
+            Arm(label=label, runs=[run["id"] for run in own], explains=explains, control=control, bound=label == bound)
+        )
+    section = Section(title="Toy", baseline=baseline, arms=arms, **dict(section))
     return Plan(title="A comparison", command="replaybench compare --data toy", sections=[section]), by_id(runs)
 
 

@@ -7,22 +7,31 @@ from analysis.synthetic import by_id, comparison, result, summary
 from replaybench.analysis.averages import mean_curve, mean_matrix, replay_shares
 from replaybench.analysis.exports import arm_records, as_csv, as_latex, as_markdown
 from replaybench.analysis.summary import summarise
-from replaybench.analysis.tables import Table
+from replaybench.analysis.tables import paper_table, table_of
 
 
-def table_of(name):
-    return Table("Title", ["Name", "Gain %"], [[name, "-1.0 ± 0.5"]], [False, True])
+def named(name):
+    return table_of("Title", ["Name", "Gain %"], [[name, "-1.0 ± 0.5"]], [False, True])
 
 
 def test_names_stay_text_in_markdown():
-    row = as_markdown(table_of("a|b\n<i>*c*</i> [d](e) $f$ &lt;")).splitlines()[4]
+    row = as_markdown(named("a|b\n<i>*c*</i> [d](e) $f$ &lt;")).splitlines()[4]
     assert row == r"| a\|b &lt;i&gt;\*c\*&lt;/i&gt; \[d\](e) \$f\$ &amp;lt; | -1.0 ± 0.5 |"
 
 
 def test_names_stay_text_in_latex():
-    lines = as_latex(table_of("[1] \\input{x}\n& 5% a_b^c --")).splitlines()
-    assert lines[3] == r"Name & Gain \% \\"
-    assert lines[5] == (r"{[}1{]} \textbackslash{}input\{x\} \& 5\% a\_b\textasciicircum{}c -{}- & $-$1.0 $\pm$ 0.5 \\")
+    lines = as_latex(named("[1] \\input{x}\n& 5% a_b^c --")).splitlines()
+    assert lines[4] == r"Name & Gain \% \\"
+    assert lines[6] == (r"{[}1{]} \textbackslash{}input\{x\} \& 5\% a\_b\textasciicircum{}c -{}- & $-$1.0 $\pm$ 0.5 \\")
+
+
+def test_a_papers_table_has_the_best_in_bold_and_no_seed_estimate():
+    random = [0.60, 0.85, 0.70, 0.80, 0.65]
+    section = summary({"random": random, "mir": [0.65, 0.84, 0.75, 0.80, 0.68], "offline": [0.99] * 5}, bound="offline")
+    assert section.arms[1].comparison.seeds_needed
+    random, mir, offline = as_latex(paper_table(section)).splitlines()[6:9]
+    assert mir == (r"mir & \textbf{74.4 $\pm$ 9.9} & \textbf{25.6 $\pm$ 9.9} & +2.40 $\pm$ 3.47 & undecided \\")
+    assert "textbf" not in random + offline
 
 
 @pytest.mark.parametrize("name", ["=SUM(A1)", "+1", "-1+1", "@name", " =1"])

@@ -97,11 +97,23 @@ def test_the_page_opens_alone_in_chromium(folder, tmp_path):
 def test_the_forest_plot_draws_each_interval_and_leaves_a_collapse_off_the_scale():
     section = summary({"random": [0.7, 0.8, 0.75], "easy": [0.2, 0.31, 0.25], "mir": [0.71, 0.82, 0.78]})
     (axes,) = differences_figure(section).axes
-    _, interval, mean, _, collapse = axes.lines
+    _, interval, mean, collapse = axes.lines
     assert interval.get_xdata() == pytest.approx([2 - 2.484, 2 + 2.484], abs=1e-3)
     assert mean.get_xdata() == pytest.approx([2])
     assert collapse.get_marker() == "<"
     assert axes.get_xlim()[0] > -2
+
+
+def test_a_caption_explains_only_the_marks_that_are_drawn(tmp_path):
+    marks = ["triangle", "break in the axis", "Bars are"]
+    arms = {"random": [0.7, 0.701], "mir": [0.71, 0.712], "easy": [0.2, 0.202]}
+    page = write_report(write_folder(tmp_path, *comparison(arms))).read_text(encoding="utf-8")
+    assert all(words in page for words in marks)
+    arms = {"random": [0.7], "mir": [0.71], ("mir", "placebo"): [0.7]}
+    page = write_report(write_folder(tmp_path, *comparison(arms))).read_text(encoding="utf-8")
+    assert not any(words in page for words in [*marks, "Class-matched"])
+    shown, folded = page.split("<summary>1 control of strategies with no established gain")
+    assert "<td>placebo" in folded and "<td>placebo" not in shown
 
 
 def test_no_stale_export_stays_and_the_users_files_do(tmp_path):

@@ -13,7 +13,7 @@ Array = NDArray[np.float64]
 
 def mean_curve(arm: ArmSummary) -> tuple[Array, Array] | None:
     """Positions in tasks, and the mean accuracy there on the tasks seen so far."""
-    curves = [_curve(run) for run in arm.finished.values() if run["curve"]]
+    curves = [_curve(run) for run in arm.finished.values() if run.get("curve")]
     if not curves:
         return None
     # Seeds with another task order are evaluated at other places within a task; task ends always coincide.
@@ -22,13 +22,13 @@ def mean_curve(arm: ArmSummary) -> tuple[Array, Array] | None:
 
 
 def mean_matrix(arm: ArmSummary) -> Array | None:
-    matrices = [run["accuracy_matrix"] for run in arm.finished.values()]
+    matrices = [run["accuracy_matrix"] for run in arm.finished.values() if "accuracy_matrix" in run]
     return np.mean(matrices, axis=0) if len({len(matrix) for matrix in matrices}) == 1 else None
 
 
 def replay_shares(arm: ArmSummary, by: Literal["by_class", "by_age"]) -> dict[str, float]:
     """Each class's or age's share of a run's replays, averaged over the runs that replayed anything."""
-    runs = [run for run in arm.finished.values() if run["replay"] and any(run["replay"][by])]
+    runs = [run for run in arm.finished.values() if run.get("replay") and any(run["replay"][by])]
     shares: dict[str, float] = {}
     for run in runs:
         counts = run["replay"][by]

@@ -1,6 +1,7 @@
-"""Accuracy along the stream, and against compute. An arm looks the same in both."""
+"""Accuracy along the stream, against compute, and over a sweep."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -10,8 +11,10 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from replaybench.analysis.averages import mean_curve
 from replaybench.analysis.drawing import (
+    BREAK,
     FAINT,
     INK,
+    INTERVAL,
     MUTED,
     WIDTH,
     add_axes,
@@ -20,6 +23,8 @@ from replaybench.analysis.drawing import (
     shortened,
     text_width,
 )
+from replaybench.analysis.measures import METRICS, Metric
+from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
 from replaybench.analysis.tables import lost_runs
 
@@ -49,11 +54,12 @@ def stream_figure(section: SectionSummary) -> Figure | None:
 
 def compute_figure(section: SectionSummary) -> Figure | None:
     looks = _looks(section)
-    if not looks:
+    if not looks or not section.metric.is_share:
         return None
     figure, width = _with_legend(looks, lines=False)
-    accuracies = [arm.estimates["accuracy"] for arm, _ in looks]
-    low, high = scale_without_collapses(accuracies, including=accuracies[0].mean)
+    metric = _accuracy(section)
+    accuracies = [arm.estimates[metric.name] for arm, _ in looks]
+    low, high = (100 * limit for limit in scale_without_collapses(accuracies, including=accuracies[0].mean))
     collapsed = [100 * accuracy.mean for accuracy in accuracies if 100 * accuracy.mean < low]
     # Each band is a bottom, a height and a range of accuracy. Collapsed strategies get their own, under a break.
     bands = [(0.55, _HEIGHT - 0.7, (low, high))]
@@ -64,24 +70,56 @@ def compute_figure(section: SectionSummary) -> Figure | None:
     for column, (cost, scale, unit) in enumerate([("flops", 1e-9, "GFLOPs"), ("train_s", 1, "Seconds")]):
         for band, (bottom, height, limits) in enumerate(bands):
             axes = add_axes(figure, 0.65 + column * (panel + 0.3), bottom, panel, height)
-            _against_cost(axes, looks, [arm.estimates[cost].mean * scale for arm, _ in looks], limits)
+            axes.set_label(BREAK if band else "")
+            _against_cost(axes, looks, accuracies, [arm.estimates[cost].mean * scale for arm, _ in looks], limits)
             axes.locator_params(axis="y", nbins=round(3 * height), steps=[1, 2, 5, 10])
             axes.tick_params(labelleft=column == 0, labelbottom=band == 0, bottom=band == 0)
             axes.spines["bottom"].set_visible(band == 0)
             if band == 0:
                 axes.set_xlabel(f"{unit}, log scale" if axes.get_xscale() == "log" else unit)
-    figure.text(0.015, 0.55, "Final accuracy, %", rotation=90, va="center", color=MUTED)
+    figure.text(0.015, 0.55, f"Final {metric.words}, %", rotation=90, va="center", color=MUTED)
     return figure
 
 
-def _against_cost(axes: Axes, looks: _Looks, costs: list[float], limits: tuple[float, float]) -> None:
-    for spent, (arm, look) in zip(costs, looks, strict=True):
-        accuracy = arm.estimates["accuracy"]
+def sweep_figure(sections: Sequence[SectionSummary]) -> Figure | None:
+    """The values are evenly spaced, in the order given, as they need not be numbers."""
+    sweeps, metric = [section.sweep for section in sections if section.sweep], sections[0].metric
+    looks = _looks(max(reversed(sections), key=lambda section: sum(bool(arm.finished) for arm in section.arms)))
+    if not sweeps or not looks:
+        return None
+    figure, width = _with_legend(looks)
+    axes = add_axes(figure, 0.65, 0.55, width - 0.75, _HEIGHT - 0.7)
+    for rank, (named, look) in enumerate(looks):
+        shift = 0.12 * ((rank + 0.5) / len(looks) - 0.5)  # So that bars do not hide one another.
+        found = {
+            position + shift: arm.estimates[metric.name].times(metric.scale)
+            for position, section in enumerate(sections)
+            for arm in section.arms
+            if arm.label == named.label and arm.finished
+        }
+        axes.plot(list(found), [own.mean for own in found.values()], linewidth=1.4, markersize=5, **look)
+        for position, own in found.items():
+            if math.isfinite(own.margin):
+                axes.plot([position] * 2, [own.low, own.high], color=look["color"], lw=1, alpha=0.5, label=INTERVAL)
+    axes.set_xticks(range(len(sweeps)), [shortened(sweep.value, 16) for sweep in sweeps])
+    axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading)
+    axes.grid(axis="y")
+    return figure
+
+
+def _accuracy(section: SectionSummary) -> Metric:
+    return section.metric if section.metric.name == "steady_accuracy" else METRICS["accuracy"]
+
+
+def _against_cost(
+    axes: Axes, looks: _Looks, accuracies: list[Estimate], costs: list[float], limits: tuple[float, float]
+) -> None:
+    for (_, look), accuracy, spent in zip(looks, accuracies, costs, strict=True):
         if not limits[0] <= 100 * accuracy.mean <= limits[1]:
             continue
         if math.isfinite(accuracy.margin):
             ends = [100 * accuracy.low, 100 * accuracy.high]
-            axes.plot([spent, spent], ends, color=look["color"], linewidth=1, alpha=0.5)
+            axes.plot([spent, spent], ends, color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL)
         axes.plot(spent, 100 * accuracy.mean, markersize=6, clip_on=False, **look)
     if 0 < 10 * min(costs) < max(costs):
         axes.set(xscale="log", xlim=(min(costs) / 1.4, max(costs) * 1.4))
@@ -97,7 +135,8 @@ def _against_cost(axes: Axes, looks: _Looks, costs: list[float], limits: tuple[f
 
 def _looks(section: SectionSummary) -> _Looks:
     """Arms from best to worst. Past the number that colours can tell apart, the worst are grey."""
-    arms = sorted((arm for arm in section.arms if arm.finished), key=lambda arm: -arm.estimates["accuracy"].mean)
+    name = _accuracy(section).name
+    arms = sorted((arm for arm in section.arms if name in arm.estimates), key=lambda arm: -arm.estimates[name].mean)
     looks, rank = [], 0
     for arm in arms:
         if arm is section.baseline:

@@ -19,6 +19,8 @@ from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.text import printable
 
 WIDTH = 9.0
+# Labels of marks that not every figure has. A caption explains one only if it is drawn.
+INTERVAL, OFF_SCALE, BREAK = "interval", "off scale", "break"
 INK, MUTED, FAINT = "#1c2430", "#5d6877", "#c5cbd3"
 
 _STYLE: dict[str, Any] = {
@@ -84,17 +86,17 @@ def text_width(names: Iterable[str], points: float = 9) -> float:
     return max((sum(map(ems, name)) for name in names), default=0) * points / 72
 
 
-def scale_without_collapses(descending: Sequence[Estimate], including: float) -> tuple[float, float]:
-    """Axis limits in percent. Strategies far below the rest are left off, or the rest would blur into one."""
+def scale_without_collapses(descending: Sequence[Estimate], including: float, gap: float = 0.05) -> tuple[float, float]:
+    """Axis limits. Strategies far below the rest are left off, or the rest would blur into one."""
     low = high = including
     for shown, value in enumerate(descending):
         margin = value.margin if math.isfinite(value.margin) else 0
-        far_below = value.mean + margin < low - max(2 * (high - low), 0.05)
+        far_below = value.mean + margin < low - max(2 * (high - low), gap)
         if far_below and high > low and 3 * shown >= len(descending):
             break
         low, high = min(low, value.mean - margin), max(high, value.mean + margin)
     padding = 0.08 * (high - low) or 0.01
-    return 100 * (low - padding), 100 * (high + padding)
+    return low - padding, high + padding
 
 
 def rendered(figure: Figure, file_format: str, name: str) -> bytes:

@@ -9,8 +9,8 @@ from typing import Any
 
 from replaybench.analysis.averages import replay_shares
 from replaybench.analysis.statistics import Estimate
-from replaybench.analysis.summary import ArmSummary, Comparison, SectionSummary
-from replaybench.analysis.tables import Table
+from replaybench.analysis.summary import ArmSummary, SectionSummary
+from replaybench.analysis.tables import Column, Table
 from replaybench.analysis.text import printable
 
 Record = dict[str, Any]
@@ -28,35 +28,42 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         "`": r"\textasciigrave{}",
         "±": r"$\pm$",
+        "↑": r"$\uparrow$",
+        "↓": r"$\downarrow$",
+        "≈": r"$\approx$",
     }
 )
 
 
 def as_markdown(table: Table) -> str:
-    def line(cells: Sequence[str]) -> str:
-        return f"| {' | '.join(cells)} |"
+    def cells(column: Column) -> list[str]:
+        body = [f"**{_markdown(c)}**" if row in column.bold else _markdown(c) for row, c in enumerate(column.cells)]
+        return [_markdown(column.heading), "---:" if column.numeric else ":---", *body]
 
-    rule = line(["---:" if numeric else ":---" for numeric in table.numeric])
-    header, *rows = (line([_markdown(cell) for cell in row]) for row in [table.header, *table.rows])
-    return "\n".join([f"### {_markdown(table.title)}", "", header, rule, *rows, "", _markdown(table.note), ""])
+    lines = (f"| {' | '.join(line)} |" for line in zip(*map(cells, table.columns), strict=True))
+    return "\n".join([f"### {_markdown(table.title)}", "", *lines, "", _markdown(table.note), ""])
 
 
 def as_latex(table: Table) -> str:
-    def line(cells: Sequence[str]) -> str:
-        escaped = [
-            _latex(cell).replace("-", "$-$") if numeric and re.match(r"-\d", cell) else _latex(cell)
-            for cell, numeric in zip(cells, table.numeric, strict=True)
+    def cells(column: Column) -> list[str]:
+        body = [re.sub(r"^-(?=\d)", "$-$", _latex(c)) if column.numeric else _latex(c) for c in column.cells]
+        return [
+            _latex(column.heading),
+            *(rf"\textbf{{{c}}}" if row in column.bold else c for row, c in enumerate(body)),
         ]
-        return " & ".join(escaped) + r" \\"
 
+    # A column without a heading holds marks, which stay close to their numbers.
+    layout = "".join("r" if own.numeric else "l" if own.heading else r"@{\,}l" for own in table.columns)
+    header, *rows = (" & ".join(line) + r" \\" for line in zip(*map(cells, table.columns), strict=True))
     return "\n".join(
         [
-            rf"% {_latex(table.title)}. {_latex(table.note)} Needs \usepackage{{booktabs}}.",
-            rf"\begin{{tabular}}{{{''.join('r' if numeric else 'l' for numeric in table.numeric)}}}",
+            r"% Needs \usepackage{booktabs}. For the caption:",
+            f"% {_latex(table.title)}. {_latex(table.note)}",
+            rf"\begin{{tabular}}{{{layout}}}",
             r"\toprule",
-            line(table.header),
+            header,
             r"\midrule",
-            *map(line, table.rows),
+            *rows,
             r"\bottomrule",
             r"\end{tabular}",
             "",
@@ -76,13 +83,21 @@ def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
 def arm_records(section: SectionSummary) -> list[Record]:
     records = []
     for arm in section.arms:
-        record = {"strategy": arm.label, **_counts(arm)}
+        record = {"strategy": arm.label, **_counts(arm), "verdict_on": section.metric.name, "worst": arm.worst}
+        record["outlier_seeds"] = " ".join(map(str, arm.outliers))
+        if arm.search and arm.search.chosen:
+            record |= {f"tuned_{name}": value for name, value in arm.search.chosen.settings.items()}
         if section.baseline:
-            record |= _comparison(arm.comparison)
+            record |= _comparison(arm)
         for name, value in arm.estimates.items():
-            record |= _interval(name, value)
+            # A user's metric may be called anything, such as p.
+            record |= _interval(name if section.metric.is_share else f"mean_{name}", value)
         records.append(record | {f"paper_{name}": value for name, value in arm.paper.items()})
     return records
+
+
+def sweep_records(sections: Sequence[SectionSummary]) -> list[Record]:
+    return [{own.sweep.setting: own.sweep.value} | arm for own in sections if own.sweep for arm in arm_records(own)]
 
 
 def control_records(section: SectionSummary) -> list[Record]:
@@ -91,7 +106,7 @@ def control_records(section: SectionSummary) -> list[Record]:
             "strategy": control.strategy,
             "control": control.control,
             **_counts(control.arm),
-            **_interval("control_accuracy", control.arm.estimates.get("accuracy")),
+            **_interval(f"control_{section.metric.name}", control.arm.estimates.get(section.metric.name)),
             **_interval("control_flops", control.arm.estimates.get("flops")),
             "pairs": control.surviving.n if control.surviving else 0,
             **_interval("gain", control.gain),
@@ -112,14 +127,18 @@ def replay_records(section: SectionSummary) -> list[Record]:
     ]
 
 
-def _comparison(comparison: Comparison | None) -> Record:
+def _comparison(arm: ArmSummary) -> Record:
+    comparison = arm.comparison
     difference = comparison.difference if comparison else None
     tested = comparison and difference and difference.n > 1
     return {
-        "verdict": comparison.verdict if comparison else "baseline",
+        "verdict": comparison.verdict if comparison else "bound" if arm.bound else "baseline",
         "seeds_needed": comparison.seeds_needed if comparison else None,
         "pairs": difference.n if difference else None,
+        "wins": comparison.wins if comparison and difference else None,
         **_interval("difference", difference),
+        "covers": ("seeds and items" if difference.items else "seeds") if difference else None,
+        "sequential": difference.sequential if difference else None,
         "p": difference.p if difference and tested else None,
         "holm_p": comparison.holm_p if comparison and tested else None,
     }

@@ -7,7 +7,9 @@ from matplotlib.figure import Figure
 
 from replaybench.analysis.drawing import (
     INK,
+    INTERVAL,
     MUTED,
+    OFF_SCALE,
     WIDTH,
     add_axes,
     blank_figure,
@@ -15,48 +17,45 @@ from replaybench.analysis.drawing import (
     shortened,
     text_width,
 )
-from replaybench.analysis.statistics import Difference
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.text import points
+from replaybench.analysis.text import change
 
-_COLOURS = {"better": "#12795a", "worse": "#b8382f", "undecided": MUTED}
+_COLOURS = {"better": "#12795a", "worse": "#b8382f", "equal": "#0b5c9e", "undecided": MUTED}
 _ROW = 0.27
-
-_Row = tuple[str, Difference, str, str]  # label, difference, colour, words
 
 
 def differences_figure(section: SectionSummary) -> Figure | None:
-    rows = [
-        (arm.label, arm.comparison.difference, _COLOURS[arm.comparison.outcome], arm.comparison.verdict)
-        for arm in section.arms
-        if arm.comparison and arm.comparison.difference
-    ]
-    if not rows or not section.baseline:
+    """The best is at the top and to the right, whichever way the metric points."""
+    metric, differences = section.metric, section.differences
+    if not differences or not section.baseline:
         return None
-    rows.sort(key=lambda row: -row[1].mean)
-    return _forest(rows, f"Points of accuracy above {shortened(section.baseline.label)}")
-
-
-def _forest(rows: list[_Row], axis_label: str) -> Figure:
-    labels = [shortened(label) for label, *_ in rows]
-    figures = [points(difference) for _, difference, *_ in rows]
-    left, figures_width = text_width(labels) + 0.25, text_width(figures) + 0.25
-    width = WIDTH - left - figures_width - text_width(words for *_, words in rows) - 0.3
-    figure = blank_figure(_ROW * len(rows) + 0.8)
-    axes = add_axes(figure, left, 0.55, width, _ROW * len(rows) + 0.15)
-    low, high = scale_without_collapses([difference for _, difference, *_ in rows], including=0)
-    axes.set(xlim=(low, high), ylim=(len(rows) - 0.3, -0.7), yticks=[], xlabel=axis_label)
+    labels = sorted(differences, key=lambda label: -metric.sign * differences[label].mean)
+    comparisons = {arm.label: arm.comparison for arm in section.arms if arm.comparison}
+    figures = {label: change(own, metric) for label, own in differences.items()}
+    left, figures_width = text_width(map(shortened, labels)) + 0.25, text_width(figures.values()) + 0.25
+    width = WIDTH - left - figures_width - text_width(comparisons[label].verdict for label in labels) - 0.3
+    figure = blank_figure(_ROW * len(labels) + 0.8)
+    axes = add_axes(figure, left, 0.55, width, _ROW * len(labels) + 0.15)
+    gains = [differences[label].times(metric.sign) for label in labels]
+    limits = scale_without_collapses(gains, including=0, gap=0.05 if metric.is_share else math.inf)
+    worst, best = (metric.sign * metric.scale * limit for limit in limits)
+    what = f"Points of {metric.words} above" if metric.is_share else f"{shortened(metric.words)}, minus that of"
+    title = f"{what} {shortened(section.baseline.label)}" + " (lower is better)" * (not metric.higher_is_better)
+    axes.set(xlim=(worst, best), ylim=(len(labels) - 0.3, -0.7), yticks=[], xlabel=title)
     axes.spines["left"].set_visible(False)
     axes.grid(axis="x")
     axes.locator_params(axis="x", nbins=7, steps=[1, 2, 5, 10])
     axes.axvline(0, color=INK, linewidth=0.9)
     beside: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "va": "center"}
-    for row, (_, difference, colour, words) in enumerate(rows):
-        if math.isfinite(difference.margin):
-            axes.plot([100 * difference.low, 100 * difference.high], [row, row], color=colour, linewidth=1.8)
-        off_scale = 100 * difference.mean < low
-        axes.plot(max(100 * difference.mean, low), row, "<" if off_scale else "o", color=colour, ms=6, clip_on=False)
-        axes.text(-0.15 / width, row, labels[row], ha="right", **beside)
-        axes.text(1 + figures_width / width, row, figures[row], ha="right", **beside)
-        axes.text(1 + (figures_width + 0.2) / width, row, words, color=colour, **beside)
+    for row, (label, gain) in enumerate(zip(labels, gains, strict=True)):
+        shown, colour = differences[label].times(metric.scale), _COLOURS[comparisons[label].outcome]
+        if gain.mean < limits[0]:
+            axes.plot(worst, row, "<", color=colour, ms=6, clip_on=False, label=OFF_SCALE)
+        else:
+            if math.isfinite(shown.margin):
+                axes.plot([shown.low, shown.high], [row, row], color=colour, linewidth=1.8, label=INTERVAL)
+            axes.plot(shown.mean, row, "o", color=colour, ms=6, clip_on=False)
+        axes.text(-0.15 / width, row, shortened(label), ha="right", **beside)
+        axes.text(1 + figures_width / width, row, figures[label], ha="right", **beside)
+        axes.text(1 + (figures_width + 0.2) / width, row, comparisons[label].verdict, color=colour, **beside)
     return figure

@@ -1,7 +1,7 @@
 """A section's verdict in words."""
 
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.text import counted, percent, points
+from replaybench.analysis.text import change, counted, level, listed
 
 
 def headline(section: SectionSummary) -> str:
@@ -19,45 +19,38 @@ def headline(section: SectionSummary) -> str:
 
 
 def _against_baseline(section: SectionSummary, baseline: ArmSummary) -> str:
-    comparisons = {arm.label: arm.comparison for arm in section.arms if arm.comparison}
-    paired = {label: own.difference for label, own in comparisons.items() if own.difference}
-    if not paired:
+    metric, comparisons = section.metric, {arm.label: arm.comparison for arm in section.arms if arm.comparison}
+    gains = {label: own.times(metric.sign) for label, own in section.differences.items()}
+    if not gains:
         return _without_baseline(section)
-    if all(difference.n == 1 for difference in paired.values()):
+    if all(gain.n == 1 for gain in gains.values()):
         return f"One seed cannot decide whether anything beats {baseline.label}."
-    ranked = sorted(paired, key=lambda label: -paired[label].mean)
-    better = [label for label in ranked if comparisons[label].outcome == "better"]
-    worse = [label for label in ranked if comparisons[label].outcome == "worse"]
-    if not better:
-        clauses = [f"Nothing is shown to beat {baseline.label}"]
-    else:
-        gain = f"{points(paired[better[0]]).removeprefix('+')} points of accuracy"
+    groups: dict[str, list[str]] = {}
+    for label in sorted(comparisons, key=lambda label: -gains[label].mean if label in gains else 0):
+        groups.setdefault(comparisons[label].short_verdict, []).append(label)
+    if better := groups.pop("better", None):
+        gain = f"{change(gains[better[0]], metric).removeprefix('+')} {metric.unit}"
         clauses = [
             f"{better[0]} beats {baseline.label} by {gain}"
             if len(better) == 1
-            else f"{_listed(better)} beat {baseline.label}, led by {better[0]} with {gain}"
+            else f"{listed(better)} beat {baseline.label}, led by {better[0]} with {gain}"
         ]
-    if worse:
-        clauses.append(f"{_listed(worse)} {'is' if len(worse) == 1 else 'are'} worse")
-    undecided = [label for label, own in comparisons.items() if own.outcome == "undecided"]
-    if undecided:
-        clauses.append(f"{_listed(undecided)} {'is' if len(undecided) == 1 else 'are'} undecided")
+    else:
+        clauses = [f"Nothing is shown to beat {baseline.label} in {metric.words}"]
+    for verdict in sorted(groups, key=lambda verdict: (verdict != "worse", verdict)):
+        clauses.append(f"{listed(groups[verdict])} {'is' if len(groups[verdict]) == 1 else 'are'} {verdict}")
     return "; ".join(clauses) + "."
 
 
 def _without_baseline(section: SectionSummary) -> str:
-    scored = [arm for arm in section.arms if arm.finished]
+    metric, scored = section.metric, [arm for arm in section.arms if arm.finished and not arm.bound]
     if not scored:
-        return "No run finished."
-    top = max(scored, key=lambda arm: arm.estimates["accuracy"].mean)
-    figure = f"{percent(top.estimates['accuracy'])}% over {counted(len(top.finished), 'finished seed')}"
+        tuned = any(trial.done for arm in section.arms if arm.search for trial in arm.search.trials)
+        return "Only tuning runs finished." if tuned else "No run finished."
+    top = max(scored, key=lambda arm: metric.sign * arm.estimates[metric.name].mean)
+    mean = level(top.estimates[metric.name], metric) + "%" * metric.is_share
+    figure = f"{mean} over {counted(len(top.finished), 'finished seed')}"
     if len(scored) == 1:
-        return f"{top.label} reaches an accuracy of {figure}."
-    return f"{top.label} has the highest mean accuracy, {figure}; without a paired baseline, nothing is tested."
-
-
-def _listed(labels: list[str]) -> str:
-    if len(labels) > 3:
-        return f"{len(labels)} strategies"
-    *others, last = (f'"{label}"' if "," in label else label for label in labels)
-    return f"{', '.join(others)} and {last}" if others else last
+        return f"The {metric.words} of {top.label} is {figure}."
+    end = "highest" if metric.higher_is_better else "lowest"
+    return f"{top.label} has the {end} mean {metric.words}, {figure}; without a paired baseline, nothing is tested."

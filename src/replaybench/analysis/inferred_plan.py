@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from replaybench.analysis.plan import Arm, Plan, Section
-from replaybench.analysis.results import Result
+from replaybench.analysis.plan import Arm, Plan, Section, read_plan
+from replaybench.analysis.results import Folder, Result, is_judged
+from replaybench.errors import ReplayBenchError
 from replaybench.spec import Scope, settings_in
 
 # A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
@@ -15,6 +16,20 @@ _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "update
 
 Settings = dict[str, Any]
 _Item = TypeVar("_Item")
+
+
+def plan_of_every_run(folder: Folder, results: Mapping[str, Result]) -> Plan:
+    """The stored plan still says how seeds were chosen, and what a user's own training is judged on."""
+    try:
+        stored = own.sections if (own := read_plan(folder)) else []
+    except ReplayBenchError:  # This is the way round a damaged one.
+        stored = []
+    plan = plan_from_results({run_id: run for run_id, run in results.items() if not is_judged(run)})
+    for section in plan.sections:
+        is_uneven = len({len(arm.runs) for arm in section.arms}) > 1  # As automatic seeds leave a folder.
+        section.sequential = is_uneven or any(own.sequential for own in stored)
+    judged = [section for section in stored if section.higher_is_better is not None]
+    return Plan(title=judged[0].title if judged and not plan.sections else plan.title, sections=plan.sections + judged)
 
 
 def plan_from_results(results: Mapping[str, Result]) -> Plan:

@@ -46,8 +46,21 @@ class Items:
         self._matrix = self._bits("matrix", self._tasks * self._count).reshape(self._tasks, -1)
         self._accuracies = np.array([self.task_means(row) for row in self._matrix])
 
+    def check(self, matrix: Sequence[Sequence[float]]) -> None:
+        for name in self._stored.keys() & {"steady_accuracy", "worst_case_accuracy", "anytime_accuracy"}:
+            self.scores(name)
+        if not np.allclose(self._accuracies, matrix):
+            raise ValueError("items does not agree with accuracy_matrix")
+
     def task_means(self, scores: Array) -> Array:
         return np.add.reduceat(scores, np.cumsum(self.sizes) - self.sizes, dtype=float) / self.sizes
+
+    def deviations(self, scores: Array) -> Array:
+        """What each item adds to the metric beyond its task's mean. Their squares sum to the sampling variance."""
+        # A task's only item has no mean to differ from, so all of it counts.
+        means = self.task_means(scores) * (self.sizes > 1)
+        weights = 1 / (self._tasks * np.sqrt(self.sizes * np.maximum(1, self.sizes - 1)))
+        return (scores - means[self._task]) * weights[self._task]
 
     def scores(self, metric: str, offline: "Items | None" = None) -> Array | None:
         """A number for each item, such that the metric is the mean of the tasks' means. None if that is not known."""

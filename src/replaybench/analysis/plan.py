@@ -1,39 +1,81 @@
 """A plan says which runs are compared with which: sections of arms, each arm one setting over several seeds."""
 
+import itertools
 import json
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from replaybench.analysis.measures import METRICS, Metric, metric_named
 from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
-from replaybench.errors import ReplayBenchError
-from replaybench.spec import Control, Scope, settings_in
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.spec import Control
 
-# Runs that differ in one of these solve different problems, so their accuracies are never compared.
-PROBLEM_SETTINGS = settings_in(Scope.PROBLEM)
+FORMAT = 2
+DEFAULT_WITHIN = 1.0
 
 
-class Arm(BaseModel):
+class _Part(BaseModel):
     model_config = ConfigDict(extra="forbid")
+
+
+class Trial(_Part):
+    settings: dict[str, Any]
+    runs: list[str]
+
+
+class Tuning(_Part):
+    """The runs on validation data from which an arm's settings were chosen."""
+
+    metric: Annotated[str, AfterValidator(lambda name: metric_named(name).name)]
+    trials: list[Trial]
+
+
+class Sweep(_Part):
+    """A section's column in a table of arms by values."""
+
+    title: str
+    setting: str
+    value: str
+
+
+class Arm(_Part):
+    """A bound is shown for scale, and not tested."""
 
     label: str
     runs: list[str]
     paper: dict[str, float] = {}
     explains: str | None = None
     control: Control | None = None
+    bound: bool = False
+    tuning: Tuning | None = None
 
 
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+class Section(_Part):
+    """`higher_is_better` is set for a user's own metric. `sequential` says that the results chose the seeds' number."""
 
     title: str
     baseline: str | None = None
     arms: list[Arm]
+    metric: str = "accuracy"
+    higher_is_better: bool | None = None
+    within: float = Field(default=DEFAULT_WITHIN, ge=0, allow_inf_nan=False)
+    sequential: bool = False
+    sweep: Sweep | None = None
+
+    @property
+    def measure(self) -> Metric:
+        if self.higher_is_better is None:
+            return METRICS[self.metric]
+        return Metric(self.metric, self.metric, self.higher_is_better, is_share=False)
 
     @model_validator(mode="after")
-    def _labels_resolve(self) -> Self:
+    def _names_resolve(self) -> Self:
+        if self.higher_is_better is None:
+            self.metric = metric_named(self.metric).name
         for (label, _), count in Counter((arm.label, arm.explains) for arm in self.arms).items():
             if count > 1:
                 raise ValueError(f"two arms are labelled {label!r}")
@@ -44,10 +86,8 @@ class Section(BaseModel):
         return self
 
 
-class Plan(BaseModel):
-    model_config = ConfigDict(extra="forbid")
-
-    format: Literal[1] = 1
+class Plan(_Part):
+    format: Literal[1, 2] = 2  # Format 1 lacks some keys, whose defaults mean what it meant.
     title: str
     description: str = ""
     command: str = ""
@@ -55,6 +95,47 @@ class Plan(BaseModel):
 
     def run_ids(self) -> set[str]:
         return {run for section in self.sections for arm in section.arms for run in arm.runs}
+
+    def trial_ids(self) -> set[str]:
+        tunings = (arm.tuning for section in self.sections for arm in section.arms if arm.tuning)
+        return {run for tuning in tunings for trial in tuning.trials for run in trial.runs}
+
+    def tables(self) -> list[list[Section]]:
+        """The sections of a sweep follow one another and are one table. Any other is a table by itself."""
+        tables = itertools.groupby(self.sections, lambda section: section.sweep.title if section.sweep else object())
+        return [list(sections) for _, sections in tables]
+
+    def judged_on(self, metric: str | None, within: float | None) -> "Plan":
+        """The same runs with another metric or margin of equality, where one is given."""
+        changes: dict[str, Any] = {} if within is None else {"within": checked_within(within)}
+        if metric is not None:
+            if any(section.higher_is_better is not None for section in self.sections):
+                raise ReplayBenchError("for another metric of your own training, call judge again; it repeats no run")
+            changes["metric"] = metric_named(metric).name
+        return self.model_copy(update={"sections": [section.model_copy(update=changes) for section in self.sections]})
+
+    def relabelled(self, labels: Mapping[str, str]) -> "Plan":
+        known = dict.fromkeys(arm.label for section in self.sections for arm in section.arms)
+        for label, shown in labels.items():
+            if label not in known:
+                raise unknown_name("arm", label, known)
+            if not isinstance(shown, str) or not shown.strip():
+                raise ReplayBenchError(f"the new label of {label} should be some text, not {shown!r}")
+        plan = self.model_dump()
+        for section in plan["sections"]:
+            places = [(arm, key) for arm in section["arms"] for key in ("label", "explains")]
+            for part, key in [(section, "baseline"), *places]:
+                part[key] = labels.get(part[key], part[key])
+        try:
+            return Plan.model_validate(plan)
+        except ValidationError as error:
+            raise ReplayBenchError(first_problem(error).partition(": ")[2]) from error
+
+
+def checked_within(within: object) -> float:
+    if isinstance(within, bool) or not isinstance(within, int | float) or not 0 <= within < float("inf"):
+        raise ReplayBenchError(f"within should be a number of 0 or more, not {within!r}")
+    return float(within)
 
 
 def read_plan(folder: Folder) -> Plan | None:
@@ -68,7 +149,7 @@ def read_plan(folder: Folder) -> Plan | None:
         raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise ReplayBenchError(f"{path} is damaged (not valid JSON); {remedy}") from error
-    refuse_newer_format(stored, path)
+    refuse_newer_format(stored, path, FORMAT)
     try:
         return Plan.model_validate(stored)
     except ValidationError as error:

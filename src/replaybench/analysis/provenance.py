@@ -1,11 +1,13 @@
 """What a section's runs were made with: their settings, tasks and versions."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from replaybench.analysis.inferred_plan import settings_of
+from replaybench.analysis.results import is_judged
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.tables import Table
+from replaybench.analysis.tables import Table, table_of
 
 
 def shared_settings(section: SectionSummary) -> dict[str, str]:
@@ -25,12 +27,12 @@ def own_settings(section: SectionSummary) -> Table | None:
         unused = [key for key in shared if key not in own]
         if arm.runs and (changes or unused):
             rows.append([arm.label, "; ".join([*changes, *([f"without {', '.join(unused)}"] if unused else [])])])
-    return Table("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
+    return table_of("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
 
 
 def tasks_table(section: SectionSummary) -> Table | None:
     runs = [run for arm in section.every_arm for run in arm.runs]
-    if not runs:
+    if not runs or is_judged(runs[0]):
         return None
     first = runs[0]
     rows = []
@@ -41,13 +43,14 @@ def tasks_table(section: SectionSummary) -> Table | None:
     varies = any(run["tasks"] != first["tasks"] for run in runs)
     note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
     header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]
-    return Table("Tasks", header, rows, [False, False, True, True], note)
+    return replace(table_of("Tasks", header, rows, [False, False, True, True]), note=note)
 
 
 def environment(section: SectionSummary) -> dict[str, str]:
     runs = sorted((run for arm in section.every_arm for run in arm.runs), key=lambda run: run["spec"]["seed"])
+    data = [{} if is_judged(run) else {"data checksum": run["data"]["checksum"][:12]} for run in runs]
     return _merged(
-        {"seeds": run["spec"]["seed"], "data checksum": run["data"]["checksum"][:12], **run["versions"]} for run in runs
+        {"seeds": run["spec"]["seed"], **own, **run["versions"]} for run, own in zip(runs, data, strict=True)
     )
 
 

@@ -1,19 +1,22 @@
 """OUT/report.html, and the same tables and figures as files."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
-from replaybench.analysis import charts, exports, forest, heatmaps, provenance, tables
+from replaybench.analysis import caveats, charts, exports, forest, heatmaps, provenance, tables
 from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.headline import headline
-from replaybench.analysis.inferred_plan import plan_from_results
+from replaybench.analysis.inferred_plan import plan_of_every_run
 from replaybench.analysis.pictures import data_uri, first_picture
 from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import flat_record, read_results, result_files
-from replaybench.analysis.summary import SectionSummary, summarise
+from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.text import counted, percent
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
@@ -26,42 +29,54 @@ _FIGURES = {
     "classes": heatmaps.classes_figure,
     "ages": heatmaps.ages_figure,
 }
-_TABLES = {"results": tables.section_table, "metrics": tables.metrics_table, "controls": tables.controls_table}
+_TABLES = {
+    "results": tables.section_table,
+    "metrics": tables.metrics_table,
+    "controls": tables.controls_table,
+    "tuning": tables.tuning_table,
+}
 _RECORDS = {"results": exports.arm_records, "controls": exports.control_records, "replay": exports.replay_records}
 
 # Only files named like exports are cleared away, so that the user's own files in these folders are safe.
-_EXPORT_NAME = re.compile(rf"\d\d+-([a-z0-9-]+-)?({'|'.join(_FIGURES | _TABLES | _RECORDS)})\.(csv|md|tex|svg|pdf)")
+_EXPORT_NAME = re.compile(
+    rf"\d\d+-([a-z0-9-]+-)?({'|'.join(_FIGURES | _TABLES | _RECORDS)}|sweep)\.(csv|md|tex|svg|pdf)"
+)
 
 _Files = dict[str, bytes | str]
 
 
-def write_report(folder: Path, every_run: bool = False, export: bool = False) -> Path:
+def write_report(
+    folder: Path,
+    every_run: bool = False,
+    export: bool = False,
+    metric: str | None = None,
+    within: float | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Path:
     """Report on the folder's plan, or on all its runs if it has none or `every_run` is set. `export` adds PDFs."""
     folder = Path(folder)
     stored_ids = {path.stem for path in result_files(folder)}
     results = read_results(folder)
-    plan = None if every_run else read_plan(folder)
-    if plan is None and not results:
+    plan = (None if every_run else read_plan(folder)) or plan_of_every_run(folder, results)
+    if not plan.sections:
         raise ReplayBenchError(f"{folder} holds no results; give the folder that was passed as --out")
-    plan = plan or plan_from_results(results)
+    plan = plan.judged_on(metric, within).relabelled(labels or {})
     planned = plan.run_ids()
     runs = [run for run_id, run in results.items() if run_id in planned]
+    if metric and not any(plan.sections[0].metric in run["metrics"] for run in runs):
+        raise ReplayBenchError(f"no run in {folder} has {plan.sections[0].metric}; give --metric to the command itself")
 
     files: _Files = {"tables/runs.csv": exports.as_csv([flat_record(run) for run in runs])}
-    sections = []
-    for number, summary in enumerate(summarise(plan, results), start=1):
-        stem = "-".join([f"{number:02}", *re.findall("[a-z0-9]+", summary.title.lower()[:40])])
-        figures = _figure_files(summary, stem, ["svg", "pdf"] if export else ["svg"])
-        files |= _table_files(summary, stem) | figures
-        drawn = {name: figures.get(f"figures/{stem}-{name}.svg") for name in _FIGURES}
-        uris = {name: data_uri(svg, "image/svg+xml") for name, svg in drawn.items() if svg}
-        sections.append(_section_content(summary, folder) | {"figures": uris})
-
+    formats, parts, number = ["svg", "pdf"] if export else ["svg"], [], 1
+    with house_style():
+        for sections in summarise_tables(plan, results):
+            parts.append(_table_content(sections, number, folder, formats, files))
+            number += len(sections)
     files["report.html"] = _page(
         plan=plan,
-        sections=sections,
+        parts=parts,
         run_count=len(runs),
-        outside=len(results) - len(runs),
+        outside=len(results.keys() - planned - plan.trial_ids()),
         damaged=len(stored_ids - results.keys()),
     )
     for name, content in files.items():
@@ -70,28 +85,52 @@ def write_report(folder: Path, every_run: bool = False, export: bool = False) ->
     return folder / "report.html"
 
 
-def _table_files(summary: SectionSummary, stem: str) -> _Files:
-    files: _Files = {}
-    for name, make_table in _TABLES.items():
-        if table := make_table(summary):
-            files[f"tables/{stem}-{name}.md"] = exports.as_markdown(table)
-            files[f"tables/{stem}-{name}.tex"] = exports.as_latex(table)
-    for name, make_records in _RECORDS.items():
-        if records := make_records(summary):
-            files[f"tables/{stem}-{name}.csv"] = exports.as_csv(records)
-    return files
+def _table_content(
+    sections: list[SectionSummary], first_number: int, folder: Path, formats: list[str], files: _Files
+) -> dict[str, Any]:
+    """What the page shows of a section, or of all those of a sweep. Their exports are added to `files`."""
+    basis, cautions = caveats.basis(sections), caveats.cautions(sections)
+
+    def add_table(name: str, shown: tables.Table, printed: tables.Table) -> None:
+        for suffix, written, table in (("md", exports.as_markdown, shown), ("tex", exports.as_latex, printed)):
+            note = " ".join([table.note, basis, *cautions]) if name.endswith(("results", "sweep")) else table.note
+            files[f"tables/{name}.{suffix}"] = written(replace(table, note=note))
+
+    def add_figure(name: str, figure: Figure | None) -> dict[str, Any] | None:
+        if figure is None:
+            return None
+        if sections[0].on_validation and not name.endswith(("classes", "ages")):
+            add_footnote(figure, "Measured on validation data")
+        drawn = {kind: rendered(figure, kind, f"figures/{name}") for kind in formats}
+        files.update({f"figures/{name}.{kind}": content for kind, content in drawn.items()})
+        return {"uri": data_uri(drawn["svg"], "image/svg+xml"), "marks": {own.get_label() for own in figure.findobj()}}
+
+    contents = []
+    for number, section in enumerate(sections, start=first_number):
+        stem, made = _stem(number, section.title), {name: make(section) for name, make in _TABLES.items()}
+        for name, table in made.items():
+            if table:
+                add_table(f"{stem}-{name}", table, tables.paper_table(section) if name == "results" else table)
+        for name, make_records in _RECORDS.items():
+            if records := make_records(section):
+                files[f"tables/{stem}-{name}.csv"] = exports.as_csv(records)
+        figures = {name: add_figure(f"{stem}-{name}", draw(section)) for name, draw in _FIGURES.items()}
+        contents.append(_section_content(section, folder) | {"tables": made, "figures": figures})
+    content = {"sections": contents, "basis": basis, "cautions": cautions}
+    if sweep := tables.sweep_table(sections):
+        name = f"{_stem(first_number, sweep.title)}-sweep"
+        add_table(name, sweep, sweep)
+        files[f"tables/{name}.csv"] = exports.as_csv(exports.sweep_records(sections))
+        return content | {
+            "title": sweep.title,
+            "sweep": sweep,
+            "figure": add_figure(name, charts.sweep_figure(sections)),
+        }
+    return content | {"title": sections[0].title, "sweep": None}
 
 
-def _figure_files(summary: SectionSummary, stem: str, formats: list[str]) -> dict[str, bytes]:
-    files: dict[str, bytes] = {}
-    with house_style():
-        for name, draw in _FIGURES.items():
-            if figure := draw(summary):
-                if summary.on_validation and name not in ("classes", "ages"):
-                    add_footnote(figure, "Measured on validation data")
-                path = f"figures/{stem}-{name}"
-                files |= {f"{path}.{kind}": rendered(figure, kind, path) for kind in formats}
-    return files
+def _stem(number: int, title: str) -> str:
+    return "-".join([f"{number:02}", *re.findall("[a-z0-9]+", title.lower()[:40])])
 
 
 def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
@@ -105,8 +144,13 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
     return {
         "summary": summary,
         "headline": headline(summary),
-        "tables": {name: make_table(summary) for name, make_table in _TABLES.items()},
-        "replayed": [(arm, picture) for arm, picture in replayed if picture or "evenness" in arm.estimates],
+        "telling_controls": tables.controls_table(summary, only=lambda control: control.finding != NO_GAIN),
+        "idle_controls": tables.controls_table(summary, only=lambda control: control.finding == NO_GAIN),
+        "replayed": [
+            (arm, picture)
+            for arm, picture in replayed
+            if summary.metric.is_share and (picture or "evenness" in arm.estimates)
+        ],
         "generative": generative,
         "settings": provenance.shared_settings(summary),
         "own_settings": provenance.own_settings(summary),

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError, model_validator
 
+from replaybench.analysis import items
 from replaybench.errors import ReplayBenchError
 
 FORMAT = 1
@@ -70,21 +71,31 @@ class _Replay(_Part):
     most_replayed: list[_ReplayedItem]
 
 
-class _Result(_Part):
+class _AnyResult(_Part):
     format: Literal[1]
     id: str
     status: Literal["finished", "diverged"]
     spec: _Spec
-    data: _Data
     code: dict[str, str]
+    metrics: dict[str, float]
+    files: dict[str, str]
+    versions: dict[str, Any]
+
+
+class _JudgedResult(_AnyResult):
+    kind: Literal["judged"]
+    cost: dict[Literal["train_s"], NonNegativeFloat]
+
+
+class _Result(_AnyResult):
+    data: _Data
     tasks: list[_Task] = Field(min_length=1)
     accuracy_matrix: list[list[_Share]]
     curve: list[_Point]
-    metrics: dict[str, float]
     cost: _Cost
     replay: _Replay | None
-    files: dict[str, str]
-    versions: dict[str, Any]
+    items: dict[str, Any] = {}
+    omega_reference: str = ""
 
     @model_validator(mode="after")
     def _parts_agree(self) -> Self:
@@ -108,10 +119,21 @@ def read_result(path: Folder) -> Result:
         raise DamagedResult(f"the result {path} is damaged: it is not valid JSON") from error
     refuse_newer_format(result, Path(path))
     try:
-        _Result.model_validate(result)
+        (_JudgedResult if is_judged(result) else _Result).model_validate(result)
     except ValidationError as error:
         raise DamagedResult(f"the result {path} is damaged: {first_problem(error)}") from error
+    if "items" in result and result["status"] == "finished":
+        refuse_newer_format(result["items"], Path(path), items.FORMAT)
+        try:
+            items.Items(result).check(result["accuracy_matrix"])
+        except (ValueError, LookupError) as error:
+            raise DamagedResult(f"the result {path} is damaged: {error}") from error
     return result
+
+
+def is_judged(result: object) -> bool:
+    """Whether it is from a user's own training, of which nothing is known but the numbers that it returned."""
+    return isinstance(result, dict) and "kind" in result
 
 
 def result_files(folder: Folder) -> list[Path]:
@@ -145,16 +167,16 @@ def flat_record(result: Result) -> dict[str, Any]:
         **result["spec"],
         **result["metrics"],
         **result["cost"],
-        "data_checksum": result["data"]["checksum"],
+        **({} if is_judged(result) else {"data_checksum": result["data"]["checksum"]}),
         **{f"{name}_checksum": checksum for name, checksum in result["code"].items()},
     }
 
 
-def refuse_newer_format(stored: object, path: Path) -> None:
+def refuse_newer_format(stored: object, path: Path, newest: int = FORMAT) -> None:
     """A file from a later version is not damaged, so it must be neither skipped nor overwritten."""
     version = stored.get("format") if isinstance(stored, dict) else None
-    if isinstance(version, int) and version > FORMAT:
-        raise ReplayBenchError(f"{path} has format {version}, but this replaybench reads format {FORMAT}; upgrade it")
+    if isinstance(version, int) and version > newest:
+        raise ReplayBenchError(f"{path} has format {version}, but this replaybench reads format {newest}; upgrade it")
 
 
 def first_problem(error: ValidationError) -> str:

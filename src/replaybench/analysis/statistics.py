@@ -1,32 +1,54 @@
-"""Intervals, paired tests and their correction, on plain lists of numbers."""
+"""Intervals and tests over seeds and test items, on plain numbers. docs/statistics.md gives the reasons."""
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 # Student's t without scipy.stats, which takes several times as long to import.
-from scipy.special import stdtr, stdtrit
+from scipy.special import stdtrit
 
 from replaybench.errors import ReplayBenchError
 
 ALPHA = 0.05
-POWER = 0.8
-MOST_SEEDS = 1000
+FEWEST_SEEDS = 5  # Fewer say too little about the spread to estimate anything from it.
 
+# The sequential test mixes over true differences with this variance, in units of the seeds' variance.
+_MIXING = 4.0
+# Items added to those observed, so that a few items which all agree do not pass for certainty.
+_PSEUDO_ITEMS = 2
+_OUTLIER_LEVEL = 0.01
+_SMALLEST_P = 1e-30
 # Two equal differences of accuracies can still differ in their last bits.
 _ROUNDING = 1e-12
 
 
 @dataclass(frozen=True)
+class ItemNoise:
+    """The standard error that endless seeds would leave, because they share one sample of test items."""
+
+    error: float
+    df: float
+
+
+@dataclass(frozen=True)
 class Estimate:
-    """A mean over n seeds with its 95% t interval, which is unbounded for one seed."""
+    """A mean over n seeds. If `sequential`, its intervals and p-values hold however often they are looked at."""
 
     mean: float
-    margin: float
+    sd: float
     n: int
+    items: ItemNoise | None = None
+    sequential: bool = False
+
+    @cached_property
+    def margin(self) -> float:
+        """Half the 95% interval, which is unbounded for one seed."""
+        return self.margin_at(ALPHA)
 
     @property
     def low(self) -> float:
@@ -36,47 +58,75 @@ class Estimate:
     def high(self) -> float:
         return self.mean + self.margin
 
-
-@dataclass(frozen=True)
-class Difference(Estimate):
-    """A mean paired difference, with its two-sided, uncorrected p-value and the differences' standard deviation."""
-
-    p: float
-    sd: float
-
     @property
     def identical(self) -> bool:
         return self.mean == 0 and self.sd == 0
 
+    @cached_property
+    def p(self) -> float:
+        """Two-sided and uncorrected, against a true mean of zero."""
+        return self._level_of(abs(self.mean))
 
-def estimate(values: ArrayLike) -> Estimate:
+    def p_beyond(self, limit: float) -> float:
+        """Against a true mean of `limit` or more in either direction: the equivalence test."""
+        return self._level_of(limit - abs(self.mean))
+
+    def times(self, factor: float) -> Self:
+        items = self.items and replace(self.items, error=self.items.error * abs(factor))
+        return replace(self, mean=self.mean * factor, sd=self.sd * abs(factor), items=items)
+
+    def margin_at(self, level: float) -> float:
+        # Items are drawn once, so their part pays nothing for repeated looks.
+        of_items = -stdtrit(self.items.df, level / 2) * self.items.error if self.items else 0
+        return math.hypot(self._margin_of_seeds(level), of_items)
+
+    def _margin_of_seeds(self, level: float) -> float:
+        if self.n < 2:
+            return math.inf
+        if self.sd == 0:
+            # Accuracies are counts, so a few seeds can agree through luck. The exact sign test needs no variance.
+            certain = self.n >= FEWEST_SEEDS if self.identical else 2.0 ** (1 - self.n) < level
+            return 0 if certain else math.inf
+        critical = _sequential_t(self.n, level) if self.sequential else -stdtrit(self.n - 1, level / 2)
+        return critical * self.sd / math.sqrt(self.n)
+
+    def _level_of(self, margin: float) -> float:
+        """The smallest level whose interval is no wider than this. So tests and intervals cannot disagree."""
+        if margin <= 0 or self.margin_at(1) >= margin:
+            return 1.0
+        low, high = math.log(_SMALLEST_P), 0.0
+        for _ in range(32):
+            middle = (low + high) / 2
+            low, high = (low, middle) if self.margin_at(math.exp(middle)) < margin else (middle, high)
+        return math.exp(high)
+
+
+def estimate(values: ArrayLike, items: ItemNoise | None = None) -> Estimate:
     sample = _sample(values)
-    n = len(sample)
-    margin = stdtrit(n - 1, 1 - ALPHA / 2) * sample.std(ddof=1) / math.sqrt(n) if n > 1 else math.inf
-    return Estimate(float(sample.mean()), float(margin), n)
+    return paired_difference(sample, np.zeros_like(sample), items)
 
 
-def paired_difference(a: ArrayLike, b: ArrayLike) -> Difference:
-    """The paired t test of a - b, where a[i] and b[i] share a seed. One pair gives p = 1 and an unbounded interval."""
+def paired_difference(a: ArrayLike, b: ArrayLike, items: ItemNoise | None = None, sequential: bool = False) -> Estimate:
+    """The mean of a - b, where a[i] and b[i] share a seed."""
     first, second = _sample(a), _sample(b)
     if len(first) != len(second):
         raise ReplayBenchError(f"cannot pair {len(first)} values with {len(second)}")
-    differences = first - second
-    n, mean = len(differences), float(differences.mean())
-    if abs(mean) < _ROUNDING:
-        mean = 0.0
-    if n == 1:
-        return Difference(mean, math.inf, n, p=1.0, sd=0.0)
-    sd = float(differences.std(ddof=1))
-    if sd >= _ROUNDING:
-        p = 2 * stdtr(n - 1, -abs(mean) * math.sqrt(n) / sd)
-        return Difference(mean, estimate(differences).margin, n, p=float(p), sd=sd)
-    if mean == 0:
-        return Difference(mean, 0.0, n, p=1.0, sd=0.0)
-    # Accuracies are counts, so a few seeds can differ by the same amount through luck, and t would be infinite.
-    # The exact sign test needs no variance.
-    p = 2.0 ** (1 - n)
-    return Difference(mean, 0.0 if p < ALPHA else math.inf, n, p=p, sd=0.0)
+    differences, rounding = first - second, _ROUNDING * max(np.abs(first).max(), np.abs(second).max())
+    n, mean = len(first), float(differences.sum()) / len(first)
+    sd = math.dist(differences, [mean] * n) / math.sqrt(max(1, n - 1))
+    return Estimate(mean if abs(mean) > rounding else 0.0, sd if sd > rounding else 0.0, n, items, sequential)
+
+
+def item_noise(deviations: NDArray[Any], sizes: NDArray[Any]) -> ItemNoise:
+    """From each item's `deviations`, a row per seed, for tasks of these sizes that count equally.
+
+    Only what two different seeds have in common on an item counts. The rest is in the seeds' spread already.
+    """
+    seeds = len(deviations)
+    common = (np.square(deviations.sum(0)).sum() - np.square(deviations).sum()) / max(1, seeds * (seeds - 1))
+    variance = max(0.0, common) + _PSEUDO_ITEMS / (len(sizes) * sizes.min()) ** 2
+    df = (1 / sizes).sum() ** 2 / (1 / sizes**2 / np.maximum(1, sizes - 1)).sum()  # Satterthwaite's
+    return ItemNoise(math.sqrt(variance), float(df))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:
@@ -88,17 +138,30 @@ def holm(p_values: Sequence[float]) -> list[float]:
     return corrected
 
 
-def seeds_needed(difference: Difference, level: float) -> int | None:
-    """The seeds in all that would find the observed difference at `level` with 80% power; None beyond MOST_SEEDS."""
-    if difference.n < 2 or difference.mean == 0:
-        return None
-    seeds = np.arange(difference.n + 1, MOST_SEEDS + 1)
-    if difference.sd == 0:
-        enough = 2.0 ** (1 - seeds) < level
-    else:
-        t_needed = stdtrit(seeds - 1, 1 - level / 2) + stdtrit(seeds - 1, POWER)
-        enough = abs(difference.mean) / difference.sd * np.sqrt(seeds) >= t_needed
-    return int(seeds[enough][0]) if enough.any() else None
+def low_outliers(values: Sequence[float]) -> list[int]:
+    """The positions of up to a fifth of the values that lie far below the rest: the generalised ESD test."""
+    order, count = np.argsort(values, kind="stable"), 0
+    for rank in range(len(values) // FEWEST_SEEDS):
+        suspect, *rest = (values[index] for index in order[rank:])
+        critical = -stdtrit(len(rest) - 1, _OUTLIER_LEVEL / (len(rest) + 1)) * math.sqrt(1 + 1 / len(rest))
+        if np.mean(rest) - suspect > critical * np.std(rest, ddof=1) + _ROUNDING * abs(suspect):
+            count = rank + 1
+    return order[:count].tolist()
+
+
+def unseen_share(seeds: int) -> float:
+    """The largest share of runs in which something can happen that this many seeds, by luck, all miss."""
+    return 1 - ALPHA ** (1 / seeds)
+
+
+def _sequential_t(n: int, level: float) -> float:
+    """The |t| at which the mixture likelihood ratio of the t statistic reaches 1 / level.
+
+    That ratio is a martingale under the null, so by Ville's inequality it ever does so with a chance below `level`.
+    """
+    shrink = 1 / (1 + n * _MIXING)
+    ratio = (level**2 * shrink) ** (-1 / n)
+    return math.sqrt((n - 1) * (ratio - 1) / (1 - ratio * shrink)) if ratio * shrink < 1 else math.inf
 
 
 def _sample(values: ArrayLike) -> NDArray[np.float64]:

@@ -1,201 +1,182 @@
 """From a plan and its results to estimates, paired comparisons and verdicts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
 
-from replaybench.analysis.plan import Arm, Plan, Section
+from replaybench.analysis.arms import ArmRuns, difference, runs_of, shared_seeds
+from replaybench.analysis.measures import Metric
+from replaybench.analysis.plan import Arm, Plan, Section, Sweep
 from replaybench.analysis.results import Result
-from replaybench.analysis.statistics import (
-    ALPHA,
-    MOST_SEEDS,
-    Difference,
-    Estimate,
-    estimate,
-    holm,
-    paired_difference,
-    seeds_needed,
-)
-from replaybench.errors import ReplayBenchError
+from replaybench.analysis.statistics import Estimate
+from replaybench.analysis.tuning import Search, search_of
+from replaybench.analysis.verdicts import Outcome, Verdict, decide
 
-Outcome = Literal["better", "worse", "undecided"]
+NO_GAIN = "no established gain"
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """An arm's accuracy against the baseline's, on the seeds that both finished."""
+    """An arm minus the baseline, on the seeds that both finished. `wins` counts those in which the arm was ahead."""
 
-    difference: Difference | None
-    holm_p: float
+    difference: Estimate | None
+    wins: int
+    within: float
     outcome: Outcome
+    holm_p: float
     reason: str = ""
     seeds_needed: int | None = None
 
     @property
+    def short_verdict(self) -> str:
+        return f"equal within {self.within:g}" if self.outcome == "equal" else self.outcome
+
+    @property
     def verdict(self) -> str:
-        return f"{self.outcome}: {self.reason}" if self.reason else self.outcome
+        return f"{self.outcome}: {self.reason}" if self.reason else self.short_verdict
 
 
 @dataclass(frozen=True)
-class ArmSummary:
-    """`finished` and `diverged` hold runs by seed. `estimates` covers the finished runs' metrics and costs."""
-
-    label: str
-    paper: dict[str, float]
-    finished: dict[int, Result]
-    diverged: dict[int, Result]
-    missing: int
-    estimates: dict[str, Estimate]
+class ArmSummary(ArmRuns):
+    paper: dict[str, float] = field(default_factory=dict)
+    bound: bool = False
+    search: Search | None = None
     comparison: Comparison | None = None
-
-    @property
-    def runs(self) -> list[Result]:
-        return [*self.finished.values(), *self.diverged.values()]
-
-    def accuracies(self, seeds: list[int]) -> list[float]:
-        return [self.finished[seed]["metrics"]["accuracy"] for seed in seeds]
 
 
 @dataclass(frozen=True)
 class ControlSummary:
-    """`gain` is strategy - baseline and `surviving` is strategy - control, both on the same seeds."""
+    """`gain` is the strategy's lead over the baseline and `surviving` that over the control, on the same seeds."""
 
     strategy: str
     control: str
     arm: ArmSummary
-    gain: Difference | None
-    surviving: Difference | None
+    gain: Estimate | None
+    surviving: Estimate | None
     share: float | None
     finding: str
 
 
 @dataclass(frozen=True)
 class SectionSummary:
-    """`arms` holds the baseline and the strategies in the plan's order; control arms are only in `controls`."""
+    """`arms` holds the baseline, the strategies and the bounds in the plan's order; controls are apart."""
 
     title: str
+    metric: Metric
     baseline: ArmSummary | None
     arms: list[ArmSummary]
     controls: list[ControlSummary]
+    sweep: Sweep | None = None
 
     @property
     def every_arm(self) -> list[ArmSummary]:
         return [*self.arms, *(control.arm for control in self.controls)]
 
     @property
+    def differences(self) -> dict[str, Estimate]:
+        return {arm.label: own for arm in self.arms if arm.comparison and (own := arm.comparison.difference)}
+
+    @property
     def on_validation(self) -> bool:
-        return any(run["spec"].get("evaluate_on") == "validation" for arm in self.every_arm for run in arm.runs)
+        runs = (run for arm in self.every_arm for run in arm.runs)
+        return self.metric.is_share and any(run["spec"].get("evaluate_on") == "validation" for run in runs)
 
 
 def summarise(plan: Plan, results: Mapping[str, Result]) -> list[SectionSummary]:
-    return [_section(section, results) for section in plan.sections]
+    return [section for table in summarise_tables(plan, results) for section in table]
 
 
-def shared_seeds(*arms: ArmSummary) -> list[int]:
-    return sorted(set.intersection(*(set(arm.finished) for arm in arms)))
+def summarise_tables(plan: Plan, results: Mapping[str, Result]) -> list[list[SectionSummary]]:
+    return [_table(sections, results) for sections in plan.tables()]
 
 
-def _section(section: Section, results: Mapping[str, Result]) -> SectionSummary:
-    arms = {arm.label: _arm(arm, results) for arm in section.arms if arm.explains is None}
-    baseline = None if section.baseline is None else arms[section.baseline]
-    if baseline:
-        arms |= _compared([arm for arm in arms.values() if arm is not baseline], baseline)
+def _table(sections: list[Section], results: Mapping[str, Result]) -> list[SectionSummary]:
+    """The sections of one table are corrected together."""
+    metric, within = sections[0].measure, sections[0].within
+    arms = [{arm.label: _arm(arm, results, metric) for arm in own.arms if arm.explains is None} for own in sections]
+    contests = [
+        (section, own, arm, own[section.baseline])
+        for section, own in zip(sections, arms, strict=True)
+        for arm in own.values()
+        if section.baseline not in (None, arm.label) and not arm.bound
+    ]
+    differences = [
+        difference(arm, baseline, metric.name, shared_seeds(arm, baseline), section.sequential)
+        for section, _, arm, baseline in contests
+    ]
+    verdicts = decide([own and own.times(metric.sign) for own in differences], within / metric.scale)
+    for (_, own, arm, baseline), found, verdict in zip(contests, differences, verdicts, strict=True):
+        allowed = vars(_allowing_for_lost_runs(verdict, arm, baseline))
+        own[arm.label] = replace(arm, comparison=Comparison(found, _wins(arm, baseline), within, **allowed))
+    return [_section(section, own, results) for section, own in zip(sections, arms, strict=True)]
+
+
+def _section(section: Section, arms: dict[str, ArmSummary], results: Mapping[str, Result]) -> SectionSummary:
+    baseline, metric = None if section.baseline is None else arms[section.baseline], section.measure
     controls = [
-        _control(arm.control or arm.label, _arm(arm, results), arms[arm.explains], baseline)
+        _control(arm.control or arm.label, _arm(arm, results, metric), arms[arm.explains], baseline, section.sequential)
         for arm in section.arms
         if arm.explains is not None
     ]
-    return SectionSummary(section.title, baseline, list(arms.values()), controls)
+    return SectionSummary(section.title, metric, baseline, list(arms.values()), controls, section.sweep)
 
 
-def _arm(arm: Arm, results: Mapping[str, Result]) -> ArmSummary:
-    planned = set(arm.runs)
-    runs = sorted((results[run] for run in planned if run in results), key=lambda run: run["spec"]["seed"])
-    if len({run["spec"]["seed"] for run in runs}) < len(runs):
-        raise ReplayBenchError(f"the arm {arm.label!r} has two runs with the same seed, so its runs cannot be paired")
-    finished = {run["spec"]["seed"]: run for run in runs if run["status"] == "finished"}
-    diverged = {run["spec"]["seed"]: run for run in runs if run["status"] == "diverged"}
-    figures = [_figures(run) for run in finished.values()]
-    # A metric that some runs lack is left out: its mean would be over other seeds than the rest of its row.
-    names = [name for name in figures[0] if all(name in own for own in figures)] if figures else []
-    estimates = {name: estimate([own[name] for own in figures]) for name in names}
-    return ArmSummary(arm.label, arm.paper, finished, diverged, len(planned) - len(runs), estimates)
+def _arm(arm: Arm, results: Mapping[str, Result], metric: Metric) -> ArmSummary:
+    search = search_of(arm.tuning, results) if arm.tuning else None
+    return ArmSummary(**vars(runs_of(arm, results, metric)), paper=arm.paper, bound=arm.bound, search=search)
 
 
-def _figures(run: Result) -> dict[str, float]:
-    usage = {name: (run["replay"] or {}).get(name) for name in ("evenness", "never_replayed")}
-    return {name: value for name, value in (run["metrics"] | run["cost"] | usage).items() if value is not None}
+def _wins(arm: ArmRuns, baseline: ArmRuns) -> int:
+    seeds, metric = shared_seeds(arm, baseline), arm.metric
+    pairs = zip(arm.values(metric.name, seeds), baseline.values(metric.name, seeds), strict=True)
+    return sum(metric.sign * (own - other) > 1e-12 * abs(other) for own, other in pairs)
 
 
-def _difference(first: ArmSummary, second: ArmSummary, seeds: list[int]) -> Difference | None:
-    return paired_difference(first.accuracies(seeds), second.accuracies(seeds)) if seeds else None
+def _allowing_for_lost_runs(verdict: Verdict, arm: ArmRuns, baseline: ArmRuns) -> Verdict:
+    own, others = _lost_runs(arm, baseline), _lost_runs(baseline, arm)
+    if verdict.outcome in ("better", "equal") and own:
+        return Verdict("undecided", verdict.holm_p, own)
+    if verdict.outcome in ("worse", "equal") and others:
+        return Verdict("undecided", verdict.holm_p, f"baseline {others}")
+    if verdict.outcome == "undecided" and (own == "diverged" or (arm.diverged and not arm.finished)):
+        return Verdict("undecided", verdict.holm_p, "diverged")
+    return verdict
 
 
-def _compared(arms: list[ArmSummary], baseline: ArmSummary) -> dict[str, ArmSummary]:
-    differences = [_difference(arm, baseline, shared_seeds(arm, baseline)) for arm in arms]
-    # An arm without results stays in the family, or losing it would make the others' tests easier.
-    corrected = holm([difference.p if difference else 1.0 for difference in differences])
-    next_level = ALPHA / max(1, sum(p >= ALPHA for p in corrected))
-    return {
-        arm.label: replace(arm, comparison=_comparison(arm, baseline, difference, p, next_level))
-        for arm, difference, p in zip(arms, differences, corrected, strict=True)
-    }
-
-
-def _comparison(
-    arm: ArmSummary, baseline: ArmSummary, difference: Difference | None, holm_p: float, next_level: float
-) -> Comparison:
-    def undecided(reason: str, seeds: int | None = None) -> Comparison:
-        return Comparison(difference, holm_p, "undecided", reason, seeds)
-
-    if difference is None:
-        return undecided("diverged" if arm.diverged and not arm.finished else "no paired runs")
-    if holm_p < ALPHA:
-        if difference.mean > 0:
-            lost = _lost_runs(arm, baseline)
-            return undecided(lost) if lost else Comparison(difference, holm_p, "better")
-        lost = _lost_runs(baseline, arm)
-        return undecided(f"baseline {lost}") if lost else Comparison(difference, holm_p, "worse")
-    if _lost_runs(arm, baseline) == "diverged":
-        return undecided("diverged")
-    if difference.n == 1:
-        return undecided("one seed")
-    if difference.identical:
-        return undecided("identical")
-    seeds = seeds_needed(difference, next_level)
-    return undecided(f"~{seeds} seeds" if seeds else f">{max(MOST_SEEDS, difference.n)} seeds", seeds)
-
-
-def _lost_runs(arm: ArmSummary, rival: ArmSummary) -> str:
+def _lost_runs(arm: ArmRuns, rival: ArmRuns) -> str:
     """Why `arm` cannot be called the winner: the runs that it lost, and `rival` did not, may have been its worst."""
-    if arm.diverged.keys() - rival.diverged.keys():
+    # Seeds that `rival` was never given do not count against `arm`.
+    if any(seed in rival.finished or rival.missing for seed in arm.diverged.keys() - rival.diverged.keys()):
         return "diverged"
     if arm.missing and rival.finished.keys() - arm.finished.keys():
         return "incomplete"
     return ""
 
 
-def _control(kind: str, control: ArmSummary, strategy: ArmSummary, baseline: ArmSummary | None) -> ControlSummary:
+def _control(
+    kind: str, control: ArmSummary, strategy: ArmSummary, baseline: ArmSummary | None, sequential: bool
+) -> ControlSummary:
     seeds = shared_seeds(strategy, control, baseline) if baseline else shared_seeds(strategy, control)
-    gain = _difference(strategy, baseline, seeds) if baseline else None
-    surviving = _difference(strategy, control, seeds)
-    established = strategy.comparison is not None and strategy.comparison.outcome == "better"
+
+    def lead(first: ArmRuns, second: ArmRuns | None) -> Estimate | None:
+        found = second and difference(first, second, first.metric.name, seeds, sequential)
+        return found.times(first.metric.sign) if found else None
+
+    gain, surviving, control_gain = lead(strategy, baseline), lead(strategy, control), lead(control, baseline)
     share = None
-    if baseline is None or gain is None or surviving is None:
+    if gain is None or surviving is None or control_gain is None:
         finding = "no paired runs" if baseline else "no baseline"
-    elif not established:
-        finding = "no established gain"
+    elif strategy.comparison is None or strategy.comparison.outcome != "better":
+        finding = NO_GAIN
     elif lost := _lost_runs(control, strategy):
         finding = f"undecided: control {lost}"
     elif gain.low <= 0:
         finding = "undecided: too few seeds"
     else:
-        share = surviving.mean / gain.mean
-        finding = _finding(surviving, paired_difference(control.accuracies(seeds), baseline.accuracies(seeds)))
+        share, finding = surviving.mean / gain.mean, _finding(surviving, control_gain)
     return ControlSummary(strategy.label, kind, control, gain, surviving, share, finding)
 
 
-def _finding(surviving: Difference, control_gain: Difference) -> str:
+def _finding(surviving: Estimate, control_gain: Estimate) -> str:
     if surviving.low > 0:
         return "part of the gain survives" if control_gain.low > 0 else "the gain survives"
     if surviving.high < 0:

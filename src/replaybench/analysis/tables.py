@@ -1,108 +1,172 @@
 """Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 
-from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.text import NOTHING, amount, p_value, percent, points
+from replaybench.analysis.measures import METRICS, Metric
+from replaybench.analysis.summary import ArmSummary, ControlSummary, SectionSummary
+from replaybench.analysis.text import NOTHING, amount, change, level, p_value, points, settings_text, single
 
-# Shown in percent, in this order.
-METRICS = {
-    "accuracy": "Accuracy",
-    "forgetting": "Forgetting",
-    "omega": "Omega",
-    "average_accuracy": "Average accuracy",
-    "anytime_accuracy": "Anytime accuracy",
-    "worst_case_accuracy": "Worst-case accuracy",
-    "backward_transfer": "Backward transfer",
-    "forward_transfer": "Forward transfer",
-}
+_MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega")
+_MARKS = {"better": "↑", "worse": "↓", "equal": "≈", "undecided": "?"}
 
-_Column = tuple[str, Callable[[ArmSummary], str]]
+
+@dataclass(frozen=True)
+class Column:
+    """`bold` holds row numbers. Where room is short, the columns with the highest `spare` go first."""
+
+    heading: str
+    cells: list[str]
+    numeric: bool = True
+    bold: Collection[int] = ()
+    spare: int = 0
 
 
 @dataclass(frozen=True)
 class Table:
-    """`numeric` says, for each column, whether to align it right. `note` explains the columns."""
+    """`note` explains the columns."""
 
     title: str
-    header: list[str]
-    rows: list[list[str]]
-    numeric: list[bool]
+    columns: list[Column]
     note: str = ""
+
+    @property
+    def header(self) -> list[str]:
+        return [column.heading for column in self.columns]
+
+    @property
+    def rows(self) -> list[list[str]]:
+        return [list(row) for row in zip(*(column.cells for column in self.columns), strict=True)]
+
+
+def table_of(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> Table:
+    return Table(title, [Column(name, [row[at] for row in rows], numeric[at]) for at, name in enumerate(header)])
 
 
 def section_table(section: SectionSummary, compact: bool = False) -> Table:
     """A row per strategy. The compact form leaves out FLOPs and the paper's figures, to fit a terminal."""
-    published = [] if compact else list(dict.fromkeys(name for arm in section.arms for name in arm.paper))
-    omega = ["omega"] if any("omega" in arm.estimates for arm in section.arms) else []
-    columns = []
-    for name in dict.fromkeys(["accuracy", "forgetting", *omega, *(n for n in published if n != "train_s"), "train_s"]):
-        columns += [_measured(name), _published(name)] if name in published else [_measured(name)]
-    if not compact:
-        columns += [("GFLOPs", _gigaflops), ("Seeds", _seeds)]
-    note = "Means over finished seeds ± the 95% interval."
-    if published:
-        note += " Paper: the published figure for the column to its left."
+    arms, metric = section.arms, section.metric
+
+    def column(heading: str, cell: Callable[[ArmSummary], str], spare: int = 0) -> Column:
+        return Column(heading, [cell(arm) for arm in arms], spare=spare)
+
+    columns = [_labels(section), *_levels(section, with_paper=not compact)]
+    columns.append(column("Time s", lambda arm: amount(arm.estimates.get("train_s")).partition(" ± ")[0], spare=5))
+    columns += [] if compact else _published(arms, "train_s", 1, ",g")
+    if metric.is_share and not compact:
+        columns += [column("GFLOPs", _gigaflops), *_published(arms, "flops", 1e-9, ",g")]
+    columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=1))
+    columns.append(column("Worst", _worst, spare=1))
+    note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
     if section.baseline:
-        columns += [("Difference", _difference), ("Holm p", holm_p)]
+        columns += [column("Difference", _difference), column("Wins", _wins, spare=1), column("Holm p", holm_p, 6)]
+        note += f" {_difference_note(section)} Wins: the seeds in which it was ahead."
+    if any(arm.comparison and arm.comparison.seeds_needed for arm in arms):
         note += (
-            f" Difference: points of accuracy above {section.baseline.label}, paired by seed."
-            " ~N seeds: about how many in all would decide it."
+            " ~N seeds: about how many automatic seeds would decide it; adding seeds by hand invites false verdicts."
         )
-    if section.on_validation:
-        note += " Measured on validation data."
-    header = ["Strategy", *(name for name, _ in columns)]
-    rows = [[arm.label, *(cell(arm) for _, cell in columns)] for arm in section.arms]
-    numeric = [False] + [True] * len(columns)
-    if section.baseline or (compact and any(lost_runs(arm) for arm in section.arms)):
-        header.append("Verdict" if section.baseline else "Runs")
-        numeric.append(False)
-        for row, arm in zip(rows, section.arms, strict=True):
-            verdict = arm.comparison.verdict if arm.comparison else "baseline" if section.baseline else ""
-            row.append(_with_lost_runs(verdict, arm) if compact else verdict)
-    return Table(section.title, header, rows, numeric, note)
+    if section.baseline or (compact and any(map(lost_runs, arms))):
+        verdicts = [_with_lost_runs(_verdict(arm, section), arm) if compact else _verdict(arm, section) for arm in arms]
+        columns.append(Column(f"Verdict on {metric.words}" if section.baseline else "Runs", verdicts, numeric=False))
+    return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
 
 
-def controls_table(section: SectionSummary, compact: bool = False) -> Table | None:
-    if not section.controls:
+def paper_table(section: SectionSummary) -> Table:
+    """The results as a paper would print them."""
+    arms = section.arms
+    columns = [_labels(section), *_levels(section, with_paper=True)]
+    note = "Means ± the 95% interval, with the best in bold."
+    if len(seeds := set(map(_seeds, arms))) > 1:
+        columns.append(Column("Seeds", [_seeds(arm) for arm in arms]))
+    else:
+        note += f" Seeds: {seeds.pop()}."
+    if section.baseline:
+        verdicts = [arm.comparison.short_verdict if arm.comparison else _verdict(arm, section) for arm in arms]
+        columns += [Column("Difference", [_difference(arm) for arm in arms]), Column("Verdict", verdicts, False)]
+        note += f" {_difference_note(section)} Verdicts are on it, and Holm-corrected."
+    return Table(section.title, columns, note + _data_note(section))
+
+
+def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
+    """A row per arm and a column per value, each with its verdicts."""
+    first = sections[0]
+    if not first.sweep:
         return None
-    header = ["Strategy", "Control", "Control accuracy %", "GFLOPs", "Seeds", "Gain", "Over control", "Survives"]
-    rows = []
-    for control in section.controls:
-        rows.append(
-            [
-                control.strategy,
-                control.control,
-                percent(control.arm.estimates.get("accuracy")),
-                _gigaflops(control.arm),
-                _seeds(control.arm),
-                points(control.gain),
-                points(control.surviving),
-                NOTHING if control.share is None else f"{control.share:z.0%}",
-                _with_lost_runs(control.finding, control.arm) if compact else control.finding,
-            ]
-        )
-    header, numeric = [*header, "Finding"], [False, False] + [True] * 6 + [False]
-    if compact:
-        header, numeric = header[:2] + header[5:], numeric[:2] + numeric[5:]
-        rows = [row[:2] + row[5:] for row in rows]
+    labels = list(dict.fromkeys(arm.label for section in sections for arm in section.arms))
+    columns = [replace(_labels(first), cells=labels)]
+    meanings: dict[str, str] = {}
+    for section in sections:
+        assert section.sweep
+        arms = [next((arm for arm in section.arms if arm.label == label), None) for label in labels]
+        heading = f"{section.sweep.setting}={section.sweep.value}"
+        comparisons = [arm.comparison if arm else None for arm in arms]
+        meanings |= {own.outcome: own.short_verdict for own in comparisons if own}
+        columns.append(replace(_level(arms, first.metric), heading=heading, spare=0))
+        columns.append(Column("", [_MARKS[own.outcome] if own else "" for own in comparisons], numeric=False))
+    note = f"{first.metric.heading}: means ± the 95% interval."
+    if first.baseline and meanings:
+        key = ", ".join(f"{mark} {meanings[outcome]}" for outcome, mark in _MARKS.items() if outcome in meanings)
+        note += f" Against {first.baseline.label}, paired by seed and corrected over the whole table: {key}."
+    return Table(first.sweep.title, columns, note + _data_note(first))
+
+
+def tuning_table(section: SectionSummary) -> Table | None:
+    """A row per trial would bury the choice, so an arm's trials share one."""
+    searches = {arm.label: arm.search for arm in section.arms if arm.search}
+    if not searches:
+        return None
+    choices, trials = [], []
+    for search in searches.values():
+        unchosen = "all diverged" if search.is_complete else "not finished"
+        choices.append(settings_text(search.chosen.settings) if search.chosen else unchosen)
+        found = []
+        for trial in search.trials:
+            mean = "diverged" if trial.mean is None else single(trial.mean, search.metric)
+            count = f" ({trial.done} of {trial.planned} seeds)" * (trial.done < trial.planned)
+            found.append(f"{settings_text(trial.settings)}: {mean + count if trial.done else NOTHING}")
+        trials.append("; ".join(found))
+    columns = [replace(_labels(section), cells=list(searches)), Column("Chosen", choices, numeric=False)]
+    columns.append(Column(f"{search.metric.heading} on validation data", trials, numeric=False))
+    note = f"Means over {search.trials[0].planned} seeds that the comparison does not use."
+    return Table(f"{section.title}: tuning", columns, note)
+
+
+def controls_table(
+    section: SectionSummary, compact: bool = False, only: Callable[[ControlSummary], bool] = lambda control: True
+) -> Table | None:
+    controls, metric = list(filter(only, section.controls)), section.metric
+    if not controls:
+        return None
+    arms = [own.arm for own in controls]
+    details = [
+        replace(_level(arms, metric), heading=f"Control {metric.words} %", bold=()),
+        Column("GFLOPs", [_gigaflops(arm) for arm in arms]),
+        Column("Seeds", [_seeds(arm) for arm in arms]),
+    ]
+    columns = [
+        Column("Strategy", [own.strategy for own in controls], numeric=False),
+        Column("Control", [own.control for own in controls], numeric=False),
+        *([] if compact else details),
+        Column("Gain", [points(own.gain) for own in controls]),
+        Column("Over control", [points(own.surviving) for own in controls]),
+        Column("Survives", [NOTHING if own.share is None else f"{own.share:z.0%}" for own in controls]),
+        Column("Finding", [_with_lost_runs(c.finding, c.arm) if compact else c.finding for c in controls], False),
+    ]
     note = (
-        "Gain: strategy minus baseline. Over control: strategy minus control. Both are points of accuracy, paired by"
-        " seed, ± the uncorrected 95% interval. Survives: the second as a share of the first, for an established gain."
+        f"Gain: the strategy's lead over the baseline. Over control: its lead over the control. Both are {metric.unit},"
+        " paired by seed, ± the uncorrected 95% interval. Survives: the second as a share of the first, for an"
+        " established gain."
     )
-    return Table(f"{section.title}: controls", header, rows, numeric, note)
+    return Table(f"{section.title}: controls", columns, note)
 
 
 def metrics_table(section: SectionSummary) -> Table | None:
     """The metrics that `section_table` has no room for."""
-    names = [name for name in list(METRICS)[3:] if any(name in arm.estimates for arm in section.arms)]
-    if not names:
+    others = [own for name, own in _measured(section).items() if name not in _main_metrics(section)]
+    if not others:
         return None
-    header = ["Strategy", *(f"{METRICS[name]} %" for name in names)]
-    rows = [[arm.label, *(percent(arm.estimates.get(name)) for name in names)] for arm in section.arms]
-    note = "Means over finished seeds ± the 95% interval."
-    return Table(f"{section.title}: other metrics", header, rows, [False] + [True] * len(names), note)
+    columns = [_labels(section), *(_level(section.arms, metric, ranked=metric.is_share) for metric in others)]
+    return Table(f"{section.title}: other metrics", columns, "Means ± the 95% interval.")
 
 
 def lost_runs(arm: ArmSummary) -> str:
@@ -110,15 +174,63 @@ def lost_runs(arm: ArmSummary) -> str:
     return ", ".join(f"{count} {fate}" for fate, count in counts.items() if count)
 
 
-def _measured(name: str) -> _Column:
-    if name in METRICS:
-        return f"{METRICS[name]} %", lambda arm: percent(arm.estimates.get(name))
-    return "Time s" if name == "train_s" else name, lambda arm: amount(arm.estimates.get(name))
+def holm_p(arm: ArmSummary) -> str:
+    if not arm.comparison or not arm.comparison.difference or arm.comparison.difference.n < 2:
+        return NOTHING
+    return p_value(arm.comparison.holm_p)
 
 
-def _published(name: str) -> _Column:
-    scale, style = (100, ".1f") if name in METRICS else (1, ",g")
-    return "Paper", lambda arm: format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING
+def _measured(section: SectionSummary) -> Mapping[str, Metric]:
+    if section.metric.is_share:
+        return {name: own for name, own in METRICS.items() if any(name in arm.estimates for arm in section.arms)}
+    names = (name for arm in section.arms for run in arm.finished.values() for name in run["metrics"])
+    return {name: Metric(name, name, is_share=False) for name in names}
+
+
+def _main_metrics(section: SectionSummary) -> dict[str, Metric]:
+    wanted = [*_MAIN, *(name for arm in section.arms for name in arm.paper)] if section.metric.is_share else []
+    main = {name: own for name, own in _measured(section).items() if name in wanted}
+    return main | {section.metric.name: section.metric}
+
+
+def _labels(section: SectionSummary) -> Column:
+    return Column("Strategy" if section.metric.is_share else "Arm", [arm.label for arm in section.arms], numeric=False)
+
+
+def _levels(section: SectionSummary, with_paper: bool) -> list[Column]:
+    columns = []
+    for name, metric in _main_metrics(section).items():
+        spare = 0 if metric == section.metric else 2 if name in ("accuracy", "steady_accuracy") else 4
+        columns.append(replace(_level(section.arms, metric), spare=spare))
+        columns += _published(section.arms, name, 100, ".1f") if with_paper else []
+    return columns
+
+
+def _level(arms: Sequence[ArmSummary | None], metric: Metric, ranked: bool = True) -> Column:
+    """The best mean is in bold, with any that print alike. A bound is not in the running."""
+    found = [arm.estimates.get(metric.name) if arm else None for arm in arms]
+    means = {
+        row: own.mean for row, (arm, own) in enumerate(zip(arms, found, strict=True)) if arm and own and not arm.bound
+    }
+    best = max(means.values(), key=lambda mean: metric.sign * mean, default=0)
+    bold = [row for row, mean in means.items() if single(mean, metric) == single(best, metric)]
+    return Column(metric.heading, [level(own, metric) for own in found], bold=bold if ranked and len(means) > 1 else ())
+
+
+def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) -> list[Column]:
+    cells = [format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING for arm in arms]
+    return [Column("Paper", cells)] if any(name in arm.paper for arm in arms) else []
+
+
+def _difference_note(section: SectionSummary) -> str:
+    assert section.baseline
+    metric = section.metric
+    what = f"{metric.unit} above {section.baseline.label}" if metric.is_share else f"minus {section.baseline.label}"
+    return f"Difference: {what}, paired by seed{'' if metric.higher_is_better else '; lower is better'}."
+
+
+def _data_note(section: SectionSummary) -> str:
+    return " Measured on validation data." if section.on_validation else ""
 
 
 def _gigaflops(arm: ArmSummary) -> str:
@@ -127,24 +239,31 @@ def _gigaflops(arm: ArmSummary) -> str:
     return f"{mean} ± {margin}" if margin.strip("0.") else mean
 
 
+def _verdict(arm: ArmSummary, section: SectionSummary) -> str:
+    return arm.comparison.verdict if arm.comparison else "bound" if arm.bound else "baseline" * bool(section.baseline)
+
+
 def _with_lost_runs(verdict: str, arm: ArmSummary) -> str:
-    """For a table without a Seeds column. The counts replace a reason that only repeats them."""
+    """For a table whose Seeds column does not count them. The counts replace a reason that only repeats them."""
     lost = lost_runs(arm)
     if not lost or not verdict:
         return verdict or lost
-    repeats = verdict.partition(": ")[2] in ("diverged", "incomplete", "control diverged", "control incomplete")
-    return f"undecided: {lost}" if repeats else f"{verdict} ({lost})"
+    reason = verdict.partition(": ")[2].removeprefix("control ")
+    return f"undecided: {lost}" if reason in ("diverged", "incomplete", "no paired runs") else f"{verdict} ({lost})"
 
 
 def _seeds(arm: ArmSummary) -> str:
     return f"{len(arm.finished)} ({lost_runs(arm)})" if lost_runs(arm) else str(len(arm.finished))
 
 
+def _worst(arm: ArmSummary) -> str:
+    return NOTHING if arm.worst is None else "! " * bool(arm.outliers) + single(arm.worst, arm.metric)
+
+
+def _wins(arm: ArmSummary) -> str:
+    comparison = arm.comparison
+    return f"{comparison.wins}/{comparison.difference.n}" if comparison and comparison.difference else NOTHING
+
+
 def _difference(arm: ArmSummary) -> str:
-    return points(arm.comparison.difference if arm.comparison else None)
-
-
-def holm_p(arm: ArmSummary) -> str:
-    if not arm.comparison or not arm.comparison.difference or arm.comparison.difference.n < 2:
-        return NOTHING
-    return p_value(arm.comparison.holm_p)
+    return change(arm.comparison.difference if arm.comparison else None, arm.metric)

@@ -2,7 +2,9 @@
 
 import math
 import unicodedata
+from collections.abc import Mapping, Sequence
 
+from replaybench.analysis.measures import Metric
 from replaybench.analysis.statistics import Estimate
 
 NOTHING = "-"
@@ -17,6 +19,18 @@ def points(value: Estimate | None) -> str:
     return _with_margin(value, 100, "+z.2f", ".2f")
 
 
+def level(value: Estimate | None, metric: Metric) -> str:
+    return percent(value) if metric.is_share else _in_own_units(value, "")
+
+
+def change(value: Estimate | None, metric: Metric) -> str:
+    return points(value) if metric.is_share else _in_own_units(value, "+")
+
+
+def single(value: float, metric: Metric) -> str:
+    return f"{100 * value:z.1f}" if metric.is_share else f"{value:z.4g}"
+
+
 def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
@@ -28,6 +42,25 @@ def printable(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(labels: Sequence[str]) -> str:
+    if len(labels) > 3:
+        return f"{len(labels)} strategies"
+    *others, last = (f'"{label}"' if "," in label else label for label in labels)
+    return f"{', '.join(others)} and {last}" if others else last
+
+
+def settings_text(settings: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in settings.items())
+
+
+def _in_own_units(value: Estimate | None, sign: str) -> str:
+    """With the decimals that give the interval two digits."""
+    if value and 1e-6 < value.margin < 1e9:
+        decimals = max(0, 1 - math.floor(math.log10(value.margin)))
+        return _with_margin(value, 1, f"{sign}z,.{decimals}f", f",.{decimals}f")
+    return _with_margin(value, 1, f"{sign}z.4g", ".2g")
 
 
 def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:

@@ -17,7 +17,7 @@ def show_sections(plan: Plan, results: Mapping[str, Result]) -> None:
         for table in (tables.section_table(section, compact=True), tables.controls_table(section, compact=True)):
             if table:
                 print(f"\n{printable(table.title)}")
-                show_table(table.header, table.rows, table.numeric)
+                show_table(table.header, table.rows, [column.numeric for column in table.columns])
                 print(textwrap.fill(table.note, 100))
         print("\n" + textwrap.fill(printable(headline(section)), 100, break_on_hyphens=False))
 

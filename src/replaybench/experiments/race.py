@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from replaybench.analysis.results import Result
-from replaybench.analysis.statistics import ALPHA, Difference, holm, paired_difference
+from replaybench.analysis.statistics import ALPHA, Estimate, holm, paired_difference
 from replaybench.errors import ReplayBenchError
 from replaybench.running.runner import Runner
 from replaybench.training.run import Run
@@ -29,7 +29,7 @@ class Contender:
     def accuracies(self, n: int | None = None) -> list[float]:
         return [_accuracy(result) for result in self.results[:n]]
 
-    def minus(self, other: "Contender") -> Difference:
+    def minus(self, other: "Contender") -> Estimate:
         n = min(len(self.results), len(other.results))
         return paired_difference(self.accuracies(n), other.accuracies(n))
 

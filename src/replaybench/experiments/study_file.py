@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
+from replaybench.analysis.measures import METRICS
 from replaybench.analysis.results import first_problem, refuse_newer_format
-from replaybench.analysis.tables import METRICS
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.spec import Spec, checked
 

@@ -1,0 +1,113 @@
+"""An arm's runs, and estimates from them over seeds and test items."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from replaybench.analysis.items import Array, Items
+from replaybench.analysis.measures import METRICS, Metric
+from replaybench.analysis.plan import Arm
+from replaybench.analysis.results import Result
+from replaybench.analysis.statistics import Estimate, ItemNoise, estimate, item_noise, low_outliers, paired_difference
+from replaybench.errors import ReplayBenchError
+
+_Tested = tuple[Items, Items | None]  # A run's items, and those of the offline run that its omega is relative to.
+
+
+@dataclass(frozen=True)
+class ArmRuns:
+    """`finished` and `diverged` hold runs by seed. A run that lacks `metric`, the verdict's, counts as missing."""
+
+    label: str
+    metric: Metric
+    finished: dict[int, Result]
+    diverged: dict[int, Result]
+    missing: int
+    offline: dict[int, Result]
+
+    @property
+    def runs(self) -> list[Result]:
+        return [*self.finished.values(), *self.diverged.values()]
+
+    def values(self, name: str, seeds: Sequence[int]) -> list[float]:
+        return [self.finished[seed]["metrics"][name] for seed in seeds]
+
+    @cached_property
+    def estimates(self) -> dict[str, Estimate]:
+        """Of metrics and costs. One that some runs lack is left out, as its mean would be over other seeds."""
+        figures = [_figures(run) for run in self.finished.values()]
+        names = [name for name in figures[0] if all(name in own for own in figures)] if figures else []
+        tested = self.tested(list(self.finished))
+        return {
+            name: estimate([own[name] for own in figures], _item_noise(name, tested) if name in METRICS else None)
+            for name in names
+        }
+
+    @property
+    def worst(self) -> float | None:
+        values = self.values(self.metric.name, list(self.finished))
+        return min(values, key=lambda value: self.metric.sign * value, default=None)
+
+    @cached_property
+    def outliers(self) -> dict[int, float]:
+        """The seeds that did far worse than the rest."""
+        seeds = list(self.finished)
+        values = self.values(self.metric.name, seeds)
+        return {seeds[at]: values[at] for at in low_outliers([self.metric.sign * value for value in values])}
+
+    def tested(self, seeds: Sequence[int]) -> list[_Tested] | None:
+        if not seeds or not all("items" in self.finished[seed] for seed in seeds):
+            return None
+        offline = {seed: Items(run) for seed, run in self.offline.items() if seed in seeds and "items" in run}
+        return [(Items(self.finished[seed]), offline.get(seed)) for seed in seeds]
+
+
+def runs_of(arm: Arm, results: Mapping[str, Result], metric: Metric) -> ArmRuns:
+    planned = set(arm.runs)
+    runs = sorted((results[run] for run in planned if run in results), key=lambda run: run["spec"]["seed"])
+    by_seed = {run["spec"]["seed"]: run for run in runs}
+    if len(by_seed) < len(runs):
+        raise ReplayBenchError(f"the arm {arm.label!r} has two runs with the same seed, so its runs cannot be paired")
+    finished = {seed: run for seed, run in by_seed.items() if metric.name in run["metrics"]}
+    diverged = {seed: run for seed, run in by_seed.items() if run["status"] == "diverged"}
+    offline = {seed: own for seed, run in finished.items() if (own := results.get(run.get("omega_reference", "")))}
+    return ArmRuns(arm.label, metric, finished, diverged, len(planned) - len(finished) - len(diverged), offline)
+
+
+def shared_seeds(*arms: ArmRuns) -> list[int]:
+    return sorted(set.intersection(*(set(arm.finished) for arm in arms)))
+
+
+def difference(
+    first: ArmRuns, second: ArmRuns, name: str, seeds: Sequence[int], sequential: bool = False
+) -> Estimate | None:
+    """`first` minus `second`. A comparison with runs still to come is an early look, and is tested as one."""
+    if not seeds:
+        return None
+    own, other = first.tested(seeds), second.tested(seeds)
+    noise = _item_noise(name, own, other) if other else None
+    is_early = bool(first.missing or second.missing)
+    return paired_difference(first.values(name, seeds), second.values(name, seeds), noise, sequential or is_early)
+
+
+def _figures(run: Result) -> dict[str, float]:
+    usage = {name: (run.get("replay") or {}).get(name) for name in ("evenness", "never_replayed")}
+    return {name: value for name, value in (usage | run["metrics"] | run["cost"]).items() if value is not None}
+
+
+def _item_noise(name: str, tested: list[_Tested] | None, minus: Sequence[_Tested] = ()) -> ItemNoise | None:
+    """Items are matched by their row in the data set, since a seed can change their tasks and which are tested."""
+    if not tested:
+        return None
+    distinct = {items.rows.tobytes(): items.rows for items, _ in (*tested, *minus)}
+    rows = np.unique(np.concatenate(list(distinct.values())))
+    places = {key: np.searchsorted(rows, own) for key, own in distinct.items()}
+    table: Array = np.zeros((len(tested), len(rows)))
+    for sign, runs in ((1, tested), (-1, minus)):
+        for line, (items, offline) in zip(table, runs, strict=False):
+            if (scores := items.scores(name, offline)) is None:
+                return None
+            line[places[items.rows.tobytes()]] += sign * items.deviations(scores)
+    return item_noise(table, tested[0][0].sizes)

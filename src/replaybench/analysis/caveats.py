@@ -1,0 +1,97 @@
+"""What a table's verdicts rest on, and what they cannot show."""
+
+from collections.abc import Sequence
+
+from replaybench.analysis.arms import shared_seeds
+from replaybench.analysis.results import Result
+from replaybench.analysis.statistics import unseen_share
+from replaybench.analysis.summary import SectionSummary
+from replaybench.analysis.text import counted, listed, settings_text, single
+from replaybench.analysis.verdicts import MORE_TEST_DATA
+
+
+def cautions(sections: Sequence[SectionSummary]) -> list[str]:
+    """What went wrong, or needs the user to act. `sections` are those of one table."""
+    return [
+        f"{section.sweep.setting}={section.sweep.value}: {sentence}" if section.sweep else sentence
+        for section in sections
+        for find in (_mixed_hardware, _outliers, _edges, _too_little_test_data)
+        if (sentence := find(section))
+    ]
+
+
+def basis(sections: Sequence[SectionSummary]) -> str:
+    """What the intervals and tests cover."""
+    first = sections[0]
+    differences = [(label, own) for section in sections for label, own in section.differences.items()]
+    levels = [(arm.label, own) for each in sections for arm in each.arms if (own := arm.estimates.get(arm.metric.name))]
+    if not levels:
+        return ""
+    without = list(dict.fromkeys(label for label, own in (*levels, *differences) if not own.items))
+    if not first.metric.is_share:
+        sentences = ["Intervals and tests cover seeds alone, not the choice of test data."]
+    elif not any(own.items for _, own in levels):
+        sentences = ["Intervals and tests cover seeds alone, as these results do not hold each test item's outcome."]
+    else:
+        sentences = [f"Intervals and tests cover both seeds and {_test_items(sections)}."]
+        if without:
+            sentences.append(f"For {listed(without)} they cover seeds alone: some results lack each item's outcome.")
+    if any(own.sequential for _, own in differences):
+        sentences.append("Differences allow for a look after every seed, which widens them.")
+    if differences:
+        seeds = min(own.n for _, own in differences)
+        sentences.append(f"{counted(seeds, 'seed')} cannot rule out a collapse in {unseen_share(seeds):.0%} of runs.")
+    return " ".join(sentences)
+
+
+def _test_items(sections: Sequence[SectionSummary]) -> str:
+    runs = (run for section in sections for arm in section.arms for run in arm.runs)
+    counts = {sum(task["test"] for task in run["tasks"]) for run in runs}
+    noun = "validation item" if sections[0].on_validation else "test item"
+    return counted(min(counts), noun) + " or more" * (len(counts) > 1)
+
+
+def _mixed_hardware(section: SectionSummary) -> str:
+    baseline, mixed, kinds = section.baseline, [], set[str]()
+    for arm in section.every_arm if baseline else ():
+        assert baseline
+        pairs = ({_hardware(own.finished[seed]) for own in (arm, baseline)} for seed in shared_seeds(arm, baseline))
+        if unlike := [pair for pair in pairs if len(pair) > 1]:
+            mixed.append(arm.label)
+            kinds.update(*unlike)
+    if not mixed:
+        return ""
+    return (
+        f"Runs of {listed(mixed)} are paired with runs from other hardware ({'; '.join(sorted(kinds))}). "
+        "Rounding alone can change a run by many points, so repeat them on one machine, in a new folder."
+    )
+
+
+def _hardware(run: Result) -> str:
+    versions = run["versions"]
+    device = str(versions.get("device_name", versions.get("device", "cpu")))
+    return f"{device} with {versions.get('instruction_set', 'unrecorded instructions')}" if device == "cpu" else device
+
+
+def _outliers(section: SectionSummary) -> str:
+    found = [
+        f"{arm.label} with seed {seed} ({single(value, arm.metric)})"
+        for arm in section.arms
+        for seed, value in arm.outliers.items()
+    ]
+    return f"Outliers (!), which every mean includes: {', '.join(found)}." if found else ""
+
+
+def _edges(section: SectionSummary) -> str:
+    edges = {arm.label: own for arm in section.arms if arm.search and (own := arm.search.at_edge)}
+    found = "; ".join(f"{settings_text(edge)} for {label}" for label, edge in edges.items())
+    return f"Tuning chose the edge of its grid, so a better value may lie beyond: {found}." if found else ""
+
+
+def _too_little_test_data(section: SectionSummary) -> str:
+    stuck = [arm.label for arm in section.arms if arm.comparison and arm.comparison.reason == MORE_TEST_DATA]
+    if not stuck:
+        return ""
+    return (
+        f"More seeds are unlikely to decide {listed(stuck)}: most of the noise is from having {_test_items([section])}."
+    )

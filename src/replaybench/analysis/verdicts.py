@@ -1,0 +1,69 @@
+"""From a family of paired gains to verdicts."""
+
+import bisect
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS, Estimate, holm
+
+Outcome = Literal["better", "worse", "equal", "undecided"]
+
+MORE_TEST_DATA = "needs more test data"
+_MOST_SEEDS = 1000
+_FOR_80_PERCENT_POWER = 0.8416
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`holm_p` is against no difference. `reason` says why it is undecided."""
+
+    outcome: Outcome
+    holm_p: float
+    reason: str = ""
+    seeds_needed: int | None = None
+
+
+def decide(gains: Sequence[Estimate | None], within: float) -> list[Verdict]:
+    """A gain is positive if the arm is ahead. An arm without one still counts, or losing it would help the others."""
+    differs = holm([gain.p if gain else 1.0 for gain in gains])
+    is_close = holm([gain.p_beyond(within) if gain else 1.0 for gain in gains])
+    next_levels = [ALPHA / max(1, sum(p >= ALPHA for p in family)) for family in (differs, is_close)]
+    verdicts = []
+    for gain, p, p_close in zip(gains, differs, is_close, strict=True):
+        if gain and p < ALPHA:
+            verdicts.append(Verdict("better" if gain.mean > 0 else "worse", p))
+        elif p_close < ALPHA:
+            verdicts.append(Verdict("equal", p))
+        else:
+            verdicts.append(Verdict("undecided", p, *_what_is_lacking(gain, within, *next_levels)))
+    return verdicts
+
+
+def seeds_needed(gain: Estimate, within: float, level: float, level_of_equality: float) -> int | None:
+    """The seeds in all with which the sequential test would decide this mean and spread four times out of five."""
+
+    def decides(n: int) -> bool:
+        later, luck = replace(gain, n=n, sequential=True), _FOR_80_PERCENT_POWER * gain.sd / math.sqrt(n)
+        size = abs(gain.mean)
+        return later.margin_at(level) + luck < size or size + later.margin_at(level_of_equality) + luck < within
+
+    seeds = bisect.bisect_left(range(_MOST_SEEDS + 1), True, lo=gain.n + 1, key=decides)
+    return seeds if seeds <= _MOST_SEEDS else None
+
+
+def _what_is_lacking(gain: Estimate | None, within: float, *levels: float) -> tuple[str, int | None]:
+    if gain is None:
+        return "no paired runs", None
+    if gain.n == 1:
+        return "one seed", None
+    if gain.identical:
+        return "identical", None
+    if gain.n < FEWEST_SEEDS:
+        return "few seeds", None
+    if seeds := seeds_needed(gain, within, *levels):
+        return f"~{seeds} seeds", seeds
+    if gain.items and gain.items.error > gain.sd / math.sqrt(gain.n):
+        return MORE_TEST_DATA, None
+    return "too close to call", None
