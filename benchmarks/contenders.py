@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy
 
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.network import Network
+from replaybench.training.network import Network, initial_model
 from replaybench.training.run import Run
 
 
@@ -25,7 +25,7 @@ class Work:
 
 
 def in_replaybench(run: Run) -> Work:
-    result, prices = execute(run, Checkpoints()).result, Network(run.setup()).cost.prices
+    result, prices = execute(run, Checkpoints()).result, Network(run).cost.prices
     cost = result["cost"]
     trained, scored = (
         (cost["flops"] - cost["select_flops"]) / prices["training"],
@@ -38,11 +38,10 @@ class Rival:
     """The run's stream and initial weights. The rivals get their inputs ready scaled, outside the timing."""
 
     def __init__(self, run: Run) -> None:
-        setup = run.setup()
-        inputs, self.spec, self.work = Network(setup).inputs, run.spec, Work()
-        self.train = [(inputs.x(task.train), torch.from_numpy(inputs.labels(task.train))) for task in setup.tasks]
-        self.test = [(inputs.x(task.test), torch.from_numpy(inputs.labels(task.test))) for task in setup.tasks]
-        self.model = setup.new_model()
+        inputs, self.spec, self.work = Network(run).inputs, run.spec, Work()
+        self.train = [(inputs.x(task.train), torch.from_numpy(inputs.labels(task.train))) for task in run.tasks]
+        self.test = [(inputs.x(task.test), torch.from_numpy(inputs.labels(task.test))) for task in run.tasks]
+        self.model = initial_model(run)
         self.optimizer = torch.optim.SGD(self.model.parameters(), run.spec.lr)
         work = self.work
 

@@ -1,8 +1,10 @@
 """Tiny data sets and short cuts for the training tests."""
 
 import numpy as np
+import torch
 
 from replaybench.data.dataset import TEST, TRAIN, Dataset
+from replaybench.errors import Interrupted
 from replaybench.running.maker import RunMaker
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
@@ -39,7 +41,7 @@ def run_for(**settings):
 
 
 def learner_for(**settings):
-    return Learner(run_for(**settings).setup())
+    return Learner(run_for(**settings))
 
 
 def trained(**settings):
@@ -50,6 +52,36 @@ def trained(**settings):
 
 def result_of(**settings):
     return execute(run_for(**settings), Checkpoints()).result
+
+
+def comparable(output):
+    costs = {name: value for name, value in output.result["cost"].items() if "flops" in name}
+    return output.result | {"cost": costs}, output.files
+
+
+def resumed_after_every_step(run, folder):
+    for stops in range(200):
+        try:
+            output = execute(run, Checkpoints(folder / "run.ckpt", should_stop=lambda: True), True)
+        except Interrupted:
+            torch.rand(1)
+        else:
+            assert stops >= 2
+            return output
+    raise AssertionError("the run makes no progress")
+
+
+def rows_of_steps(learner):
+    """Trains, and gives each update's new rows and a list of its replayed ones."""
+    steps, learn = [], learner.source.learn
+
+    def recording(plan, new, old):
+        steps.append((new.rows, [batch.rows for batch in old]))
+        learn(plan, new, old)
+
+    learner.source.learn = recording
+    train(learner, Checkpoints())
+    return steps
 
 
 def plain_dataset(y, task=None, level=None, shape=(1, 8, 8)):

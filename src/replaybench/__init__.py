@@ -9,13 +9,26 @@ if TYPE_CHECKING:
     from replaybench.errors import ReplayBenchError
     from replaybench.experiments.api import compare, run, study
     from replaybench.memory.buffer import ReplayBuffer
+    from replaybench.methods.base import Loss, Method
 
-__all__ = ["ReplayBenchError", "ReplayBuffer", "compare", "load_results", "metrics", "parts", "run", "study"]
+__all__ = [
+    "Loss",
+    "Method",
+    "ReplayBenchError",
+    "ReplayBuffer",
+    "compare",
+    "load_results",
+    "metrics",
+    "parts",
+    "run",
+    "study",
+]
 
 # Imported on first use, so that the command's help and the analysis need no torch.
 _HOMES = {
     "ReplayBenchError": "errors",
     "ReplayBuffer": "memory.buffer",
+    **dict.fromkeys(("Loss", "Method"), "methods.base"),
     "load_results": "analysis.results",
     **dict.fromkeys(("compare", "run", "study"), "experiments.api"),
 }

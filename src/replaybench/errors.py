@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import Any
 
 
 class ReplayBenchError(ValueError):
@@ -17,7 +18,24 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ReplayBenchEr
 
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
-    return text if isinstance(error, ReplayBenchError) else f"{type(error).__name__}: {text}"
+    if isinstance(error, ReplayBenchError):
+        return text
+    blame = [f"{note} with " for note in getattr(error, "__notes__", ()) if note.endswith(" failed")]
+    return f"{''.join(blame[:1])}{type(error).__name__}: {text}"
+
+
+class Blame:
+    """A context that adds a part's name to what goes wrong within it. The error keeps its type for Python callers."""
+
+    def __init__(self, part: str) -> None:
+        self.part = part
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: Any, traceback: object) -> None:
+        if isinstance(error, Exception) and not isinstance(error, ReplayBenchError):
+            error.add_note(f"{self.part} failed")
 
 
 class Diverged(ReplayBenchError):

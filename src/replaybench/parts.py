@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
+from replaybench.targets import CLASSIFICATION
 
 __all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_norm", "restricted_cross_entropy"]
 
@@ -21,7 +22,7 @@ def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) ->
     ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
     """
     mask = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, classes.to(logits.device, torch.int64), 0)
-    return functional.cross_entropy(logits + mask, labels)
+    return CLASSIFICATION.loss(logits + mask, labels)
 
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip: bool = True) -> Tensor:
@@ -30,17 +31,24 @@ def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip:
         raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")
     if crop < 0:
         raise ReplayBenchError(f"crop must be 0 or more, not {crop}")
+    drawn = draw_crops_and_flips(rng, len(images), crop, flip)
+    moved = {name: torch.from_numpy(own).to(images.device, non_blocking=images.is_cuda) for name, own in drawn.items()}
+    return cropped_and_flipped(images, crop, **moved)
+
+
+def draw_crops_and_flips(rng: np.random.Generator, n: int, crop: int, flip: bool) -> dict[str, np.ndarray]:
+    corners = {"corners": rng.integers(2 * crop + 1, size=(2, n))} if crop else {}
+    return corners | ({"mirrored": rng.random((n, 1, 1, 1)) < 0.5} if flip else {})
+
+
+def cropped_and_flipped(
+    images: Tensor, crop: int, corners: Tensor | None = None, mirrored: Tensor | None = None
+) -> Tensor:
     n, _, height, width = images.shape
-    if crop:
-        top, left = torch.from_numpy(rng.integers(2 * crop + 1, size=(2, n))).to(
-            images.device, non_blocking=images.is_cuda
-        )
+    if corners is not None:
         windows = functional.pad(images, (crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-        images = windows[torch.arange(n, device=images.device), :, top, left]
-    if flip:
-        mirrored = torch.from_numpy(rng.random((n, 1, 1, 1)) < 0.5).to(images.device, non_blocking=images.is_cuda)
-        images = torch.where(mirrored, images.flip(3), images)
-    return images
+        images = windows[torch.arange(n, device=images.device), :, corners[0], corners[1]]
+    return images if mirrored is None else torch.where(mirrored, images.flip(3), images)
 
 
 class AveragedWeights:
@@ -52,15 +60,13 @@ class AveragedWeights:
         self.model = evaluation_copy(model)
         self._live, self._rate, self._updates = model, rate, 0
 
-    @torch.no_grad()
     def update(self) -> None:
         """Call after each optimiser step."""
+        blend(self.model, self._live, self.next_share())
+
+    def next_share(self) -> float:
         self._updates += 1
-        share = self._rate / (1 - (1 - self._rate) ** self._updates)
-        (averaged, copied), (live, others) = _averaged_and_copied(self.model), _averaged_and_copied(self._live)
-        torch._foreach_lerp_(averaged, live, share)
-        if copied:
-            torch._foreach_copy_(copied, others)
+        return self._rate / (1 - (1 - self._rate) ** self._updates)
 
     def state_dict(self) -> dict[str, Any]:
         return {"format": 1, "updates": self._updates, "model": self.model.state_dict()}
@@ -70,6 +76,15 @@ class AveragedWeights:
             raise ReplayBenchError(f"these averaged weights have format {state.get('format')}; this release reads 1")
         self.model.load_state_dict(state["model"])
         self._updates = state["updates"]
+
+
+@torch.no_grad()
+def blend(average: nn.Module, model: nn.Module, share: float) -> None:
+    """Moves `average` this share of the way to `model`."""
+    (averaged, copied), (live, others) = _averaged_and_copied(average), _averaged_and_copied(model)
+    torch._foreach_lerp_(averaged, live, share)
+    if copied:
+        torch._foreach_copy_(copied, others)
 
 
 def _averaged_and_copied(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:

@@ -79,8 +79,9 @@ _GENERATES = Condition(lambda run: run.method.source == "generator")
 _STREAMS = Condition(lambda run: run.method.schedule == "stream")
 _CONTINUES = Condition(lambda run: not run.method.restarts)
 _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.restarts, "without base_epochs")
-_ITS_METHOD = Condition(lambda run: run.setting in run.method.reads)
-_ITS_LOSS = Condition(lambda run: run.setting in run.loss.reads, "with loss={spec.loss}")
+_A_PART_READS_IT = Condition(
+    lambda run: run.setting in (*run.method.reads, *run.loss.reads), "with method {spec.method} and loss {spec.loss}"
+)
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
     "with {spec.keep}, which stores at a task's end",
@@ -176,13 +177,13 @@ class Spec(BaseModel):
         "off",
         "Stop offline training after more epochs than this without a new least validation loss",
         _LATER,
-        _ITS_METHOD,
+        _A_PART_READS_IT,
     )
     min_epochs: Whole = _setting(
         0,
         "Do not stop early before this epoch",
         _LATER,
-        _ITS_METHOD,
+        _A_PART_READS_IT,
         Condition(lambda run: run.spec.patience != "off", "without patience"),
     )
     base_epochs: Whole = _setting(0, "Train the first task offline for this many epochs", _ALL, _CONTINUES)
@@ -224,11 +225,11 @@ class Spec(BaseModel):
     passes: Literal["separate", "joint"] = _setting(
         "separate", "separate or joint forward passes for new and replayed samples", _LATER, _REPLAYS
     )
-    der_alpha: Weight = _setting(0.1, "DER++: weight of the logit loss", _LATER, _ITS_LOSS)
-    der_beta: Weight = _setting(0.5, "DER++: weight of the replayed cross-entropy", _LATER, _ITS_LOSS)
-    ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty", _LATER, _ITS_METHOD)
-    distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss", _LATER, _ITS_METHOD)
-    temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _ITS_METHOD)
+    der_alpha: Weight = _setting(0.1, "DER++: weight of the logit loss", _LATER, _A_PART_READS_IT)
+    der_beta: Weight = _setting(0.5, "DER++: weight of the replayed cross-entropy", _LATER, _A_PART_READS_IT)
+    ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty", _LATER, _A_PART_READS_IT)
+    distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss", _LATER, _A_PART_READS_IT)
+    temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _A_PART_READS_IT)
     vae_latent: Count = _setting(10, "Generative replay: size of the code", _LATER, _GENERATES)
     vae_lr: Rate = _setting(0.004, "Generative replay: Adam's rate for the VAE", _LATER, _GENERATES)
     soft_labels: bool = _setting(

@@ -29,23 +29,32 @@ import os
 import time
 from pathlib import Path
 
-calls = 0
+class Gated:
+    calls = 0
 
-def score(pool, view, rng):
-    global calls
-    calls += 1
-    folder = Path(__file__).parent
-    with (folder / "calls").open("a") as log:
-        log.write(".")
-    if calls > 5 and (folder / "closed").exists():
-        (folder / f"waiting-{os.getpid()}").touch()
-        time.sleep(0.7)
-    return view.losses(pool) + rng.random()
+    def __call__(self, pool, view, rng):
+        self.calls += 1
+        folder = Path(__file__).parent
+        if self.calls > 2:  # Every command first tries a fresh copy twice.
+            with (folder / "calls").open("a") as log:
+                log.write(".")
+        if self.calls > 7 and (folder / "closed").exists():
+            (folder / f"waiting-{os.getpid()}").touch()
+            time.sleep(0.7)
+        return view.losses(pool) + rng.random()
+
+    def state_dict(self):
+        return {"calls": self.calls}
+
+    def load_state_dict(self, state):
+        self.calls = state["calls"]
+
+score = Gated()
 """
 
 
 class Gate:
-    """A user's score that crawls from its sixth call while the gate is closed, so a test can act in mid-run."""
+    """A user's score that crawls from its eighth call while the gate is closed, so a test can act in mid-run."""
 
     def __init__(self, folder):
         self.folder = folder

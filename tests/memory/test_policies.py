@@ -9,8 +9,8 @@ from torch import nn
 
 from replaybench import ReplayBuffer
 from replaybench.memory import policies
-from replaybench.memory.policies import DROP, Offer
-from replaybench.selection.pool import Pool, Shelf
+from replaybench.memory.policies import DROP, Arrival
+from replaybench.selection.pool import Items, Pool
 from replaybench.selection.view import ModelView
 
 
@@ -99,11 +99,11 @@ def test_gss_scores_one_plus_the_gradient_cosine_and_drops_what_is_alike():
 def test_gss_replaces_with_the_published_probabilities():
     class Gradients(ModelView):
         def gradient(self, pool):
-            return torch.tensor([1.0, 0] if pool.shelf is stored.shelf else [-0.6, 0.8])
+            return torch.tensor([1.0, 0] if pool.items is stored.items else [-0.6, 0.8])
 
-    stored = Pool(Shelf(None, {"priority": np.array([0.4, 1.6])}), np.arange(2))
-    new = Pool(Shelf(None, {"priority": np.zeros(1)}), np.arange(1))
-    offer = Offer(new, 2, 2, lambda: stored, {}, Gradients(None), rng())
-    slots = Counter(policies.gss_greedy(offer)[0] for _ in range(1000))
+    stored = Pool(Items(None, {"priority": np.array([0.4, 1.6])}), np.arange(2))
+    new = Pool(Items(None, {"priority": np.zeros(1)}), np.arange(1))
+    arrival = Arrival(new, 2, 2, lambda: stored, {}, Gradients(None), rng())
+    slots = Counter(policies.gss_greedy(arrival)[0] for _ in range(1000))
     for slot, p in {0: 0.2 * 0.4 / 0.8, 1: 0.8 * 1.6 / 2, DROP: 0.26}.items():
         assert_rate(slots[slot], 1000, p)

@@ -4,13 +4,16 @@ import random
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, PUZZLES, learner_for, noisy_net, result_of, run_for, trained
+from streams import COLOUR, GREY, PUZZLES, learner_for, noisy_net, result_of, rows_of_steps, run_for, trained
 from torch.nn.functional import cross_entropy
 
 from replaybench.experiments.comparison import EVERY_STRATEGY
+from replaybench.memory.drawing import Drawing
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
+from replaybench.training.network import initial_model
+from replaybench.training.step import step
 
 
 def weights(learner):
@@ -21,74 +24,66 @@ def assert_same_weights(first, second, **tolerance):
     torch.testing.assert_close(weights(first), weights(second), **(tolerance or {"rtol": 0, "atol": 0}))
 
 
-def record_draws(learner):
-    draws, draw = [], learner.source.draw
-
-    def recording(task, new, stepped):
-        batch = draw(task, new, stepped)
-        draws.append((task, new.rows, None if batch is None else batch.rows))
-        return batch
-
-    learner.source.draw = recording
-    return draws
-
-
 @pytest.mark.parametrize(
     "settings", [{}, {"model": "resnet18", "samples_per_task": 10, "tasks": 2, "fast_paths": False}]
 )
 def test_the_loop_is_the_protocol_written_out(settings):
     learner = learner_for(memory=20, **settings)
-    model, draws = copy.deepcopy(learner.network.model), record_draws(learner)
-    train(learner, Checkpoints())
+    model = copy.deepcopy(learner.network.model)
+    draws = rows_of_steps(learner)
 
-    data, optimizer = learner.setup.dataset, torch.optim.SGD(model.parameters(), 0.1)
+    data, optimizer = learner.network.dataset, torch.optim.SGD(model.parameters(), 0.1)
     x, y = torch.tensor(data.take(slice(None))) / 255, torch.tensor(data.y).long()
     assert np.array_equal(
-        np.concatenate([new for _, new, _ in draws]), np.hstack([t.train for t in learner.setup.tasks])
+        np.concatenate([new for new, _ in draws]), np.hstack([t.train for t in learner.network.tasks])
     )
-    for task, new, old in draws:
+    for new, old in draws:
+        task = next(number for number, own in enumerate(learner.network.tasks) if new[0] in own.train)
         assert len(new) == 10
         loss = cross_entropy(model(x[new]), y[new])
         if task == 0:
-            assert old is None
+            assert not old
         else:
+            (old,) = old
             assert 0 < len(set(old)) == len(old) <= 10
-            assert y[old].max() < learner.setup.tasks[task].classes.min()
+            assert y[old].max() < learner.network.tasks[task].classes.min()
             loss = loss + cross_entropy(model(x[old]), y[old])
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
     torch.testing.assert_close(weights(learner), model.state_dict())
     model.eval()
-    last_row = [(model(x[t.test]).argmax(1) == y[t.test]).double().mean().item() for t in learner.setup.tasks]
+    last_row = [(model(x[t.test]).argmax(1) == y[t.test]).double().mean().item() for t in learner.network.tasks]
     assert learner.progress.matrix[-1] == pytest.approx(last_row)
 
 
 def test_replay_options_change_what_is_drawn():
     learner = learner_for(exclude_current=False, replay_first_task=True)
-    draws = record_draws(learner)
-    train(learner, Checkpoints())
-    assert draws[0][2] is None
-    assert set(draws[1][2]) == set(draws[0][1])
+    draws = rows_of_steps(learner)
+    assert not draws[0][1]
+    assert set(draws[1][1][0]) == set(draws[0][0])
     assert learner.source.usage.by_age[0] > 20
 
 
-def test_strategies_share_weights_stream_buffer_and_candidates():
+def test_strategies_share_weights_stream_buffer_and_candidates(monkeypatch):
+    draw = Drawing.candidates
+
     def history(select):
         learner, candidates = learner_for(select=select, memory=25, candidates=12), []
-        start, rule = copy.deepcopy(weights(learner)), learner.source.memory.strategy.rule
+        start = copy.deepcopy(weights(learner))
 
-        def watching(pool, *rest):
+        def watching(*arguments):
+            pool = draw(*arguments)
             candidates.append(pool.ids.tolist())
-            return rule(pool, *rest)
+            return pool
 
-        object.__setattr__(learner.source.memory.strategy, "rule", watching)
+        monkeypatch.setattr(Drawing, "candidates", watching)
         train(learner, Checkpoints())
         return start["first.weight"].tolist(), learner.source.stored_rows().tolist(), candidates
 
     reference = history("random")
     assert len(reference[2]) == 6
-    for select in ("entropy:easy", "bald", "kmeans", "mir"):
+    for select in ("entropy:easy", "bald", "kmeans", "mir", "aser"):
         assert history(select) == reference
 
 
@@ -207,7 +202,7 @@ def test_the_compute_matched_control_spends_the_strategys_flops(settings):
 @pytest.mark.parametrize("select", ["min-margin", "bald", "coreset"])
 def test_the_rehearsal_counts_what_selection_costs_on_puzzles(select):
     settings = PUZZLES | {"select": select, "base_epochs": 1}
-    _, rehearsed = compute_matched(run_for(**settings).setup())
+    _, rehearsed = compute_matched(run_for(**settings))
     assert rehearsed == result_of(**settings)["cost"]["select_flops"] > 0
 
 
@@ -221,7 +216,7 @@ def test_test_masks_limit_the_prediction():
 def test_features_are_standardised():
     x, y = GREY["train"]
     learner = learner_for(data=(x.reshape(len(x), -1) * 1000.0 + 5e4, y))
-    seen = learner.network.inputs.x(np.hstack([task.train for task in learner.setup.tasks]))
+    seen = learner.network.inputs.x(np.hstack([task.train for task in learner.network.tasks]))
     torch.testing.assert_close(seen.mean(0), torch.zeros(64), atol=1e-4, rtol=0)
     torch.testing.assert_close(seen.std(0, correction=0), torch.ones(64))
 
@@ -229,7 +224,7 @@ def test_features_are_standardised():
 def test_inputs_are_scaled_as_the_protocol_says():
     for data, low in ((GREY, 0), (COLOUR, -1)):
         learner = learner_for(data=data)
-        pixels = torch.tensor(learner.setup.dataset.take(slice(3))) / 255
+        pixels = torch.tensor(learner.network.dataset.take(slice(3))) / 255
         torch.testing.assert_close(learner.network.inputs.x(np.arange(3)), low + (1 - low) * pixels)
 
 
@@ -245,11 +240,11 @@ def test_accuracy_on_mnist_5k_stays_where_it_belongs():
 
 
 def test_default_sizes_follow_the_protocol(real_data):
-    mnist, cifar = (run_for(data=name, root=str(real_data)).setup() for name in ("mnist", "cifar10"))
+    mnist, cifar = (run_for(data=name, root=str(real_data)) for name in ("mnist", "cifar10"))
     assert [len(task.train) for task in mnist.tasks] == [1000] * 5
     assert {(len(task.train), len(task.validation), len(task.test)) for task in cifar.tasks} == {(9750, 250, 2000)}
-    assert sum(weight.numel() for weight in cifar.new_model().parameters()) == 1_094_750
-    assert cifar.new_model().replay_features(torch.zeros(2, 3, 32, 32)).shape == (2, 80)
+    assert sum(weight.numel() for weight in initial_model(cifar).parameters()) == 1_094_750
+    assert initial_model(cifar).replay_features(torch.zeros(2, 3, 32, 32)).shape == (2, 80)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
@@ -263,10 +258,10 @@ def test_cuda_trains_as_the_cpu_does(settings):
 def test_a_cuda_step_of_random_replay_does_not_wait_for_the_device():
     learner = trained(device="cuda")
     learner.progress.task = 2
-    lesson = learner.begin_task()
+    schedule = learner.begin_task()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.step(lesson, lesson.rows[:10])
+        step(learner, schedule, schedule.rows[:10])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert learner.progress.steps == 10

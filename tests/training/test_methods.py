@@ -1,5 +1,6 @@
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,30 +8,33 @@ import torch
 from streams import COLOUR, PUZZLES, learner_for, noisy_net, result_of, run_for, trained
 from torch.nn.functional import cross_entropy
 
-from replaybench.running.estimate import learner_in_mid_stream
-from replaybench.training import schedule
+from replaybench.methods.scr import supervised_contrastive_loss
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
-from replaybench.training.objectives import Step, supervised_contrastive_loss
+from replaybench.training.network import initial_model
+from replaybench.training.passes import Passes
+from replaybench.training.rehearsal import in_mid_stream
+from replaybench.training.step import prepare
+from replaybench.training.step import step as take_step
 from replaybench.training.usage import gini
 
 
 def one_step(task=1, **settings):
-    """A step on a batch of a later task, with the first task behind it."""
-    learner, _ = learner_in_mid_stream(run_for(**settings).setup())
+    """The gradients of a batch of a later task, not augmented, with the first task behind it."""
+    learner, _ = in_mid_stream(run_for(**settings))
     with torch.no_grad():
         for weight in learner.network.model.parameters():
             weight += 0.01
-    rows = learner.setup.tasks[task].train[:10]
-    learner.objective.observe(rows)
-    step = Step(task, learner.network.inputs.batch(rows), learner.source, None)
-    return learner, step, learner.objective.backward(step).item()
+    learner.progress.task, learner.network.inputs.augments = task, False
+    schedule = learner.begin_task()
+    passes = Passes(learner, next(prepare(learner, schedule, schedule.rows[:10])))
+    return learner, passes, passes.gradients().item()
 
 
 @pytest.mark.parametrize(("scale", "new", "old"), [("sum", 1, 1), ("mean", 10 / 15, 5 / 15), ("tasks", 1 / 3, 2 / 3)])
 def test_loss_scales(scale, new, old):
     _, step, loss = one_step(task=2, loss_scale=scale, replay_batch=5)
-    parts = [cross_entropy(batch.logits, batch.y).item() for batch in (step.new, *step.old)]
+    parts = [cross_entropy(batch.logits, batch.y).item() for batch in (step.new, *step.replayed)]
     assert loss == pytest.approx(new * parts[0] + old * parts[1])
 
 
@@ -42,7 +46,7 @@ def test_separate_passes_keep_batch_statistics_apart():
 
 def test_er_ace_restricts_each_softmax():
     _, step, loss = one_step(loss="er-ace", class_order="4,1,5,0,2,3")
-    (old,), new = step.old, step.new
+    (old,), new = step.replayed, step.new
     assert set(new.y.tolist()) == {5, 0}
 
     def among(batch, classes):
@@ -53,10 +57,10 @@ def test_er_ace_restricts_each_softmax():
 
 def test_der_holds_one_draw_to_its_stored_logits_and_another_to_its_labels():
     learner, step, loss = one_step(loss="der++", der_alpha=0.3, der_beta=0.7)
-    first, second = step.old
+    first, second = step.replayed
     assert set(first.rows) != set(second.rows)
-    stored = learner.setup.new_model()(first.x)
-    torch.testing.assert_close(first.targets, stored)
+    stored = initial_model(learner.run)(first.x)
+    torch.testing.assert_close(first.stored["logits"], stored)
     replay = 0.3 * (first.logits - stored).square().mean() + 0.7 * cross_entropy(second.logits, second.y)
     assert loss == pytest.approx((cross_entropy(step.new.logits, step.new.y) + replay).item())
 
@@ -69,7 +73,7 @@ def test_the_contrastive_loss_by_hand():
 
 def test_scr_contrasts_both_batches_and_a_copy_of_each():
     learner, step, loss = one_step(loss="scr", crop=1, replay_batch=5)
-    model, batches = learner.network.model, [step.new, *step.old] * 2  # one_step does not augment.
+    model, batches = learner.network.model, [step.new, *step.replayed] * 2  # one_step does not augment.
     x, y = torch.cat([batch.x for batch in batches]), torch.cat([batch.y for batch in batches])
     assert len(y) == 30
     assert loss == pytest.approx(supervised_contrastive_loss(model(x), y, temperature=0.1).item())
@@ -78,14 +82,14 @@ def test_scr_contrasts_both_batches_and_a_copy_of_each():
 
 def test_distillation_by_hand():
     learner, step, loss = one_step(method="distillation", distill_lambda=3)
-    taught = (learner.setup.new_model()(step.new.x) / 2).softmax(1)
+    taught = (initial_model(learner.run)(step.new.x) / 2).softmax(1)
     mismatch = -(taught * (step.new.logits / 2).log_softmax(1)).sum(1).mean()
     assert loss == pytest.approx((cross_entropy(step.new.logits, step.new.y) + 3 * 4 * mismatch).item())
 
 
 def test_ewc_by_hand():
     learner, step, loss = one_step(method="ewc", data="mnist-5k", samples_per_task=50, ewc_lambda=7, optimizer="adam")
-    anchor, rows, importance = learner.setup.new_model(), learner.setup.tasks[0].train, 0
+    anchor, rows, importance = initial_model(learner.run), learner.network.tasks[0].train, 0
     for part in (rows[:32], rows[32:]):
         logits = anchor(learner.network.inputs.x(part))
         gradients = torch.autograd.grad(cross_entropy(logits, logits.argmax(1)), list(anchor.parameters()))
@@ -95,10 +99,10 @@ def test_ewc_by_hand():
 
 
 def test_ewc_under_sgd_takes_the_implicit_step_of_the_same_penalty():
-    learner, _, _ = one_step(method="ewc", ewc_lambda=1e6)
-    weight, ewc = learner.network.model.head.weight, learner.objective
+    learner, step, _ = one_step(method="ewc", ewc_lambda=1e6)
+    weight, ewc = learner.network.model.head.weight, learner.parts.method
     before, gradient = weight.detach().clone(), weight.grad.clone()
-    ewc.update()
+    step.apply()
     pull = 2 * 1e6 * ewc.importance["head.weight"] * (weight - ewc.anchor["head.weight"])
     torch.testing.assert_close(weight, before - 0.1 * (gradient + pull), atol=1e-3, rtol=0)
     assert pull.abs().max() > 0.1
@@ -107,14 +111,13 @@ def test_ewc_under_sgd_takes_the_implicit_step_of_the_same_penalty():
 
 def rows_trained_on(**settings):
     learner, seen = learner_for(**settings), {}
-    step = learner.step
 
-    def recording(lesson, rows):
-        seen.setdefault(lesson.task, []).extend(rows)
-        step(lesson, rows)
+    def recording(learner, schedule, rows):
+        seen.setdefault(schedule.task, []).extend(rows)
+        return prepare(learner, schedule, rows)
 
-    learner.step = recording
-    train(learner, Checkpoints())
+    with mock.patch("replaybench.training.step.prepare", recording):
+        train(learner, Checkpoints())
     return learner, seen
 
 
@@ -130,7 +133,7 @@ def rows_trained_on(**settings):
 def test_schedules(method, counts):
     learner, seen = rows_trained_on(method=method, epochs=2, **({"memory": 12} if method == "gdumb" else {}))
     assert [len(rows) for rows in seen.values()] == counts
-    last = np.bincount(learner.setup.dataset.y[seen[2]], minlength=6).tolist()
+    last = np.bincount(learner.network.dataset.y[seen[2]], minlength=6).tolist()
     assert last == {"finetune-batch": [0, 0, 0, 0, 30, 30], "gdumb": [4] * 6}.get(method, [30] * 6)
 
 
@@ -139,18 +142,18 @@ def test_which_methods_start_a_new_network(method, restarts):
     learner = trained(method=method, epochs=1)
     learner.progress.task = 1
     learner.begin_task()
-    assert torch.equal(learner.network.model.head.weight, learner.setup.new_model().head.weight) == restarts
+    assert torch.equal(learner.network.model.head.weight, initial_model(learner.run).head.weight) == restarts
 
 
 def test_early_stopping_watches_the_loss_and_keeps_the_most_accurate_weights(monkeypatch):
     script, kept = iter([(3, 0.1), (2, 0.5), (2.5, 0.9), (2.2, 0.3), (2.1, 0.2), (0, 1)]), []
 
     def validate(network, rows):
-        assert not set(rows) & set(network.setup.tasks[0].train) and not set(rows) & set(network.setup.tasks[0].test)
+        assert not set(rows) & set(network.tasks[0].train) and not set(rows) & set(network.tasks[0].test)
         kept.append(copy.deepcopy(network.model.state_dict()))
         return next(script)
 
-    monkeypatch.setattr(schedule, "loss_and_accuracy", validate)
+    monkeypatch.setattr("replaybench.training.schedule.loss_and_accuracy", validate)
     learner = trained(method="offline", tasks=1, epochs=20, patience=2)
     assert len(kept) == 5
     torch.testing.assert_close(learner.network.model.state_dict(), kept[2])
@@ -158,10 +161,10 @@ def test_early_stopping_watches_the_loss_and_keeps_the_most_accurate_weights(mon
 
 def test_the_raven_protocol():
     learner, seen = rows_trained_on(**PUZZLES, select="min-replays", base_epochs=5, replay_batch=4, seed=1)
-    assert [task.name for task in learner.setup.tasks] == ["Up-Down", "Center", "Out-InCenter"]
+    assert [task.name for task in learner.network.tasks] == ["Up-Down", "Center", "Out-InCenter"]
     assert [len(rows) for rows in seen.values()] == [30, 6, 6]
     stored = learner.source.memory.stored()
-    assert learner.source.stored_rows().tolist() == np.hstack([task.train for task in learner.setup.tasks]).tolist()
+    assert learner.source.stored_rows().tolist() == np.hstack([task.train for task in learner.network.tasks]).tolist()
     replays = learner.source.usage.by_row[learner.source.stored_rows()]
     assert (stored.uses - replays).tolist() == [5] * 6 + [1] * 12
     assert replays.sum() == 12 * 4
@@ -172,8 +175,9 @@ def test_the_raven_protocol():
 def test_cached_scores_are_those_before_the_update():
     learner = trained(**PUZZLES, select="max-loss", base_epochs=1, fast_paths=False)
     learner.progress.task = 2
-    lesson, before = learner.begin_task(), copy.deepcopy(learner.network.model).eval()
-    learner.step(lesson, lesson.rows[:1])
+    schedule, before = learner.begin_task(), copy.deepcopy(learner.network.model).eval()
+    take_step(learner, schedule, schedule.rows[:1])
+    learner.source.state()  # The step's scores reach the memory on saving.
     stored = learner.source.memory.stored()
     fresh = stored[stored.last_used == stored.last_used.max()]
     x, y = fresh.samples
@@ -184,7 +188,7 @@ def test_cached_scores_are_those_before_the_update():
 def test_candidates_are_shuffled_and_the_label_follows():
     inputs = learner_for(**PUZZLES).network.inputs
     batch, rng = inputs.batch(np.arange(6)), np.random.default_rng(0)
-    first, second = inputs.augmented(batch, rng), inputs.augmented(batch, rng)
+    first, second = (inputs.augmented(batch, inputs.draw_augmentation(6, rng)) for _ in range(2))
     assert not torch.equal(first.x, second.x)
     assert torch.equal(first.x[:, :8], batch.x[:, :8])
     assert torch.equal(first.x[range(6), 8 + first.y], batch.x[range(6), 8 + batch.y])
@@ -202,9 +206,9 @@ def test_rel_base_trains_on_real_files_with_its_norm_frozen(real_data):
     published = run_for(**settings).spec
     assert (published.base_epochs, published.replay_batch, published.lr, published.base_lr) == (50, 32, 3e-4, 3e-4)
     learner = learner_for(**settings, method="finetune", base_epochs=0)
-    before, lesson = copy.deepcopy(learner.network.model), learner.begin_task()
-    for row in lesson.rows[:2]:
-        learner.step(lesson, row[None])
+    before, schedule = copy.deepcopy(learner.network.model), learner.begin_task()
+    for row in schedule.rows[:2]:
+        take_step(learner, schedule, row[None])
     after = learner.network.model
     assert not torch.equal(after.head.weight, before.head.weight)
     assert torch.equal(after.hidden[2].weight, before.hidden[2].weight)
@@ -213,11 +217,11 @@ def test_rel_base_trains_on_real_files_with_its_norm_frozen(real_data):
 
 def test_generative_replay_uses_frozen_copies():
     learner, step, _ = one_step(method="generative", select="entropy", candidates=20, replay_batch=5)
-    (old,) = step.old
+    (old,) = step.replayed
     assert (len(old), old.rows) == (5, None)
     # one_step moved the live classifier after the copies were made.
-    assert torch.equal(old.y, learner.setup.new_model()(old.x)[:, :2].argmax(1))
-    assert old.targets.softmax(1)[:, 2:].sum() == 0
+    assert torch.equal(old.labels, initial_model(learner.run)(old.x)[:, :2].argmax(1))
+    assert old.y[:, 2:].sum() == 0
 
 
 def test_generative_replay_remembers_digits():

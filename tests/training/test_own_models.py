@@ -12,6 +12,7 @@ from replaybench.models.classifiers import MLP
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.cost import prices_of
+from replaybench.training.network import initial_model
 
 
 class Recurrent(nn.Module):
@@ -53,7 +54,7 @@ def test_frozen_layers_stay_frozen():
         return model
 
     learner = trained(model=partly_frozen)
-    assert torch.equal(learner.network.model.first.weight, learner.setup.new_model().first.weight)
+    assert torch.equal(learner.network.model.first.weight, initial_model(learner.run).first.weight)
 
 
 def test_batch_norm_takes_a_lone_replayed_sample_but_not_a_stream_of_them():

@@ -2,12 +2,15 @@ import itertools
 
 import pytest
 import torch
-from streams import PUZZLES, noisy_net, run_for
+from streams import GREY, MAKER, PUZZLES, comparable, noisy_net, resumed_after_every_step, run_for
 
 from replaybench.errors import Interrupted
 from replaybench.methods.table import METHODS
 from replaybench.running.result import execute
+from replaybench.spec import Scope, settings_in
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.learner import Learner
+from replaybench.training.loop import train
 
 NOISY = {"model": noisy_net, "samples_per_task": 20}
 CASES = {
@@ -28,29 +31,35 @@ CASES = {
     "puzzles": PUZZLES | {"select": "min-replays:balanced", "base_epochs": 2, "samples_per_task": 3},
 }
 
-
-def comparable(output):
-    costs = {name: value for name, value in output.result["cost"].items() if "flops" in name}
-    return output.result | {"cost": costs}, output.files
+_ALONE = {"test_per_task": 4, "evaluate_on": "validation", "method": "finetune", "lr": 0.3, "batch": 4, "updates": 2}
+_ALONE |= {"freeze_norm": True, "memory": 30, "keep": "ring", "select": "mir", "candidates": 20, "replay_batch": 3}
+_ALONE |= {"exclude_current": False, "replay_first_task": True, "scoring_norm": "update", "loss": "er-ace"}
+_ALONE |= {"loss_scale": "mean", "passes": "joint", "predict": "ncm", "average": 0.3, "reestimate_norm": True}
+_ALONE |= {"test_mask": "seen", "eval_every": 1, "patience": 1, "min_epochs": 1}
+OTHER_VALUES = {name: {name: value} for name, value in _ALONE.items()} | {
+    "control": {"select": "mir", "control": "placebo"},
+    "epochs": {"method": "cumulative", "epochs": 1},
+    "ewc_lambda": {"method": "ewc", "ewc_lambda": 3},
+    **{name: {"loss": "der++", name: 3} for name in ("der_alpha", "der_beta")},
+    **{name: {"method": "distillation", name: 3} for name in ("distill_lambda", "temperature")},
+    **{name: {"method": "generative", name: 1} for name in ("vae_latent", "vae_lr", "soft_labels")},
+}
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("saves_on_stop", [True, False], ids=["after every step", "from task ends"])
-def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(case, saves_on_stop, tmp_path):
-    run, path, stops = run_for(**CASES[case]), tmp_path / "run.ckpt", 0
+def test_a_resumed_run_equals_an_uninterrupted_one_bit_for_bit(case, tmp_path):
+    run, stops = run_for(**CASES[case]), 0
     expected = execute(run, Checkpoints(), save_model=True)
     assert expected.result["status"] == "finished"
+    assert comparable(resumed_after_every_step(run, tmp_path)) == comparable(expected)
 
     def die_in_the_next_task(done, total):
         if done > stops + 1:
             raise Interrupted
 
     for stops in itertools.count():  # noqa: B007
-        checkpoints = Checkpoints(path, should_stop=lambda: True)
         try:
-            output = execute(
-                run, checkpoints if saves_on_stop else Checkpoints(path, on_step=die_in_the_next_task), True
-            )
+            output = execute(run, Checkpoints(tmp_path / "ends.ckpt", on_step=die_in_the_next_task), True)
             break
         except Interrupted:
             torch.rand(1)
@@ -79,3 +88,24 @@ def test_a_shared_first_task_changes_no_result(first, second, tmp_path):
 @pytest.mark.parametrize("settings", [{"select": "max-loss"}, {"replay_first_task": True}, {"lr": 0.2}, {"memory": 20}])
 def test_a_first_task_that_differs_is_not_shared(settings):
     assert run_for(**settings).first_task_key() != run_for().first_task_key()
+
+
+@pytest.mark.parametrize("scope", [Scope.AFTER_BASE, Scope.DRAWS])
+def test_every_setting_that_claims_no_part_in_shared_work_has_none(scope):
+    """Each is changed in turn, and what would be shared must come out the same."""
+
+    def first_task(settings):
+        run, _ = MAKER.make(common | settings)
+        learner, shared = Learner(run), []
+        with pytest.raises(Interrupted):
+            train(learner, Checkpoints(should_stop=lambda: shared.append(1) or len(shared) == steps))
+        return run.first_task_key(), learner.network.model.state_dict()
+
+    common = {"data": GREY, "device": "cpu", "model": noisy_net, "crop": 1, "validation": 0.2, "base_lr": 0.05}
+    common, steps = (common | {"base_epochs": 2}, 2) if scope is Scope.AFTER_BASE else (common | {"average": 0.1}, 3)
+    key, weights = first_task({})
+    for name in settings_in(scope):
+        if name != "preset":  # It only sets the others.
+            changed_key, changed_weights = first_task(OTHER_VALUES[name])
+            assert changed_key == key, name
+            torch.testing.assert_close(changed_weights, weights, rtol=0, atol=0, msg=name)

@@ -50,6 +50,10 @@ class Dataset:
     def __post_init__(self) -> None:
         self.checksum = self.checksum or self._content_checksum()
 
+    @property
+    def has_validation(self) -> bool:
+        return bool((self.part == VALIDATION).any())
+
     def take(self, rows: np.ndarray | slice) -> np.ndarray:
         """A copy of some samples."""
         samples = np.asarray(self.x)[rows]

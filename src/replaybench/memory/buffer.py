@@ -1,5 +1,6 @@
 """The replay buffer as users see it: checked arguments around a Memory."""
 
+import logging
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,11 +14,13 @@ from torch.optim import Optimizer
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.drawing import Candidates
 from replaybench.memory.memory import Memory, check_logits, loose_pool
-from replaybench.memory.policies import POLICIES
+from replaybench.memory.policies import policy_of
+from replaybench.part_state import UnsavableState, has_state, load_state, saved_state
 from replaybench.selection import strategies
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, outside_inference_mode
 from replaybench.selection.pool import Pool
+from replaybench.selection.scores import Score
 from replaybench.selection.view import ModelView
 
 
@@ -38,7 +41,7 @@ class ReplayBuffer:
         select: A strategy such as "entropy:hard", a score function, or a tuple of a function and suffixes.
         seed: Fixes what is kept and drawn. The buffer draws nothing from the global generators.
         candidates: How many random items a strategy chooses among, or "all".
-        keep: The storage policy: reservoir, class-balanced, ring, herding or gss.
+        keep: reservoir, class-balanced, ring, herding, gss, or a score function whose highest items stay.
         scoring_norm: The batch-norm statistics used in scoring: running, batch or update.
         forward: `forward(model, samples)` gives logits. By default the model is called on the samples' inputs.
         features: A layer's name, or `features(model, samples)`. By default, the last linear layer's input.
@@ -53,26 +56,25 @@ class ReplayBuffer:
         *,
         seed: int = 0,
         candidates: Candidates | None = None,
-        keep: str = "reservoir",
+        keep: str | Score = "reservoir",
         scoring_norm: Norm = "running",
         forward: Callable[[nn.Module, Any], Tensor] | None = None,
         features: str | Callable[[nn.Module, Any], Tensor] | None = None,
         labels: str | int | Callable[[Any], Tensor] | None = None,
         transform: Callable[[Any], Any] | None = None,
     ) -> None:
-        if keep not in POLICIES:
-            raise unknown_name("storage policy", keep, POLICIES)
+        policy = policy_of(keep)
         if scoring_norm not in get_args(Norm):
             raise unknown_name("scoring_norm", scoring_norm, get_args(Norm))
         if capacity is None and keep != "reservoir":
-            raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={keep!r} would do nothing")
+            raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={policy.name!r} would do nothing")
         self._access, self._norm = Access(forward, features, labels), scoring_norm
         self._memory = Memory(
             None if capacity is None else _whole("capacity", capacity, 1),
             strategies.parse(select),
             _whole("seed", seed, 0),
             candidates if candidates in (None, "all") else _whole("candidates", candidates, 1),
-            keep,
+            policy,
             self._access,
             transform or (lambda batch: batch),
         )
@@ -144,12 +146,25 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which torch.load reads with weights_only=True."""
-        return self._memory.state()
+        state = self._memory.state()
+        for setting, part in self._stateful_parts().items():
+            try:
+                state[f"{setting} state"] = saved_state(part)
+            except UnsavableState as reason:
+                logging.getLogger("replaybench").warning("the state of %s is left out: %s", state[setting], reason)
+        return state
 
     @outside_inference_mode()
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was."""
         self._memory.load(state)
+        for setting, part in self._stateful_parts().items():
+            if setting == "keep" or state["select"] == self._memory.strategy.name:
+                load_state(part, state.get(f"{setting} state"))
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"select": self._memory.strategy.score, "keep": self._memory.policy.rule}
+        return {setting: part for setting, part in parts.items() if has_state(part)}
 
     def _view(self, model: nn.Module | None, incoming: Any = None, optimizer: Optimizer | None = None) -> ModelView:
         if model is not None and not isinstance(model, nn.Module):

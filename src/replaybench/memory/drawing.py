@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from numpy.random import Generator
 
-from replaybench.selection.pool import Pool, Shelf
+from replaybench.selection.pool import Items, Pool
 from replaybench.selection.strategies import Strategy
 from replaybench.selection.view import ModelView
 
@@ -19,25 +19,29 @@ def default_candidates(strategy: Strategy, k: int) -> Candidates:
 
 
 class Drawing:
-    """One draw from the first `size` slots of a shelf."""
+    """One draw from the first `size` slots."""
 
-    def __init__(
-        self, shelf: Shelf, size: int, strategy: Strategy, view: ModelView, stream: Callable[[str], Generator]
-    ) -> None:
-        self.shelf, self.size, self.strategy, self.view = shelf, size, strategy, view
+    view: ModelView  # Given to `choose`.
+
+    def __init__(self, items: Items, size: int, strategy: Strategy, stream: Callable[[str], Generator]) -> None:
+        self.items, self.size, self.strategy = items, size, strategy
         self.candidate_rng, self.selection_rng = stream("candidates"), stream("selection")
 
-    def choose(self, k: int, candidates: Candidates, exclude_task: int | None) -> Pool:
+    def choose(self, k: int, candidates: Candidates, exclude_task: int | None, view: ModelView) -> Pool:
+        self.view = view
         if not self.strategy.balanced:
-            return self._apply(self._pool(candidates, lambda tasks: tasks != exclude_task, exclude_task is None), k)
-        stored = self.shelf.columns["task"][: self.size]
+            return self._apply(self.candidates(candidates, exclude_task), k)
+        stored = self.items.columns["task"][: self.size]
         # A large buffer holds its tasks in long runs, and one item of each run is enough to name them.
         run_starts = np.append(stored[:1], stored[1:][stored[1:] != stored[:-1]])
         tasks = [task for task in np.unique(run_starts) if task != exclude_task]
         if len(tasks) > k:
             tasks = list(self.candidate_rng.choice(tasks, k, replace=False))
         chosen = [self._from_task(task, k, len(tasks), candidates) for task in tasks]
-        return Pool(self.shelf, np.concatenate([np.empty(0, np.int64), *chosen]))
+        return Pool(self.items, np.concatenate([np.empty(0, np.int64), *chosen]))
+
+    def candidates(self, count: Candidates, exclude_task: int | None) -> Pool:
+        return self._pool(count, lambda tasks: tasks != exclude_task, exclude_task is None)
 
     def _from_task(self, task: int, k: int, n_tasks: int, candidates: Candidates) -> np.ndarray:
         """Hayes and Kanan drop the remainder of k, and draw with replacement from a task of fewer than k items."""
@@ -52,19 +56,19 @@ class Drawing:
         return self.strategy.rule(pool, k, self.view, self.selection_rng) if len(pool) else pool
 
     def _pool(self, candidates: Candidates, allows: Callable[[np.ndarray], np.ndarray], every: bool = False) -> Pool:
-        tasks, size = self.shelf.columns["task"], self.size
+        tasks, size = self.items.columns["task"], self.size
 
         def drawable() -> np.ndarray:
             return np.arange(size) if every else np.flatnonzero(allows(tasks[:size]))
 
         if candidates == "all":
             slots = drawable()
-            return Pool(self.shelf, slots if self.strategy.whole_buffer else self.candidate_rng.permutation(slots))
+            return Pool(self.items, slots if self.strategy.whole_buffer else self.candidate_rng.permutation(slots))
         # Trying a few random slots, and more only if too many are excluded, does not slow down as the buffer grows.
         tries = candidates if every else 4 * candidates
         while True:
             slots = self.candidate_rng.choice(size, min(tries, size), replace=False)
             slots = slots if every else slots[allows(tasks[slots])]
             if len(slots) >= candidates or tries >= size:
-                return Pool(self.shelf, slots[:candidates], drawable)
+                return Pool(self.items, slots[:candidates], drawable)
             tries *= 4

@@ -1,6 +1,7 @@
 """A storage policy and a strategy over one set of slots. The training loop and ReplayBuffer both use it."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.contents import Contents
 from replaybench.memory.drawing import Candidates, Drawing, default_candidates
-from replaybench.memory.policies import POLICIES, Offer
+from replaybench.memory.policies import Arrival, Policy
 from replaybench.randomness import Streams
 from replaybench.selection import scores
 from replaybench.selection.access import Access
-from replaybench.selection.pool import Pool, Shelf
+from replaybench.selection.pool import Items, Pool
 from replaybench.selection.strategies import Strategy
 from replaybench.selection.view import ModelView
 
@@ -28,12 +29,13 @@ class Memory:
         strategy: Strategy,
         seed: int,
         candidates: Candidates | None,
-        keep: str,
+        policy: Policy,
         access: Access,
         transform: Callable[[Any], Any],
+        targets: Callable[[Any], Tensor] | None = None,
     ) -> None:
-        self.strategy, self.candidates, self.keep = strategy, candidates, keep
-        self.access, self.transform = access, transform
+        self.strategy, self.candidates, self.policy = strategy, candidates, policy
+        self.access, self.transform, self.targets = access, transform, targets
         self.contents, self.streams = Contents(capacity), Streams(seed)
 
     def __len__(self) -> int:
@@ -53,14 +55,13 @@ class Memory:
         if n and contents.size and ("label" in columns) != ("label" in contents.columns):
             raise ReplayBenchError("this buffer's labels= differs from that of the buffer whose state it loaded")
         slots = columns["id"] = np.arange(contents.seen, contents.seen + n)
-        shelf = Shelf(lambda rows: self.transform(samples.read(structure, tensors, rows)), columns, contents.draws)
-        new = Pool(shelf, np.arange(n))
+        new = Pool(self._items(partial(samples.read, structure, tensors), columns, contents.draws), np.arange(n))
         if score:
             self.rescore(new, view, logits)
         if n and contents.capacity is not None:
             rng = self.streams.at("storage", contents.seen)
-            offer = Offer(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng)
-            slots = POLICIES[self.keep](offer)
+            arrival = Arrival(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng)
+            slots = self.policy.place(arrival)
         contents.put(slots, structure, tensors, columns)
         return slots
 
@@ -80,15 +81,21 @@ class Memory:
         if self.strategy.cached_score and contents.may_lack_scores:
             self.rescore(self.stored(np.flatnonzero(np.isnan(contents.columns["score"][: contents.size]))), view)
             contents.may_lack_scores = False
-        step = contents.draws + 1
-        drawing = Drawing(self._shelf(step), contents.size, self.strategy, view, lambda use: self.streams.at(use, step))
-        return drawing.choose(k, candidates, exclude_task)
+        return self.next_drawing().choose(k, candidates, exclude_task, view)
+
+    def next_drawing(self) -> Drawing:
+        contents, step = self.contents, self.contents.draws + 1
+        items = self._items(contents.read, contents.columns, step)
+        return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use, step))
 
     def record(self, pool: Pool) -> None:
-        self.contents.draws = pool.shelf.step
+        self.contents.draws = pool.items.step
+        self.count_use(pool, pool.items.step)
+
+    def count_use(self, pool: Pool, draw: int) -> None:
         if len(pool):
             np.add.at(self.contents.columns["uses"], pool.slots, 1)
-            pool.set_column("last_used", pool.shelf.step)
+            pool.set_column("last_used", draw)
 
     def rescore(self, pool: Pool, view: ModelView, logits: Tensor | None = None) -> None:
         if self.strategy.cached_score and len(pool):
@@ -97,17 +104,18 @@ class Memory:
             pool.set_column("score", scores.evaluate(self.strategy.cached_score, pool, view, rng))
 
     def stored(self, slots: np.ndarray | None = None) -> Pool:
-        return Pool(self._shelf(self.contents.draws), np.arange(len(self)) if slots is None else slots)
+        items = self._items(self.contents.read, self.contents.columns, self.contents.draws)
+        return Pool(items, np.arange(len(self)) if slots is None else slots)
 
     def state(self) -> dict[str, Any]:
-        settings = {"capacity": self.contents.capacity, "keep": self.keep, "select": self.strategy.name}
+        settings = {"capacity": self.contents.capacity, "keep": self.policy.name, "select": self.strategy.name}
         return {"format": FORMAT, "seed": self.streams.seed, **settings, **self.contents.state()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
             if state["format"] != FORMAT:
                 raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads {FORMAT}")
-            for name, own in (("capacity", self.contents.capacity), ("keep", self.keep)):
+            for name, own in (("capacity", self.contents.capacity), ("keep", self.policy.name)):
                 if state[name] != own:
                     raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {own!r}")
             contents, streams = Contents.from_state(self.contents.capacity, state), Streams(int(state["seed"]))
@@ -117,9 +125,9 @@ class Memory:
             raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
         self.contents, self.streams = contents, streams
 
-    def _shelf(self, step: int) -> Shelf:
-        contents = self.contents
-        return Shelf(lambda slots: self.transform(contents.read(slots)), contents.columns, step)
+    def _items(self, read: Callable[[np.ndarray], Any], columns: dict[str, np.ndarray], step: int) -> Items:
+        targets = self.targets
+        return Items(lambda slots: self.transform(read(slots)), columns, step, targets and (lambda s: targets(read(s))))
 
 
 def loose_pool(batch: Any, access: Access) -> Pool:
@@ -127,8 +135,8 @@ def loose_pool(batch: Any, access: Access) -> Pool:
     structure = samples.outline(batch)
     tensors = samples.leaves(batch, structure)
     n = tensors[0].shape[0]
-    shelf = Shelf(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access, n))
-    return Pool(shelf, np.arange(n))
+    items = Items(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access, n))
+    return Pool(items, np.arange(n))
 
 
 def check_logits(logits: Any, n: int) -> None:

@@ -6,6 +6,7 @@ Free slots are filled in order, and when two items of a batch get one slot the l
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,15 +14,21 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from replaybench.errors import Diverged
-from replaybench.selection.pool import Pool
+from replaybench.errors import Diverged, unknown_name
+from replaybench.memory import samples
+from replaybench.selection import scores
+from replaybench.selection.pool import Items, Pool
+from replaybench.selection.scores import Score
+from replaybench.selection.strategies import check_signature, own_name
 from replaybench.selection.view import ModelView
 
 DROP = -1
 
 
 @dataclass
-class Offer:
+class Arrival:
+    """A new batch, and the buffer as it finds it."""
+
     new: Pool
     size: int
     capacity: int
@@ -31,69 +38,64 @@ class Offer:
     rng: Generator
 
 
-def reservoir(offer: Offer) -> np.ndarray:
+def reservoir(arrival: Arrival) -> np.ndarray:
     """Every item of the stream is equally likely to be held."""
-    positions = offer.new.ids
-    slots = np.where(positions < offer.capacity, positions, offer.rng.integers(0, positions + 1))
-    return np.where(slots < offer.capacity, slots, DROP)
+    positions = arrival.new.ids
+    slots = np.where(positions < arrival.capacity, positions, arrival.rng.integers(0, positions + 1))
+    return np.where(slots < arrival.capacity, slots, DROP)
 
 
-def class_balanced(offer: Offer) -> np.ndarray:
+def class_balanced(arrival: Arrival) -> np.ndarray:
     """Chrysakis and Moens's class-balancing reservoir."""
-    labels, slots = _Labels(offer), []
-    for label in offer.new.labels.tolist():
-        seen, full = offer.notes.get(label, (0, 0))
-        offer.notes[label] = [seen + 1, full]
-        if labels.size < offer.capacity:
+    labels, slots = _Labels(arrival), []
+    for label in arrival.new.labels.tolist():
+        seen, full = arrival.notes.get(label, (0, 0))
+        arrival.notes[label] = [seen + 1, full]
+        if labels.size < arrival.capacity:
             slots.append(labels.put(labels.size, label))
             continue
         largest = labels.largest()
         for name in largest:
-            offer.notes[name][1] = 1
-        if not offer.notes[label][1]:
-            slots.append(labels.put(offer.rng.choice(labels.slots_of(largest)), label))
-        elif offer.rng.random() < labels.counts[label] / (seen + 1):
-            slots.append(offer.rng.choice(labels.slots_of([label])))
+            arrival.notes[name][1] = 1
+        if not arrival.notes[label][1]:
+            slots.append(labels.put(arrival.rng.choice(labels.slots_of(largest)), label))
+        elif arrival.rng.random() < labels.counts[label] / (seen + 1):
+            slots.append(arrival.rng.choice(labels.slots_of([label])))
         else:
             slots.append(DROP)
     return np.array(slots)
 
 
-def ring(offer: Offer) -> np.ndarray:
+def ring(arrival: Arrival) -> np.ndarray:
     """The newest items of each class. A class grows at the cost of the oldest item of a larger one."""
-    labels, slots = _Labels(offer), []
-    arrivals = np.concatenate([offer.stored().ids, offer.new.ids])
-    for label, arrival in zip(offer.new.labels.tolist(), offer.new.ids, strict=True):
+    labels, slots = _Labels(arrival), []
+    ids = np.concatenate([arrival.stored().ids, arrival.new.ids])
+    for label, position in zip(arrival.new.labels.tolist(), arrival.new.ids, strict=True):
         slot = labels.size
-        if slot == offer.capacity:
+        if slot == arrival.capacity:
             largest = labels.largest()
             even = labels.counts[label] >= max(1, labels.counts[largest[0]] - 1)
             rivals = labels.slots_of([label] if even else largest)
-            slot = rivals[arrivals[rivals].argmin()]
-        arrivals[slot] = arrival
+            slot = rivals[ids[rivals].argmin()]
+        ids[slot] = position
         slots.append(labels.put(slot, label))
     return np.array(slots)
 
 
-def herding(offer: Offer) -> np.ndarray:
+def herding(arrival: Arrival) -> np.ndarray:
     """Classes in the batch are ranked afresh, stored items included; the others shrink by their old ranks."""
-    new, stored = offer.new, offer.stored()
+    new, stored = arrival.new, arrival.stored()
     labels = np.concatenate([stored.labels, new.labels])
     ranks = np.concatenate([stored.column("priority"), np.zeros(len(new))])
     for label in np.unique(new.labels):
         parts = [pool[pool.labels == label] for pool in (stored, new)]
-        features = normalize(torch.cat([offer.view.features(part, final=True) for part in parts if len(part)]))
-        offer.view.refuse_non_finite()
-        ranks[labels == label] = herding_ranks(features, offer.capacity)
+        features = normalize(torch.cat([arrival.view.features(part, final=True) for part in parts if len(part)]))
+        arrival.view.refuse_non_finite()
+        ranks[labels == label] = herding_ranks(features, arrival.capacity)
+    stored.set_column("priority", ranks[: arrival.size])
+    new.set_column("priority", ranks[arrival.size :])
     # Cutting at one rank for all classes hands a small class's unused quota to the others.
-    kept = np.zeros(len(labels), bool)
-    kept[np.argsort(ranks, kind="stable")[: offer.capacity]] = True
-    stored.set_column("priority", ranks[: offer.size])
-    new.set_column("priority", ranks[offer.size :])
-    free = np.concatenate([np.flatnonzero(~kept[: offer.size]), np.arange(offer.size, kept.sum())])
-    slots = np.full(len(new), DROP)
-    slots[kept[offer.size :]] = free
-    return slots
+    return _best_ranked_stay(ranks, arrival)
 
 
 def herding_ranks(features: Tensor, picks: int) -> np.ndarray:
@@ -108,15 +110,15 @@ def herding_ranks(features: Tensor, picks: int) -> np.ndarray:
     return ranks
 
 
-def gss_greedy(offer: Offer, batches: int = 10, batch: int = 10) -> np.ndarray:
+def gss_greedy(arrival: Arrival, batches: int = 10, batch: int = 10) -> np.ndarray:
     """Keeps items whose gradients point away from those of the stored ones."""
-    new, stored, rng = offer.new, offer.stored(), offer.rng
+    new, stored, rng = arrival.new, arrival.stored(), arrival.rng
     similarities = np.ones(len(new))
     if len(stored):
         sample = rng.choice(len(stored), min(len(stored), batches * batch), replace=False)
         parts = np.array_split(sample, -(-len(sample) // batch))
-        directions = normalize(torch.stack([offer.view.gradient(stored[part]) for part in parts]))
-        cosines = [directions @ normalize(offer.view.gradient(new[[item]]), dim=0) for item in range(len(new))]
+        directions = normalize(torch.stack([arrival.view.gradient(stored[part]) for part in parts]))
+        cosines = [directions @ normalize(arrival.view.gradient(new[[item]]), dim=0) for item in range(len(new))]
         similarities = np.maximum(1 + torch.stack(cosines).amax(1).cpu().double().numpy(), 1e-12)
         if not np.isfinite(similarities).all():
             raise Diverged("the model's gradients are NaN or infinite, so samples cannot be compared")
@@ -124,7 +126,7 @@ def gss_greedy(offer: Offer, batches: int = 10, batch: int = 10) -> np.ndarray:
     held, slots = stored.column("priority"), []
     for similarity in similarities:
         slot = DROP
-        if len(held) < offer.capacity:
+        if len(held) < arrival.capacity:
             slot, held = len(held), np.append(held, similarity)
         elif similarity < 1:
             victim = rng.choice(len(held), p=held / held.sum())
@@ -137,10 +139,10 @@ def gss_greedy(offer: Offer, batches: int = 10, batch: int = 10) -> np.ndarray:
 class _Labels:
     """The stored labels, kept current while a batch is placed item by item."""
 
-    def __init__(self, offer: Offer) -> None:
-        stored = offer.stored().labels
+    def __init__(self, arrival: Arrival) -> None:
+        stored = arrival.stored().labels
         self.size = len(stored)
-        self.labels = np.concatenate([stored, offer.new.labels])
+        self.labels = np.concatenate([stored, arrival.new.labels])
         self.counts = Counter(stored.tolist())
 
     def largest(self) -> list[int]:
@@ -160,10 +162,73 @@ class _Labels:
         return slot
 
 
-POLICIES: dict[str, Callable[[Offer], np.ndarray]] = {
-    "reservoir": reservoir,
-    "class-balanced": class_balanced,
-    "ring": ring,
-    "herding": herding,
-    "gss": gss_greedy,
+def highest_stay(rule: Score) -> Callable[[Arrival], np.ndarray]:
+    """A user's rule scores the stored and the new items together. Of equal ones, the stored stay."""
+
+    def place(arrival: Arrival) -> np.ndarray:
+        ranks = -scores.evaluate(rule, _joined(arrival.stored(), arrival.new), arrival.view, arrival.rng)
+        return _best_ranked_stay(ranks, arrival)
+
+    return place
+
+
+def _best_ranked_stay(ranks: np.ndarray, arrival: Arrival) -> np.ndarray:
+    kept = np.zeros(len(ranks), bool)
+    kept[np.argsort(ranks, kind="stable")[: arrival.capacity]] = True
+    free = np.concatenate([np.flatnonzero(~kept[: arrival.size]), np.arange(arrival.size, kept.sum())])
+    slots = np.full(len(arrival.new), DROP)
+    slots[kept[arrival.size :]] = free
+    return slots
+
+
+def _joined(stored: Pool, new: Pool) -> Pool:
+    if not len(stored):
+        return new
+
+    def gathered(read: Callable[[Pool], Any]) -> Callable[[np.ndarray], Any]:
+        def gather(positions: np.ndarray) -> Any:
+            is_new = positions >= len(stored)
+            pools = stored[positions[~is_new]], new[positions[is_new] - len(stored)]
+            parts = [read(pool) for pool in pools if len(pool)] or [read(new[:0])]
+            return samples.merged(parts, np.argsort(np.argsort(is_new, kind="stable")))
+
+        return gather
+
+    columns = {name: np.concatenate([stored.column(name), new.column(name)]) for name in new.items.columns}
+    targets = gathered(lambda pool: pool.targets) if new.items.targets else None
+    items = Items(gathered(lambda pool: pool.samples), columns, new.items.step, targets)
+    return Pool(items, np.arange(len(stored) + len(new)))
+
+
+@dataclass(frozen=True)
+class Policy:
+    name: str
+    place: Callable[[Arrival], np.ndarray]
+    needs: tuple[str, ...] = ()  # Any of: classes, logits, features, own.
+    at_task_end: bool = False  # The benchmark gives it a whole task at once.
+    rule: Score | None = None  # The user's, which may have state.
+
+    @property
+    def is_blind(self) -> bool:
+        return not set(self.needs) - {"classes"}
+
+
+POLICIES = {
+    policy.name: policy
+    for policy in (
+        Policy("reservoir", reservoir),
+        Policy("class-balanced", class_balanced, ("classes",)),
+        Policy("ring", ring, ("classes",)),
+        Policy("herding", herding, ("classes", "features"), at_task_end=True),
+        Policy("gss", gss_greedy, ("logits",)),
+    )
 }
+
+
+def policy_of(keep: str | Score) -> Policy:
+    if isinstance(keep, str):
+        if keep not in POLICIES:
+            raise unknown_name("storage policy", keep, POLICIES)
+        return POLICIES[keep]
+    check_signature(keep, "keep must be a storage policy's name or a function")
+    return Policy(own_name(keep, POLICIES), highest_stay(keep), ("own",), rule=keep)

@@ -63,6 +63,13 @@ def read(structure: Any, tensors: list[Tensor], rows: np.ndarray) -> Any:
     return _assemble(structure, rows_of(tensors, rows))
 
 
+def merged(batches: list[Any], order: np.ndarray) -> Any:
+    """The rows of all the batches, in this order."""
+    structure = outline(batches[0])
+    parts = zip(*(leaves(batch, structure) for batch in batches), strict=True)
+    return read(structure, [torch.cat([tensor.to(own[0].device) for tensor in own]) for own in parts], order)
+
+
 def _assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
     if structure is None:
         return next(tensors)

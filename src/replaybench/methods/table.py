@@ -1,30 +1,129 @@
-"""The table of learners."""
+"""The tables of methods and losses, and a run's parts from their names or from the user's code."""
 
+import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, TypeVar
+
+from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.memory.policies import Policy, policy_of
+from replaybench.methods.agem import AveragedGEM
+from replaybench.methods.base import Loss, Method
+from replaybench.methods.der import DarkExperience
+from replaybench.methods.distillation import Distillation
+from replaybench.methods.er_ace import Asymmetric
+from replaybench.methods.ewc import ElasticWeights
+from replaybench.methods.scr import Contrastive
+from replaybench.selection import strategies
+from replaybench.spec import Spec
+
+_Part = TypeVar("_Part", Loss, Method)
 
 
-@dataclass(frozen=True)
-class Method:
-    summary: str
-    # stream: one pass. epochs: several over the new task. cumulative: over all tasks so far. buffer: over the buffer.
-    schedule: Literal["stream", "epochs", "cumulative", "buffer"]
-    source: Literal["buffer", "generator"] | None = None
-    restarts: bool = False  # A new network is trained for each task.
+def _plain(kind: type[_Part], **declared: Any) -> _Part:
+    part = kind()
+    vars(part).update(declared, needs_host=False)
+    return part
 
-    @property
-    def replays(self) -> bool:
-        return self.schedule == "stream" and self.source is not None
+
+def _learner(summary: str, schedule: str, source: str | None = None, **declared: Any) -> Method:
+    return _plain(Method, summary=summary, schedule=schedule, source=source, **declared)
 
 
 METHODS = {
-    "replay": Method("one pass, with samples replayed from a buffer (partial replay)", "stream", "buffer"),
-    "generative": Method("one pass, with samples replayed from a VAE", "stream", "generator"),
-    "finetune": Method("one pass without replay; the lower bound", "stream"),
-    "finetune-batch": Method("several epochs on each new task, without replay", "epochs"),
-    "distillation": Method("as finetune-batch, kept near the last task's predictions", "epochs"),
-    "ewc": Method("as finetune-batch, kept near the last task's weights", "epochs"),
-    "cumulative": Method("carries on training on all the data so far", "cumulative"),
-    "offline": Method("a new network on all the data so far; the upper bound", "cumulative", restarts=True),
-    "gdumb": Method("a new network on a class-balanced buffer alone", "buffer", "buffer", restarts=True),
+    "replay": _learner("one pass, with samples replayed from a buffer (partial replay)", "stream", "buffer"),
+    "generative": _learner(
+        "one pass, with samples replayed from a VAE",
+        "stream",
+        "generator",
+        defaults={"soft_labels": True, "loss_scale": "tasks"},
+    ),
+    "agem": AveragedGEM(),
+    "finetune": _learner("one pass without replay; the lower bound", "stream"),
+    "finetune-batch": _learner("several epochs on each new task, without replay", "epochs"),
+    "distillation": Distillation(),
+    "ewc": ElasticWeights(),
+    "cumulative": _learner("carries on training on all the data so far", "cumulative"),
+    "offline": _learner(
+        "a new network on all the data so far; the upper bound",
+        "cumulative",
+        restarts=True,
+        reads=("patience", "min_epochs"),
+    ),
+    "gdumb": _learner(
+        "a new network on a class-balanced buffer alone",
+        "buffer",
+        "buffer",
+        restarts=True,
+        needs_classes=True,
+        defaults={"keep": "class-balanced", "epochs": 20},
+    ),
 }
+LOSSES = {
+    "ce": _plain(Loss),
+    "er-ace": Asymmetric(),
+    "der++": DarkExperience(),
+    "scr": Contrastive(),
+}
+
+
+@dataclass(frozen=True)
+class Parts:
+    method: Method
+    loss: Loss
+    storage: Policy
+    strategy: strategies.Strategy
+
+    def by_setting(self) -> dict[str, Any]:
+        """The objects that may hold state."""
+        return {"method": self.method, "loss": self.loss, "keep": self.storage.rule, "select": self.strategy.score}
+
+
+def parts_of(spec: Spec, own: Mapping[str, Any]) -> Parts:
+    """`own` holds the user's objects, by the setting that names each."""
+    storage, strategy = policy_of(own.get("keep", spec.keep)), strategy_of(spec.select, own)
+    return Parts(method_of(spec.method, own), loss_of(spec.loss, own), storage, strategy)
+
+
+def strategy_of(select: str, own: Mapping[str, Any]) -> strategies.Strategy:
+    return strategies.parse((own["select"], *strategies.split_suffixes(select)[1]) if "select" in own else select)
+
+
+def method_of(name: str, own: Mapping[str, Any]) -> Method:
+    method = _part("method", name, own, METHODS, Method, "gradients")
+    usable = (("stream", "buffer"), ("stream", None), ("epochs", None), ("cumulative", None))
+    if "method" in own and (method.schedule, method.source) not in usable:
+        raise ReplayBenchError(f"the schedule and source of method {name} must be one of {', '.join(map(str, usable))}")
+    return method
+
+
+def loss_of(name: str, own: Mapping[str, Any]) -> Loss:
+    loss = _part("loss", name, own, LOSSES, Loss, "total")
+    if type(loss.draws) is not int or loss.draws < 1:
+        raise ReplayBenchError(f"the draws of loss {name} must be a whole number of 1 or more, not {loss.draws!r}")
+    if loss.overrides("total"):
+        loss.ignores = (*loss.ignores, "loss_scale", "passes")
+    return loss
+
+
+def _part(
+    setting: str, name: str, own: Mapping[str, Any], table: Mapping[str, _Part], kind: type[_Part], hook: str
+) -> _Part:
+    if setting not in own:
+        if name not in table:
+            raise unknown_name(setting, name, table)
+        return copy.deepcopy(table[name])
+    given = own[setting]
+    if isinstance(given, type) and issubclass(given, kind):
+        try:
+            return given()
+        except Exception as error:
+            raise ReplayBenchError(
+                f"the {setting} {name} cannot be made without arguments: {one_line(error)}"
+            ) from error
+    if isinstance(given, kind):
+        return given
+    if isinstance(given, type | Loss | Method) or not strategies.takes(given, 1):
+        raise ReplayBenchError(f"the {setting} {name} must be a replaybench.{kind.__name__}, or a function of (step)")
+    state = {key: staticmethod(getattr(given, key)) for key in ("state_dict", "load_state_dict") if hasattr(given, key)}
+    return type(kind.__name__, (kind,), {hook: staticmethod(given), **state})()

@@ -3,46 +3,38 @@
 import math
 import time
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
 from replaybench.errors import Diverged
 from replaybench.running.process_state import own_process_state
 from replaybench.training.evaluation import loss_and_accuracy
-from replaybench.training.learner import Learner
+from replaybench.training.rehearsal import in_mid_stream
 from replaybench.training.run import Run
-from replaybench.training.schedule import lesson_for
-from replaybench.training.setup import Setup
+from replaybench.training.schedule import schedule_for
+from replaybench.training.step import step
 
 _TEST_ROWS = 64
-_STORED_ROWS = 500
 
 
 def estimated_seconds(run: Run) -> float:
     """For one run that does not stop early or share its first task."""
     with own_process_state(run.spec.threads):
-        setup, spec = run.setup(), run.spec
-        learner, rows = learner_in_mid_stream(setup)
-        held = sum(len(task.train) for task in setup.tasks) if spec.memory == "unbounded" else spec.memory
-        lessons = [lesson_for(setup, task, np.zeros(held, np.int64)) for task in range(len(setup.tasks))]
+        learner, second = in_mid_stream(run)
+        network, spec, tasks = learner.network, run.spec, learner.network.tasks
+        held = sum(len(task.train) for task in tasks) if spec.memory == "unbounded" else spec.memory
+        stored = np.zeros(held, np.int64)
+        schedules = [schedule_for(network, learner.parts.method, task, stored) for task in range(len(tasks))]
         first, later = (
-            _seconds_of(lambda lesson=lesson: learner.step(lesson, rows[: lesson.batch]))  # type: ignore[misc]
-            for lesson in (lessons[0], lessons[-1])
+            _seconds_of(partial(step, learner, schedule, second.rows[: schedule.batch]))
+            for schedule in (schedules[0], schedules[-1])
         )
-        steps = [lesson.epochs * math.ceil(len(lesson.rows) / lesson.batch) for lesson in lessons]
-        tested = np.resize(rows, _TEST_ROWS)
-        per_test_sample = _seconds_of(lambda: loss_and_accuracy(learner.network, tested)) / _TEST_ROWS
-    tests = len(setup.tasks) + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
-    return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(t.test) for t in setup.tasks)
-
-
-def learner_in_mid_stream(setup: Setup) -> tuple[Learner, np.ndarray]:
-    """A throwaway learner with something to replay, and rows to step on."""
-    learner, rows = Learner(setup), setup.tasks[0].train[:_STORED_ROWS]
-    learner.source.absorb(0, rows, 1)
-    learner.source.end_task(0)
-    learner.objective.end_task(rows)
-    return learner, rows
+        steps = [schedule.epochs * math.ceil(len(schedule.rows) / schedule.batch) for schedule in schedules]
+        tested = np.resize(second.rows, _TEST_ROWS)
+        per_test_sample = _seconds_of(lambda: loss_and_accuracy(network, tested)) / _TEST_ROWS
+    tests = len(tasks) + 1 + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
+    return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(task.test) for task in tasks)
 
 
 def _seconds_of(work: Callable[[], object]) -> float:

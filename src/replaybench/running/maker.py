@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -10,7 +10,9 @@ from replaybench.data import sources
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.methods.table import METHODS, Method
+from replaybench.memory.policies import POLICIES
+from replaybench.methods.base import Method, Part
+from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
 from replaybench.models.building import MODELS
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
@@ -18,10 +20,13 @@ from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_
 from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
-from replaybench.spec import Spec, checked
+from replaybench.spec import Scope, Spec, checked, settings_in
 from replaybench.training.devices import check_device_name
-from replaybench.training.run import Data, Run, UserFunction
-from replaybench.training.setup import strategy_of
+from replaybench.training.run import Data, Run, UserFunction, loaded
+
+# Names that a user's function may not pass for.
+_BUILT_IN: dict[str, Container[str]] = {"method": METHODS, "loss": LOSSES, "keep": POLICIES}
+_BUILT_IN |= dict.fromkeys(("select", "model"), RECIPES.keys() | MODELS.keys())
 
 log = logging.getLogger("replaybench")
 
@@ -42,8 +47,8 @@ class RunMaker:
         """The run, and the given settings that it cannot use, each with the reason."""
         named = dict(settings)
         functions: dict[str, UserFunction] = {}
-        for name in ("select", "model"):
-            named[name], function = self._named(settings.get(name))
+        for name in settings_in(Scope.CODE):
+            named[name], function = self._named(name, settings.get(name))
             functions |= {name: function} if function else {}
         source = settings.get("data")
         source = "mnist-5k" if source is None else os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -51,29 +56,25 @@ class RunMaker:
         if isinstance(settings.get("root"), os.PathLike):
             named["root"] = os.fspath(settings["root"])
         given = checked(named)
-        if "model" in functions and (suffixes := split_suffixes(given["model"])[1]):
-            raise ReplayBenchError(f"a model takes no suffix such as :{suffixes[0]}")
         check_device_name(given.get("device", "auto"))
-        score = functions["select"].load() if "select" in functions else None
-        strategy = strategy_of(given.get("select", "random"), score)
-        if "select" in given and score is None:
+        own = loaded(functions)
+        strategy = strategy_of(given.get("select", "random"), own)
+        if "select" in given and "select" not in own:
             given["select"] = strategy.name
         given = _with_preset_reading(given)
         dataset = self.dataset(source, given)
 
-        spec = resolve(given, dataset, lambda select: strategy_of(select, score))
-        unused = unused_settings(spec, dataset)
+        spec = resolve(given, dataset, own)
+        unused = unused_settings(spec, dataset, parts_of(spec, own))
         spec = spec.model_copy(update={name: Spec.model_fields[name].default for name in unused})
-        run = Run(
-            spec, frozenset(unused), Data(dataset), {name: f for name, f in functions.items() if name not in unused}
-        )
+        used_functions = {name: function for name, function in functions.items() if name not in unused}
+        run = Run(spec, frozenset(unused), Data(dataset), used_functions)
         refuse_conflicts(spec, dataset, run.parts)
         return run, {name: reason for name, reason in unused.items() if name in given}
 
     def method(self, value: Any) -> Method:
-        if value not in METHODS:
-            raise unknown_name("method", value, METHODS)
-        return METHODS[value]
+        name, function = self._named("method", value)
+        return method_of(checked({"method": name})["method"], {"method": function.load()} if function else {})
 
     def dataset(self, source: Any, given: Mapping[str, Any]) -> Dataset:
         given = _with_preset_reading(given)
@@ -87,20 +88,22 @@ class RunMaker:
             self._datasets[key] = with_factors(dataset) if factors else dataset
         return self._datasets[key]
 
-    def _named(self, value: Any) -> tuple[Any, UserFunction | None]:
+    def _named(self, setting: str, value: Any) -> tuple[Any, UserFunction | None]:
         """A setting's text, and the function that it stands for, if any."""
         head, *suffixes = value if isinstance(value, tuple) and value else (value,)
-        if callable(head):
-            name, source = own_name(head, RECIPES.keys() | MODELS.keys()), head
+        if callable(head) or isinstance(head, Part):
+            name, source = own_name(head, _BUILT_IN[setting]), head
         elif isinstance(head, str) and is_reference(head):
             name, source = head, split_suffixes(head)[0]
         else:
             return ":".join(map(str, value)) if isinstance(value, tuple) else value, None
+        if setting != "select" and (every := [*split_suffixes(name)[1], *suffixes]):
+            raise ReplayBenchError(f"a {setting} takes no suffix such as :{every[0]}")
         for suffix in suffixes:
             if suffix not in SUFFIXES:
                 raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
         if (key := self._identity(source)) not in self._functions:
-            self._functions[key] = from_callable(source) if callable(source) else from_reference(source)
+            self._functions[key] = from_reference(source) if isinstance(source, str) else from_callable(source)
         return ":".join([name, *suffixes]), self._functions[key]
 
     def _identity(self, source: object) -> str | int:

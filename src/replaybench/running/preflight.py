@@ -5,10 +5,15 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from replaybench.errors import Diverged, ReplayBenchError
+from replaybench.part_state import UnsavableState
 from replaybench.running.process_state import own_process_state
+from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, norm_layers
 from replaybench.training.devices import device_of
 from replaybench.training.evaluation import final_features
+from replaybench.training.network import initial_model
+from replaybench.training.rehearsal import try_own_parts
 from replaybench.training.run import Run
 
 log = logging.getLogger("replaybench")
@@ -19,17 +24,19 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
     has_norm: dict[object, bool] = {}
     scoring_norm_matters = False
     for run in runs:
-        setup, spec = run.setup(), run.spec
+        strategy, spec = run.parts.strategy, run.spec
         if runs_here:
             device_of(spec.device)
         key = spec.model, run.dataset.checksum, spec.predict
         if key not in has_norm:
             with own_process_state(1):
-                model = evaluation_copy(setup.new_model())
+                model = evaluation_copy(initial_model(run))
                 if spec.predict == "ncm":
                     final_features(model, torch.zeros(2, *run.dataset.x.shape[1:]))
             has_norm[key] = bool(norm_layers(model))
-        scoring_norm_matters |= has_norm[key] and (setup.strategy.uses_model or "own" in setup.strategy.needs)
+        if runs_here and run.functions.keys() - {"model"} and not spec.control:
+            _try_own_parts(run)
+        scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
     if any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
@@ -39,6 +46,21 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
     for name in ("reestimate_norm", "freeze_norm"):
         if name in given and any(getattr(run.spec, name) for run in runs) and not any(has_norm.values()):
             log.warning("%s changes nothing here: the model has no batch norm", name)
+
+
+def _try_own_parts(run: Run) -> None:
+    try:
+        with own_process_state(run.spec.threads):
+            try_own_parts(run)
+    except Diverged:
+        pass
+    except UnsavableState as reason:
+        log.warning("%s", reason)
+    except (Exception, SystemExit) as error:
+        if run.functions.keys() - {"model", "select"}:
+            raise ReplayBenchError(failure(error).reason) from error
+        # A score's fault costs only its own arm, and is then reported with its runs.
+        log.warning("in a trial of a few steps, %s", failure(error).reason)
 
 
 def _described(run: Run) -> str:

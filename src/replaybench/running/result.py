@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from replaybench import metrics
+from replaybench.analysis import items
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
@@ -31,25 +32,43 @@ class Output:
 
 def execute(run: Run, checkpoints: Checkpoints, save_model: bool = False) -> Output:
     with own_process_state(run.spec.threads):
-        setup, to_spend = run.setup(), None
-        if run.spec.control == "compute-matched":
-            setup, to_spend = compute_matched(setup)
-        learner = Learner(setup)
+        trained, to_spend = compute_matched(run) if run.spec.control == "compute-matched" else (run, None)
+        learner = Learner(trained)
         checkpoints.resume(learner)
         try:
             train(learner, checkpoints)
+            steady = learner.test(len(learner.network.tasks), is_steady=True)
         except Diverged:
             return Output(_result(run, learner, "diverged", {}), {})
         files = _files(learner, save_model)
         result = _result(run, learner, "finished", files)
+        if steady:
+            result["metrics"]["steady_accuracy"] = float(np.mean([task.mean() for task in steady]))
+        if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
+            result["items"] = _items(learner, steady or None)
         if to_spend is not None:
-            result["matched"] = {"replay_batch": setup.spec.replay_batch, "select_flops": to_spend}
+            result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
         return Output(result, files)
+
+
+def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
+    rows = [task.test for task in learner.network.tasks]
+
+    def unpacked(tests: list[list[bytes]]) -> list[list[np.ndarray]]:
+        return [
+            [
+                np.unpackbits(np.frombuffer(bits, np.uint8), count=len(own)) > 0
+                for bits, own in zip(test, rows, strict=False)
+            ]
+            for test in tests
+        ]
+
+    return items.encode(rows, unpacked(learner.progress.matrix_items), unpacked(learner.progress.curve_items), steady)
 
 
 def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
     dataset, progress, usage = run.dataset, learner.progress, learner.source.usage
-    names = list(dataset.class_names)
+    names, device = list(dataset.class_names), learner.network.device
     return {
         "format": FORMAT,
         "id": run.id,
@@ -59,7 +78,7 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
         "code": run.code,
         "tasks": [
             {"name": t.name, "classes": [names[c] for c in t.classes], "train": len(t.train), "test": len(t.test)}
-            for t in learner.setup.tasks
+            for t in learner.network.tasks
         ],
         "accuracy_matrix": progress.matrix,
         "curve": progress.curve,
@@ -72,7 +91,9 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),
-            "device": str(learner.setup.device),
+            "device": str(device),
+            "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+            "instruction_set": torch.backends.cpu.get_cpu_capability(),
         },
     }
 
@@ -86,7 +107,7 @@ def _metrics(progress: Progress, along_the_stream: bool) -> dict[str, Any]:
 
 
 def _files(learner: Learner, save_model: bool) -> dict[str, bytes]:
-    dataset, usage = learner.setup.dataset, learner.source.usage
+    dataset, usage = learner.network.dataset, learner.source.usage
     files = {name: sheet_png(grid) for name, grid in learner.source.pictures().items()}
     if usage and dataset.kind != "features" and len(rows := usage.most_replayed()):
         files["most-replayed.png"] = sheet_png(dataset.take(rows)[None])

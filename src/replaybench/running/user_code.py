@@ -23,7 +23,7 @@ _CachedFunction = type(cache(len))
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
-def from_callable(function: Callable[..., Any], files: Sequence[Path] = ()) -> UserFunction:
+def from_callable(function: Any, files: Sequence[Path] = ()) -> UserFunction:
     """`files` are sources that count towards the checksum too."""
     homes: set[str] = set()
     try:

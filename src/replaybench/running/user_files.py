@@ -4,8 +4,10 @@ import importlib
 import sys
 from pathlib import Path
 from types import FunctionType, ModuleType
+from typing import Any
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.methods.base import Part
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_modules import users_path
 from replaybench.selection.strategies import SUFFIXES
@@ -29,8 +31,9 @@ def from_reference(reference: str) -> UserFunction:
 
     try:
         module = _run_file(path)
-        if not callable(function := getattr(module, name, None)):
-            known = [key for key, value in vars(module).items() if isinstance(value, FunctionType)]
+        function: Any = getattr(module, name, None)
+        if not (callable(function) or isinstance(function, Part)):
+            known = [key for key, value in vars(module).items() if isinstance(value, FunctionType | Part)]
             if not known:
                 raise ReplayBenchError(f"{path} has no function {name}")
             raise unknown_name(f"function in {path.name}", name, known)

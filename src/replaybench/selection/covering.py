@@ -32,6 +32,10 @@ def kmeans(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     return pool[list(dict.fromkeys([*chosen.tolist(), *range(len(pool))]))[:k]]
 
 
+def kmeans_noise(rng: Generator, n: int, k: int, width: object) -> np.ndarray:
+    return rng.standard_exponential((min(k, n) - 1, n))
+
+
 def plus_plus_seeds(distances: np.ndarray, k: int, rng: Generator) -> list[int]:
     clocks = rng.standard_exponential((k - 1, len(distances)))
     seeds, nearest = [0], distances[0]

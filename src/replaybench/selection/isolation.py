@@ -99,4 +99,16 @@ def kept_random_state() -> Iterator[None]:
             torch.mps.set_rng_state(on_mps)
 
 
+def seed_global_generators(rng: np.random.Generator) -> None:
+    """For dropout, weight initialisation and whatever a user's code draws on."""
+    seed = int(rng.integers(2**32))
+    torch.default_generator.manual_seed(seed)
+    if torch.cuda.is_initialized():
+        torch.cuda.manual_seed_all(seed)
+    elif _HAS_MPS:
+        torch.mps.manual_seed(seed)
+    np.random.seed(seed)
+    random.seed(seed)
+
+
 _HAS_MPS = torch.backends.mps.is_available()

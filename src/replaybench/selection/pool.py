@@ -12,12 +12,13 @@ from replaybench.errors import ReplayBenchError
 
 
 @dataclass
-class Shelf:
+class Items:
     """Where a pool's slots point: the buffer, a batch on its way in, or generated samples."""
 
     load: Callable[[np.ndarray], Any]
     columns: dict[str, np.ndarray]
     step: int = 0
+    targets: Callable[[np.ndarray], Any] | None = None  # By slot. Without it, the labels are what is learned.
 
 
 def _column(name: str, doc: str) -> Any:
@@ -32,8 +33,8 @@ class Pool:
     last_used = _column("last_used", "The number of the last draw that took the item, or that preceded its arrival.")
     scores = _column("score", "Cached scores, NaN where there is none.")
 
-    def __init__(self, shelf: Shelf, slots: np.ndarray, drawable: Callable[[], np.ndarray] | None = None) -> None:
-        self.shelf = shelf
+    def __init__(self, items: Items, slots: np.ndarray, drawable: Callable[[], np.ndarray] | None = None) -> None:
+        self.items = items
         self.slots = slots
         self.known_logits: Tensor | None = None
         self._drawable = drawable or (lambda: slots)
@@ -43,29 +44,33 @@ class Pool:
 
     def __getitem__(self, positions: Any) -> "Pool":
         """A smaller pool. Positions count within this pool, never within the buffer."""
-        return Pool(self.shelf, self.slots[positions], self._drawable)
+        return Pool(self.items, self.slots[positions], self._drawable)
 
     @cached_property
     def samples(self) -> Any:
         """The items, in the structure in which they were added."""
-        return self.shelf.load(self.slots)
+        return self.items.load(self.slots)
+
+    @property
+    def targets(self) -> Any:
+        return self.items.targets(self.slots) if self.items.targets else self.labels
 
     def everything(self) -> "Pool":
         """All the items that this pool's candidates were drawn from."""
-        return Pool(self.shelf, self._drawable())
+        return Pool(self.items, self._drawable())
 
     def column(self, name: str) -> np.ndarray:
-        if name not in self.shelf.columns:
+        if name not in self.items.columns:
             if name == "label":
                 raise ReplayBenchError(
                     "this strategy needs one integer label per sample: add (inputs, labels), "
                     "or say where they are with ReplayBuffer(labels=...)"
                 )
             raise ReplayBenchError(f"this strategy needs each item's {name!r}, which only stored items have")
-        return self.shelf.columns[name][self.slots]
+        return self.items.columns[name][self.slots]
 
     def set_column(self, name: str, values: np.ndarray | float) -> None:
-        self.shelf.columns[name][self.slots] = values
+        self.items.columns[name][self.slots] = values
 
     def by_class(self) -> list[np.ndarray]:
         """Positions of each class's items, in label order."""

@@ -40,6 +40,10 @@ def proportional(score: scores.Score, sign: int, inverse: bool) -> Rule:
     return rule
 
 
+def proportional_noise(rng: Generator, n: int, k: int, width: object) -> np.ndarray:
+    return rng.standard_exponential(n)
+
+
 def replay_weights(preference: np.ndarray, inverse: bool) -> np.ndarray:
     """Hayes and Kanan shift a quantity so that its least value is 1, and invert it if low values are preferred."""
     return 1 / (preference.max() - preference + (1 + _EPSILON)) if inverse else preference - preference.min() + 1
@@ -90,7 +94,7 @@ def _in_turns(pool: Pool, k: int, classes: list[Iterator[int]]) -> Pool:
                 waiting.append(members)
                 yield position
 
-    start = pool.shelf.step * k % len(classes)
+    start = pool.items.step * k % len(classes)
     return pool[np.fromiter(islice(cycle(classes[start:] + classes[:start]), k), np.int64)]
 
 

@@ -8,9 +8,10 @@ import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import Blame, ReplayBenchError
 from replaybench.selection.pool import Pool
-from replaybench.selection.view import ModelView, class_indices
+from replaybench.selection.view import DROPOUT_SAMPLES, ModelView
+from replaybench.targets import CLASSIFICATION
 
 Score = Callable[[Pool, ModelView, Generator], Any]
 
@@ -38,6 +39,10 @@ def bald(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     return _entropy(probabilities.mean(1)) - _entropy(probabilities).mean(1)
 
 
+def bald_noise(rng: Generator, n: int, k: int, width: Callable[[], int]) -> np.ndarray:
+    return rng.random((DROPOUT_SAMPLES, width()), np.float32)
+
+
 def interference(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     # The look-ahead goes first so that both passes start from the same normalisation statistics.
     return view.lookahead().losses(pool) - view.losses(pool)
@@ -49,7 +54,7 @@ def loss(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
 
 def logit_distance(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     logits = view.logits(pool)
-    return -logits.gather(1, class_indices(pool, logits)[:, None])[:, 0].abs()
+    return -logits.gather(1, CLASSIFICATION.beside(logits, pool.targets)[:, None])[:, 0].abs()
 
 
 def true_confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
@@ -58,12 +63,12 @@ def true_confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
 
 def true_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     logits = view.logits(pool)
-    true = class_indices(pool, logits)[:, None]
+    true = CLASSIFICATION.beside(logits, pool.targets)[:, None]
     return logits.scatter(1, true, -torch.inf).amax(1) - logits.gather(1, true)[:, 0]
 
 
 def time_since_use(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
-    return pool.shelf.step - pool.last_used
+    return pool.items.step - pool.last_used
 
 
 def fewest_uses(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
@@ -101,8 +106,9 @@ def knn_shapley(distances: np.ndarray, same_label: np.ndarray, neighbours: int =
 
 def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
     """The score as checked float64 values."""
-    result = score(pool, view, rng)
-    name = getattr(score, "__name__", "the score")
+    name = getattr(score, "__name__", type(score).__name__)
+    with Blame(name):
+        result = score(pool, view, rng)
     try:
         values = np.asarray(result.detach().cpu().double() if isinstance(result, Tensor) else result, np.float64)
     except (TypeError, ValueError) as error:

@@ -1,15 +1,20 @@
 """The name table: every strategy is a pool, a score and a rule."""
 
 import inspect
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.selection import covering, rules, scores
 from replaybench.selection.scores import Score
 
 Select = str | Score | tuple[Any, ...]
+# The random numbers that a score or a rule will ask for, from a generator, the number of candidates, how many of them
+# are wanted and the width of the head's input. A step draws them before it has the model.
+Noise = Callable[[np.random.Generator, int, int, Callable[[], int]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -17,10 +22,11 @@ class Recipe:
     summary: str
     score: Score | None = None
     rule: rules.Rule | None = None
-    needs: str = ""  # Any of: logits, features, classes, incoming, history.
+    needs: str = ""  # Any of: logits, features, classes, incoming, history, host.
     defaults: str = "hard live top"
     low_is_hard: bool = False  # The score is minus the quantity that its paper defines.
     whole_buffer: bool = False
+    noise: tuple[Noise, ...] = ()
 
 
 def _policy(summary: str, score: Score, low_is_hard: bool = True) -> Recipe:
@@ -36,8 +42,12 @@ RECIPES = {
     "entropy": Recipe("entropy of the prediction", scores.entropy, needs="logits"),
     "confidence": Recipe("largest probability", scores.confidence, needs="logits", low_is_hard=True),
     "margin": Recipe("largest minus smallest probability", scores.margin, needs="logits", low_is_hard=True),
-    "bald": Recipe("disagreement between ten dropout samples", scores.bald, needs="logits features"),
-    "kmeans": Recipe("the item nearest each cluster centre", rule=covering.kmeans, needs="features"),
+    "bald": Recipe(
+        "disagreement between ten dropout samples", scores.bald, needs="logits features", noise=(scores.bald_noise,)
+    ),
+    "kmeans": Recipe(
+        "the item nearest each cluster centre", rule=covering.kmeans, needs="features", noise=(covering.kmeans_noise,)
+    ),
     "coreset": Recipe("max-min distance between features", rule=covering.coreset, needs="features"),
     "mir": Recipe("rise in loss after a virtual step on the new batch", scores.interference, needs="logits incoming"),
     "placebo": Recipe(
@@ -55,12 +65,15 @@ RECIPES = {
         "each class in turn, a random item of it", rule=rules.class_balanced, needs="classes", whole_buffer=True
     ),
     "grasp": Recipe(
-        "each class in turn, typical items first", rule=rules.grasp, needs="classes features history", whole_buffer=True
+        "each class in turn, typical items first",
+        rule=rules.grasp,
+        needs="classes features history host",
+        whole_buffer=True,
     ),
     "aser": Recipe(
         "Shapley value for old classes minus that for the new batch",
         scores.adversarial_shapley,
-        needs="classes features incoming",
+        needs="classes features incoming host",
     ),
 }
 # Their paper reports both directions, so their names always spell it out.
@@ -78,10 +91,18 @@ class Strategy:
     whole_buffer: bool = False  # It draws from every item by default, and does not need them shuffled.
     balanced: bool = False
     samples: bool = False  # Its choice is a random draw, so it can be repeated with replacement.
+    noise: tuple[Noise, ...] = ()
+    score: Score | None = None  # It may have state.
 
     @property
-    def uses_model(self) -> bool:
-        return bool(self.needs & {"logits", "features"})
+    def is_blind(self) -> bool:
+        """Its choice does not depend on the weights, so it can be made ahead."""
+        return not self.needs & {"logits", "features", "own"}
+
+    @property
+    def needs_host(self) -> bool:
+        """It needs the model and the whole buffer at once, so nothing of a draw can be prepared."""
+        return not self.is_blind and ("host" in self.needs or self.balanced)
 
     @property
     def is_control(self) -> bool:
@@ -89,7 +110,7 @@ class Strategy:
 
     def controlled(self, control: str) -> "Strategy":
         if control == "class-matched":
-            return replace(self, rule=rules.class_matched(self.rule), needs=self.needs | {"classes"})
+            return replace(self, rule=rules.class_matched(self.rule), needs=self.needs | {"classes", "host"})
         return replace(self, rule=rules.placebo(self.rule), whole_buffer=False)
 
 
@@ -111,8 +132,8 @@ def parse(select: Select) -> Strategy:
         if name not in RECIPES:
             raise unknown_name("strategy", name, RECIPES)
         return _compose(name, RECIPES[name], [*more, *suffixes])
-    _check_signature(head)
-    recipe = Recipe("the user's own score", head, needs="own")
+    check_signature(head, "select must be a strategy's name or a score function")
+    recipe = Recipe("the user's own score", head, needs="own host")
     return _compose(own_name(head, RECIPES), recipe, suffixes)
 
 
@@ -124,7 +145,8 @@ def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
     needs, balanced = frozenset(recipe.needs.split()), "balanced" in chosen
     if recipe.score is None:
         assert recipe.rule is not None
-        return Strategy(full_name, recipe.rule, needs, None, recipe.whole_buffer, balanced, not needs - {"logits"})
+        samples = not needs - {"logits"}
+        return Strategy(full_name, recipe.rule, needs, None, recipe.whole_buffer, balanced, samples, recipe.noise)
     cached, in_proportion = "cached" in chosen, "proportional" in chosen
     score: Score = (lambda pool, view, rng: pool.scores) if cached else recipe.score
     sign = 1 if "hard" in chosen else -1
@@ -132,7 +154,10 @@ def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
     rule = rules.proportional(score, sign, inverse) if in_proportion else rules.top(score, sign)
     needs |= {"history"} if cached else set()
     whole_buffer = in_proportion and "history" in needs
-    return Strategy(full_name, rule, needs, recipe.score if cached else None, whole_buffer, balanced, in_proportion)
+    needs |= {"host"} if cached and needs & {"features", "incoming"} else set()
+    noise = (() if cached else recipe.noise) + (rules.proportional_noise,) * in_proportion
+    cached_score = recipe.score if cached else None
+    return Strategy(full_name, rule, needs, cached_score, whole_buffer, balanced, in_proportion, noise, recipe.score)
 
 
 def _with_suffixes(name: str, defaults: set[str], suffixes: list[str]) -> set[str]:
@@ -149,14 +174,20 @@ def _with_suffixes(name: str, defaults: set[str], suffixes: list[str]) -> set[st
     return chosen
 
 
-def _check_signature(score: Any) -> None:
+def check_signature(score: Any, wanted: str) -> None:
     if not callable(score):
-        raise ReplayBenchError(f"select must be a strategy's name or a score function, not {score!r}")
+        raise ReplayBenchError(f"{wanted}, not {score!r}")
+    if not takes(score, 3):
+        name = getattr(score, "__name__", type(score).__name__)
+        raise ReplayBenchError(f"{name} must take three arguments: (pool, view, rng)")
+
+
+def takes(function: Any, arguments: int) -> bool:
     try:
-        inspect.signature(score).bind(None, None, None)
+        inspect.signature(function).bind(*[None] * arguments)
     except TypeError:
-        name = getattr(score, "__name__", "a score function")
-        raise ReplayBenchError(f"{name} must take three arguments: (pool, view, rng)") from None
+        return False
+    return True
 
 
 def split_suffixes(select: str) -> tuple[str, list[str]]:

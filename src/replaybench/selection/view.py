@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.optim import Optimizer
 
 from replaybench.errors import Diverged, ReplayBenchError
@@ -18,8 +17,11 @@ from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
+from replaybench.targets import CLASSIFICATION, Classification
 
 _LARGEST_PASS = 256
+DROPOUT_SAMPLES = 10
+DROPOUT_REMEDY = "bald puts its dropout before that layer"
 
 
 class ModelView:
@@ -35,6 +37,7 @@ class ModelView:
         stepped: Stepped | None = None,
         count: Callable[[str, int], None] = lambda kind, samples: None,
         is_stateless: bool = False,
+        target: Classification = CLASSIFICATION,
     ) -> None:
         """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass.
 
@@ -42,7 +45,7 @@ class ModelView:
         """
         self._model, self._access, self._norm = model, access or Access(), norm
         self._incoming, self._optimizer, self._stepped = incoming, optimizer, stepped
-        self._count, self._is_stateless = count, is_stateless
+        self._count, self._is_stateless, self._target = count, is_stateless, target
         self._weights: dict[Tensor, Tensor] | None = None
         self._outputs: list[Tensor] = []
 
@@ -53,9 +56,9 @@ class ModelView:
         return self._passes(pool, "forward", self._forward)
 
     def losses(self, pool: Pool) -> Tensor:
-        """Each item's cross-entropy."""
+        """Each item's loss."""
         logits = self.logits(pool)
-        return functional.cross_entropy(logits, class_indices(pool, logits), reduction="none")
+        return self._target.losses(logits, self._target.beside(logits, pool.targets))
 
     def features(self, pool: Pool, final: bool = False) -> Tensor:
         """Shaped (items, features). `final` asks for the last layer's input even if the model offers an embedding."""
@@ -64,13 +67,13 @@ class ModelView:
             return self._passes(pool, "embedding", lambda samples: _flat(self._embedding(samples)))
         return self._passes(pool, "forward", self._named_or_final_features)
 
-    def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = 10, p: float = 0.5) -> Tensor:
+    def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = DROPOUT_SAMPLES, p: float = 0.5) -> Tensor:
         """Shaped (items, n, classes). Each of n dropout masks before the last layer is one network for all items."""
         scales: list[Tensor] = []
 
         def sample(samples: Any) -> Tensor:
             forward = partial(self._forward, samples)
-            seen = layers.through_head(self._network, forward, "bald puts its dropout before that layer")
+            seen = layers.through_head(self._network, forward, DROPOUT_REMEDY)
             if not scales:
                 kept = rng.random((n, seen.features.shape[-1]), np.float32) >= p
                 scales.append(torch.from_numpy(kept).to(seen.features) / (1 - p))
@@ -90,7 +93,7 @@ class ModelView:
         return self._incoming()
 
     def lookahead(self) -> "ModelView":
-        """The view after one step of the optimiser on the incoming batch's cross-entropy."""
+        """The view after one step of the optimiser on the incoming batch's loss."""
         if self._optimizer is None or self._incoming is None:
             raise ReplayBenchError("this strategy looks one step ahead: pass incoming=(x, y) and optimizer=...")
         ahead = copy.copy(self)
@@ -106,7 +109,7 @@ class ModelView:
         return ahead
 
     def gradient(self, pool: Pool) -> Tensor:
-        """The gradient of the pool's mean cross-entropy, as one vector in the model's own type and device."""
+        """The gradient of the pool's mean loss, as one vector in the model's own type and device."""
         weights = [weight for weight in self._network.parameters() if weight.requires_grad]
         with isolated(self._network):
             return torch.cat([part.flatten() for part in self._gradients(pool, weights) if part is not None])
@@ -141,7 +144,7 @@ class ModelView:
         self._count("training", len(pool))
         with torch.enable_grad():
             logits = self._forward(pool.samples)
-            loss = functional.cross_entropy(logits, class_indices(pool, logits))
+            loss = self._target.loss(logits, self._target.beside(logits, pool.targets))
             gradients = torch.autograd.grad(loss, weights, allow_unused=True) if weights and loss.requires_grad else ()
         if all(gradient is None for gradient in gradients):
             raise ReplayBenchError("the loss reaches no trained weight: the model is frozen, or not the optimizer's")
@@ -165,18 +168,6 @@ class ModelView:
     def _exported(self, output: Tensor) -> Tensor:
         self._outputs.append(output)
         return output.cpu().double()
-
-
-def class_indices(pool: Pool, logits: Tensor) -> Tensor:
-    """The pool's labels, checked as positions among the logits."""
-    labels = pool.labels
-    outside = labels[(labels < 0) | (labels >= logits.shape[-1])]
-    if len(outside):
-        raise ReplayBenchError(
-            f"label {outside[0]} is not one of the model's {logits.shape[-1]} outputs; "
-            "map labels to output positions with ReplayBuffer(labels=lambda samples: ...)"
-        )
-    return torch.from_numpy(labels).to(logits.device)
 
 
 def _flat(features: Tensor) -> Tensor:

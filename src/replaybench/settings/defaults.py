@@ -1,18 +1,18 @@
 """From what a user gave to a full spec. Later layers win: data and method, preset, user."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from replaybench.data.dataset import VALIDATION, Dataset
+from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.drawing import default_candidates
-from replaybench.methods.table import METHODS
-from replaybench.selection.strategies import Strategy
+from replaybench.methods.base import Loss, Method
+from replaybench.methods.table import loss_of, method_of, strategy_of
 from replaybench.settings.presets import PRESETS
 from replaybench.settings.traits import is_small_and_grey, usual_augmentation
-from replaybench.spec import Spec
+from replaybench.spec import Spec, checked
 
 _MNIST = {"samples_per_task": 1000}
 _BY_NAME: dict[str, dict[str, Any]] = {
@@ -36,25 +36,27 @@ _PUZZLES = {
 }
 
 
-def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str], Strategy]) -> Spec:
+def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> Spec:
+    """`own` holds the user's objects, by the setting that names each."""
     preset = None
     if name := given.get("preset"):
         if name not in PRESETS:
             raise unknown_name("preset", name, PRESETS)
         preset = PRESETS[name]
-    method = given.get("method") or (preset and preset.method) or "replay"
-    if method not in METHODS:
-        raise unknown_name("method", method, METHODS)
-    if preset and preset.method not in (None, method):
-        raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method}")
+    method_name = given.get("method") or (preset and preset.method) or "replay"
+    method = method_of(method_name, own)
+    if preset and preset.method not in (None, method_name):
+        raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
     settings = _for_data(dataset, given) | _for_method(method, dataset)
+    settings["method"] = method_name
     if preset:
         settings |= preset.settings(Spec(**settings | given), dataset)
-    settings |= _for_loss(given.get("loss") if method == "replay" else None, dataset) | given
+    if "loss" in given and method.replays and method.source == "buffer":
+        settings |= _for_loss(loss_of(given["loss"], own), dataset)
+    settings |= given
     spec = Spec(**settings)
     if spec.evaluate_on == "validation" or spec.patience != "off":
-        has_own = (dataset.part == VALIDATION).any()
-        spec.validation = given.get("validation", 0.0 if has_own else spec.validation or 0.15)
+        spec.validation = given.get("validation", 0.0 if dataset.has_validation else spec.validation or 0.15)
     if "base_lr" not in settings:
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
@@ -64,7 +66,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, strategy_of: Callable[[str]
         spec.base_lr = given.get("base_lr", spec.lr)
     if "candidates" not in given:
         # A generator has no whole buffer to draw from.
-        strategy = strategy_of("random" if method == "generative" else spec.select)
+        strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
         spec.candidates = default_candidates(strategy, spec.replay_batch)
     return spec
 
@@ -84,23 +86,18 @@ def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _for_method(name: str, dataset: Dataset) -> dict[str, Any]:
-    schedule = METHODS[name].schedule
-    settings: dict[str, Any] = {"method": name}
-    if name == "gdumb":
-        return settings | {"keep": "class-balanced", "epochs": 20}
-    if name == "generative":
-        settings |= {"soft_labels": True, "loss_scale": "tasks"}
-        settings |= {} if is_small_and_grey(dataset) else {"vae_latent": 32, "vae_lr": 0.001}
+def _for_method(method: Method, dataset: Dataset) -> dict[str, Any]:
+    settings: dict[str, Any]
     if dataset.kind != "puzzles":
-        return settings | ({} if schedule == "stream" else {"epochs": 3})
-    if schedule == "stream":
-        return settings | {"batch": 1, "freeze_norm": name == "finetune"}
-    return settings | {"batch": 32, "epochs": 6}
+        settings = {} if method.schedule == "stream" else {"epochs": 3}
+    elif method.schedule == "stream":
+        settings = {"batch": 1, "freeze_norm": not method.replays}
+    else:
+        settings = {"batch": 32, "epochs": 6}
+    if method.source == "generator" and not is_small_and_grey(dataset):
+        settings |= {"vae_latent": 32, "vae_lr": 0.001}
+    return settings | checked(dict(method.defaults))
 
 
-def _for_loss(loss: str | None, dataset: Dataset) -> dict[str, Any]:
-    """What each loss does not work without."""
-    if loss == "er-ace":
-        return {"exclude_current": False, "replay_first_task": True}
-    return {"predict": "ncm", "replay_batch": 100, **usual_augmentation(dataset)} if loss == "scr" else {}
+def _for_loss(loss: Loss, dataset: Dataset) -> dict[str, Any]:
+    return (usual_augmentation(dataset) if loss.needs_augmentation else {}) | checked(dict(loss.defaults))

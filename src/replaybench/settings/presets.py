@@ -71,7 +71,7 @@ def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": "rel-base", "lr": 3e-4, "base_epochs": 50, "replay_batch": 32}
-    if METHODS[spec.method].restarts:
+    if spec.method in METHODS and METHODS[spec.method].restarts:
         return settings | {"epochs": 250, "patience": 10, "min_epochs": 50}
     return settings | {"epochs": 50}
 

@@ -15,9 +15,10 @@ import torch
 
 from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import held_lock, write_atomically
+from replaybench.part_state import UnsavableState
 from replaybench.training.learner import Learner
 
-FORMAT = 1
+FORMAT = 2
 _MAGIC = b"replaybench checkpoint"
 SECONDS_BETWEEN_CHECKPOINTS = 120.0
 
@@ -34,13 +35,18 @@ class Checkpoints:
     _last_saved: float = field(default_factory=time.monotonic)
 
     def resume(self, learner: Learner) -> None:
-        if self.path and (state := read_state(self.path, learner.setup.device)):
+        if self.path and (state := read_state(self.path, learner.network.device)):
             learner.load(state)
 
     def save(self, learner: Learner) -> None:
         if self.path:
-            with learner.network.cost.timing(None):
-                write_state(self.path, learner.state())
+            try:
+                with learner.network.cost.timing(None):
+                    write_state(self.path, learner.state())
+            except UnsavableState as reason:
+                # Any earlier checkpoint was whole, and stays.
+                logging.getLogger("replaybench").warning("%s", reason)
+                self.path = None
         self._last_saved = time.monotonic()
 
     def save_if_due(self, learner: Learner) -> None:
@@ -60,10 +66,11 @@ class Checkpoints:
             yield
             return
         with held_lock(self.shared_path, self.should_stop):
-            state = read_state(self.shared_path, learner.setup.device)
+            state = read_state(self.shared_path, learner.network.device)
             if state is None:
                 yield
-                write_state(self.shared_path, learner.state(weights_only=bool(learner.spec.base_epochs)))
+                with suppress(UnsavableState):
+                    write_state(self.shared_path, learner.state(weights_only=bool(learner.spec.base_epochs)))
                 return
         learner.load(state)
         yield
@@ -94,6 +101,19 @@ def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
 
     if header.startswith(_MAGIC) and checksum == b"%d" % zlib.crc32(body):
         with suppress(pickle.UnpicklingError):
-            return torch.load(io.BytesIO(body), place, weights_only=True)
+            state = torch.load(io.BytesIO(body), place, weights_only=True)
+            return _from_format_1(state) if version == b"1" else state
     logging.getLogger("replaybench").warning("the checkpoint %s is damaged; its run starts again", path)
     return None
+
+
+def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
+    state["steady"] = {"snapshots": 0, "is_whole": True, "mean": None}
+    if "objective" in state:
+        # Only regularisers had state there that is not derived now.
+        state["parts"] = {"method": state.pop("objective")}
+    if memory := state.get("source", {}).get("memory"):
+        # DER++'s logits were the third part of a sample.
+        state["source"]["columns"] = dict(zip(["logits"], memory["samples"][2:], strict=False))
+        memory["samples"], memory["structure"] = memory["samples"][:2], memory["structure"] and (None, None)
+    return state

@@ -17,19 +17,51 @@ from replaybench.selection.isolation import evaluation_copy, kept_random_state
 class Cost:
     """FLOPs are those of matrix products and convolutions: a price per sample, measured once, times the samples."""
 
-    def __init__(self, prices: dict[str, int], device: torch.device) -> None:
-        self.prices, self.device = prices, device
+    def __init__(self, device: torch.device) -> None:
+        self.prices: dict[str, int] = {}
+        self.device = device
         self.totals: dict[str, float] = {"train_s": 0.0, "select_s": 0.0, "eval_s": 0.0, "flops": 0, "select_flops": 0}
+        self._flops, self._is_watching = self.totals, False
         self._clock: str | None = None
         self._since = 0.0
         self.selecting = _SelectionClock(self.totals)
 
     def count(self, kind: str, samples: int) -> None:
-        self.totals["flops"] += self.prices[kind] * samples
+        self._flops["flops"] += self.prices[kind] * samples
 
     def count_selection(self, kind: str, samples: int) -> None:
         self.count(kind, samples)
-        self.totals["select_flops"] += self.prices[kind] * samples
+        self._flops["select_flops"] += self.prices[kind] * samples
+
+    def add(self, flops: dict[str, float]) -> None:
+        for name, count in flops.items():
+            self.totals[name] += count
+
+    @contextmanager
+    def apart(self) -> Iterator[dict[str, float]]:
+        """FLOPs counted within go to the given dict, for `add`."""
+        self._flops = {"flops": 0, "select_flops": 0}
+        try:
+            yield self._flops
+        finally:
+            self._flops = self.totals
+
+    def watch(self, model: nn.Module) -> None:
+        """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
+
+        def count_pass(module: nn.Module, inputs: Any, logits: torch.Tensor) -> None:
+            if self._is_watching:
+                self.count("training" if logits.requires_grad else "forward", logits.shape[0])
+
+        model.register_forward_hook(count_pass)
+
+    @contextmanager
+    def watching(self, is_on: bool = True) -> Iterator[None]:
+        before, self._is_watching = self._is_watching, is_on
+        try:
+            yield
+        finally:
+            self._is_watching = before
 
     @contextmanager
     def timing(self, clock: str | None) -> Iterator[None]:

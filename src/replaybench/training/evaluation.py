@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from replaybench.data.scenarios import Task
 from replaybench.errors import Diverged
@@ -19,21 +18,24 @@ from replaybench.training.network import Network
 
 
 def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
-    if not (network.spec.reestimate_norm and len(stored_rows)):
-        return model
-    count = math.ceil(len(stored_rows) / 100)
-    return reestimate_norm(model, (network.inputs.x(stored_rows[start::count]) for start in range(count)))
+    return with_norm_of(network, model, stored_rows) if network.spec.reestimate_norm and len(stored_rows) else model
 
 
-def accuracies(
+def with_norm_of(network: Network, model: nn.Module, rows: np.ndarray) -> nn.Module:
+    count = math.ceil(len(rows) / 100)
+    return reestimate_norm(model, (network.inputs.x(rows[start::count]) for start in range(count)))
+
+
+def outcomes(
     network: Network, model: nn.Module, stored_rows: np.ndarray, tasks: list[Task], current: int
-) -> list[float]:
-    inputs, spec = network.inputs, network.spec
-    seen = np.concatenate([task.classes for task in network.setup.tasks[: current + 1]])
+) -> list[np.ndarray]:
+    """For each task, the target's metric of each test item."""
+    spec = network.spec
+    seen = np.concatenate([task.classes for task in network.tasks[: current + 1]])
     with isolated(model), torch.no_grad():
         class_scores = model if spec.predict == "logits" else _class_mean_scores(network, model, stored_rows)
         return [
-            _accuracy(inputs, class_scores, task.test, {"seen": seen, "task": task.classes}.get(spec.test_mask))
+            _outcomes(network, class_scores, task.test, {"seen": seen, "task": task.classes}.get(spec.test_mask))
             for task in tasks
         ]
 
@@ -41,19 +43,19 @@ def accuracies(
 def loss_and_accuracy(network: Network, rows: np.ndarray) -> tuple[float, float]:
     with isolated(network.model), torch.no_grad():
         logits = torch.cat([network.model(x) for x in _chunks(network.inputs, rows)]).cpu()
-    labels = torch.from_numpy(network.inputs.labels(rows))
-    return functional.cross_entropy(logits, labels).item(), (logits.argmax(1) == labels).double().mean().item()
+    target, wanted = network.target, network.inputs.targets(rows)
+    return target.loss(logits, torch.from_numpy(wanted)).item(), float(target.outcomes(logits.numpy(), wanted).mean())
 
 
-def _accuracy(
-    inputs: Inputs, class_scores: Callable[[Tensor], Tensor], rows: np.ndarray, allowed: np.ndarray | None
-) -> float:
-    scores = torch.cat([class_scores(x) for x in _chunks(inputs, rows)]).cpu().numpy()
+def _outcomes(
+    network: Network, class_scores: Callable[[Tensor], Tensor], rows: np.ndarray, allowed: np.ndarray | None
+) -> np.ndarray:
+    scores = torch.cat([class_scores(x) for x in _chunks(network.inputs, rows)]).cpu().numpy()
     if np.isnan(scores).any() or np.isposinf(scores).any():
         raise Diverged("the model's outputs are NaN or infinite")
     if allowed is not None:
         scores[:, ~np.isin(np.arange(scores.shape[1]), allowed)] = -np.inf
-    return float(((scores.argmax(1) == inputs.labels(rows)) & np.isfinite(scores.max(1))).mean())
+    return network.target.outcomes(scores, network.inputs.targets(rows))
 
 
 def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> NearestClassMean | None:
@@ -73,7 +75,7 @@ def _class_mean_scores(network: Network, model: nn.Module, stored_rows: np.ndarr
     means = class_means(network, model, stored_rows)
 
     def class_scores(x: Tensor) -> Tensor:
-        scores = x.new_full((len(x), len(network.setup.dataset.class_names)), -torch.inf)
+        scores = x.new_full((len(x), len(network.dataset.class_names)), -torch.inf)
         if means:
             scores[:, means.classes] = means.similarities(final_features(model, x))
         return scores

@@ -1,5 +1,6 @@
 """Generative replay: no real sample is stored."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,27 +10,31 @@ from torch import Tensor, nn
 
 from replaybench.errors import Diverged
 from replaybench.memory.memory import loose_pool
+from replaybench.methods.base import Batch, new_share
+from replaybench.methods.table import Parts
 from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
-from replaybench.selection.isolation import evaluation_copy
+from replaybench.selection.isolation import evaluation_copy, seed_global_generators
 from replaybench.selection.lookahead import Stepped
 from replaybench.settings.traits import is_small_and_grey
 from replaybench.training.cost import flops_of
-from replaybench.training.inputs import Batch
 from replaybench.training.network import Network
-from replaybench.training.objectives import new_share
-from replaybench.training.setup import seed_global_generators
-from replaybench.training.sources import Selecting
+from replaybench.training.plan import Array, StepPlan
+from replaybench.training.source import Source
+from replaybench.training.usage import Usage
 
 _PICTURES_PER_TASK = 16
 
 
-class GeneratorSource(Selecting):
+class GeneratorSource(Source):
     """Frozen copies of the VAE and the classifier, from the end of the last task, make samples and label them."""
 
-    def __init__(self, network: Network) -> None:
+    needs_host = True
+
+    def __init__(self, network: Network, parts: Parts) -> None:
         super().__init__(network)
-        self.inputs, dataset = network.inputs, network.setup.dataset
+        self.strategy, dataset = self._controlled(parts.strategy), network.dataset
+        self.usage: Usage = Usage(dataset, len(network.tasks))
         seed_global_generators(network.streams.at("generator weights"))
         self.vae = VAE(dataset.x.shape[1:], self.spec.vae_latent, not is_small_and_grey(dataset)).to(self.inputs.device)
         fused = (self.spec.fast_paths and self.inputs.device.type != "mps") or None
@@ -39,16 +44,17 @@ class GeneratorSource(Selecting):
         self.replayed: list[Tensor] = []  # The last images of each task's replay, for the picture.
         self._generated: Tensor | None = None
         self._first_task = np.zeros(len(dataset.class_names), np.int64)
-        for number, task in reversed(list(enumerate(network.setup.tasks))):
+        for number, task in reversed(list(enumerate(network.tasks))):
             self._first_task[task.classes] = number
         codes = self._noise(1, network.streams.at("generator"))
         network.cost.prices["decode"] = flops_of(lambda: self.vae.decode(codes))
         network.cost.prices["vae"] = flops_of(lambda: self.vae(self.vae.decode(codes).detach(), codes).backward())
         network.cost.prices["vae"] -= network.cost.prices["decode"]
 
-    def draw(self, task: int, new: Batch, stepped: Stepped | None) -> Batch | None:
+    def draw(self, plan: StepPlan, count: int, new: Batch, stepped: Stepped | None) -> tuple[list[Batch], list[Array]]:
         if self.frozen is None:
-            return None
+            return [], []
+        task, view = plan.task, self.network.view(partial(self.inputs.pool_of, new), stepped)
         streams, cost, k = self.network.streams, self.network.cost, self.spec.replay_batch
         assert self.spec.candidates != "all"
         # Random replay's choice is the first k candidates, so the rest need not be decoded.
@@ -63,22 +69,22 @@ class GeneratorSource(Selecting):
             logits = self.frozen["classifier"](x).masked_fill(unseen, -torch.inf)
         with cost.selecting:
             candidates = loose_pool((x, logits.argmax(1)), Access())
-            candidates.shelf.step = self.steps
+            candidates.items.step = self.steps
             rng = streams.at("selection", self.steps)
-            chosen = self.strategy.rule(candidates, k, self.view(new, stepped), rng)
+            chosen = self.strategy.rule(candidates, k, view, rng)
         self.usage.record(chosen.labels, np.maximum(0, task - self._first_task[chosen.labels]), None)
         self._generated, labels = chosen.samples
         assert self._generated is not None
         if len(self.replayed) < task:
             self.replayed.append(x[:0])
         self.replayed[-1] = torch.cat([self._generated, self.replayed[-1]])[:_PICTURES_PER_TASK]
-        targets = logits[self.inputs.on_device(chosen.slots)] if self.spec.soft_labels else None
-        return Batch(self._generated, labels, targets=targets)
+        y = logits[self.inputs.on_device(chosen.slots)].softmax(1) if self.spec.soft_labels else labels
+        augmentation = self.inputs.draw_augmentation(len(labels), plan.rng)
+        return [self.inputs.augmented(Batch(self._generated, y, labels), augmentation)], []
 
-    def learn(self, task: int, new: Batch, old: list[Batch], is_last_update: bool) -> None:
+    def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
         # The VAE sees no augmentation, which would add up from one generation to the next.
-        assert new.rows is not None
-        self._train_vae(task, new.rows, self._generated if old else None)
+        self._train_vae(plan.task, new.rows, self._generated if old else None)
 
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
         for epoch in range(epochs):
@@ -94,7 +100,7 @@ class GeneratorSource(Selecting):
     def pictures(self) -> dict[str, np.ndarray]:
         """The paper's figures 4 and 5, a row per task: replayed samples, and held-out images with reconstructions."""
         rows = []
-        for task in self.network.setup.tasks:
+        for task in self.network.tasks:
             spread = task.test[np.linspace(0, len(task.test) - 1, _PICTURES_PER_TASK // 2).astype(int)]
             pixels = self.inputs.to_pixels(self.inputs.x(spread))
             with torch.no_grad():

@@ -1,6 +1,6 @@
 """From row numbers to scaled, augmented batches on the device."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -8,37 +8,23 @@ from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.data.dataset import Dataset
-from replaybench.parts import crop_and_flip
-from replaybench.selection.pool import Pool, Shelf
+from replaybench.methods.base import Batch
+from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
+from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
+from replaybench.training.plan import Array, Augmentation
 
 _CONTEXT_PANELS = 8
 
 
-@dataclass
-class Batch:
-    x: Tensor
-    y: Tensor
-    rows: np.ndarray | None = None
-    pool: Pool | None = None  # The slots that it was drawn from.
-    targets: Tensor | None = None  # Logits from the past: stored for DER++, or a frozen classifier's.
-    order: Tensor | None = None  # For puzzles, which stored candidate stands at each position.
-    logits: Tensor = None  # type: ignore[assignment]  # Set by the step's forward pass.
-
-    def __len__(self) -> int:
-        return self.y.shape[0]
-
-    def stored_order_logits(self) -> Tensor:
-        logits = self.logits.detach()
-        return logits if self.order is None else logits.scatter(1, self.order, logits)
-
-
 class Inputs:
-    def __init__(self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: np.ndarray) -> None:
+    def __init__(
+        self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: np.ndarray, targets: np.ndarray
+    ) -> None:
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or bool(spec.crop or spec.flip)
-        self._labels = dataset.y.astype(np.int64)
+        self._labels, self._targets = dataset.y.astype(np.int64), targets
         self._resident = _resident_copy(dataset, device)
         self._moments = None
         if dataset.kind == "features" and spec.standardize:
@@ -54,6 +40,9 @@ class Inputs:
 
     def labels(self, rows: np.ndarray) -> np.ndarray:
         return self._labels[rows]
+
+    def targets(self, rows: np.ndarray) -> np.ndarray:
+        return self._targets[rows]
 
     def x(self, rows: np.ndarray) -> Tensor:
         if self.dataset.kind == "images" and self.device.type == "cpu":
@@ -75,27 +64,51 @@ class Inputs:
     def to_pixels(self, x: Tensor) -> Tensor:
         return (x + 1) / 2 if self.is_colour else x
 
-    def batch(self, rows: np.ndarray) -> Batch:
-        return Batch(self.x(rows), self.on_device(self.labels(rows)), rows)
+    def samples(self, rows: Array) -> tuple[Tensor, Tensor]:
+        return self.x(rows), self.on_device(self.targets(rows))
 
-    def pool(self, rows: np.ndarray) -> Pool:
-        def load(rows: np.ndarray) -> tuple[Tensor, Tensor]:
-            return self.x(rows), self.on_device(self.labels(rows))
+    def batch(self, rows: Array, augmentation: Augmentation | None = None) -> Batch:
+        batch = Batch(*self.samples(rows), self.on_device(self.labels(rows)), rows=rows)
+        return self.augmented(batch, augmentation) if augmentation else batch
 
-        return Pool(Shelf(load, {"label": self._labels}), rows)
+    def pool(self, rows: Array, **columns: Array) -> Pool:
+        """Its slots are positions among the rows."""
+        columns["label"] = self.labels(rows)
+        items = Items(lambda at: self.samples(rows[at]), columns, targets=lambda at: self.targets(rows[at]))
+        return Pool(items, np.arange(len(rows)))
 
-    def augmented(self, batch: Batch, rng: Generator | None) -> Batch:
+    def pool_of(self, batch: Batch) -> Pool:
+        def load(positions: Array) -> tuple[Tensor, Tensor]:
+            index = self.on_device(positions)
+            return batch.x.index_select(0, index), batch.y[index]
+
+        columns = {"label": batch.labels.cpu().numpy()}
+        return Pool(Items(load, columns, targets=lambda at: batch.y[self.on_device(at)]), np.arange(len(batch)))
+
+    def draw_augmentation(self, n: int, rng: Generator | None) -> Augmentation:
         if rng is None:
-            return batch
-        x, y, targets, order = batch.x, batch.y, batch.targets, None
+            return {}
         if self.dataset.kind == "puzzles":
-            order = self.on_device(rng.random((len(batch), x.shape[1] - _CONTEXT_PANELS)).argsort(1))
-            candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
-            x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == y[:, None]).long().argmax(1)
-            targets = targets if targets is None else targets.gather(1, order)
-        else:
-            x = crop_and_flip(x, rng, self.spec.crop, self.spec.flip)
-        return Batch(x, y, batch.rows, batch.pool, targets, order)
+            return {"order": rng.random((n, self.dataset.x.shape[1] - _CONTEXT_PANELS)).argsort(1)}
+        return draw_crops_and_flips(rng, n, self.spec.crop, self.spec.flip)
+
+    def augmented(self, batch: Batch, augmentation: Augmentation) -> Batch:
+        drawn = {name: self.on_device(values) for name, values in augmentation.items()}
+        if "order" not in drawn:
+            return replace(batch, x=cropped_and_flipped(batch.x, self.spec.crop, **drawn))
+        x, order = batch.x, drawn["order"]
+        candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
+        x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == batch.y[:, None]).long().argmax(1)
+        return replace(batch, x=x, y=y, labels=y, order=order)
+
+
+def in_stored_order(batch: Batch, logits: Tensor) -> Tensor:
+    """A puzzle's logits follow its candidates, which every draw shuffles."""
+    return logits if batch.order is None else logits.scatter(1, batch.order, logits)
+
+
+def in_drawn_order(batch: Batch, logits: Tensor) -> Tensor:
+    return logits if batch.order is None else logits.gather(1, batch.order)
 
 
 def _resident_copy(dataset: Dataset, device: torch.device) -> Tensor | None:

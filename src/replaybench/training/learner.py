@@ -1,6 +1,7 @@
-"""A network, an objective and a replay source: all that changes during a run."""
+"""A network, a run's parts and a replay source: all that changes during a run."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -8,17 +9,22 @@ import torch
 from torch import nn
 
 from replaybench.errors import Diverged
+from replaybench.methods.base import Batch, Loss, Method, TaskView
+from replaybench.methods.table import Parts
+from replaybench.models.building import Build
+from replaybench.part_state import UnsavableState, load_state, saved_state, unsaved_name
 from replaybench.parts import AveragedWeights
+from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.training import evaluation, low_rank
+from replaybench.training.buffer_source import BufferSource
 from replaybench.training.generative import GeneratorSource
 from replaybench.training.network import Network
-from replaybench.training.objectives import LOSSES, Objective, Step
-from replaybench.training.regularisers import Distillation, ElasticWeights
-from replaybench.training.schedule import EarlyStopping, Lesson, lesson_for
-from replaybench.training.setup import Setup, seed_global_generators
-from replaybench.training.sources import BufferSource, Source
+from replaybench.training.run import Run
+from replaybench.training.schedule import EarlyStopping, Schedule, schedule_for
+from replaybench.training.source import Source
+from replaybench.training.steady import SteadyWeights
 
-_STEPS_BETWEEN_LOSS_CHECKS = 50
+_SOURCES = {"buffer": BufferSource, "generator": GeneratorSource}
 
 
 @dataclass
@@ -29,120 +35,164 @@ class Progress:
     steps: int = 0
     matrix: list[list[float]] = field(default_factory=list)
     curve: list[dict[str, Any]] = field(default_factory=list)
-
-
-def _objective_for(network: Network) -> Objective:
-    kind = {"distillation": Distillation, "ewc": ElasticWeights}.get(network.spec.method, LOSSES[network.spec.loss])
-    return (low_rank.LowRankCrossEntropy if kind is Objective and low_rank.suits(network) else kind)(network)
+    # The test items behind each of those figures, as packed bits.
+    matrix_items: list[list[bytes]] = field(default_factory=list)
+    curve_items: list[list[bytes]] = field(default_factory=list)
 
 
 class Learner:
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.spec = setup, setup.spec
-        self.network = Network(setup)
-        self.objective = _objective_for(self.network)
-        sources = {"buffer": BufferSource, "generator": GeneratorSource, None: Source}
-        self.source = sources[setup.method.source](self.network)
-        self.progress, self.stopping = Progress(), EarlyStopping()
-        self._plain_objective, self._no_source = Objective(self.network), Source(self.network)
-        self._loss_total = torch.zeros((), device=setup.device)
-        self._prepare(is_base=bool(self.spec.base_epochs))
+    def __init__(self, run: Run, build: Build | None = None) -> None:
+        self.run, self.spec, self.parts = run, run.spec, run.parts
+        self.network = network = Network(run, build)
+        method, loss = self.parts.method, self.parts.loss
+        self.source: Source = _SOURCES[method.source](network, self.parts) if method.source else Source(network)
+        # Base initialisation is the same for every method.
+        self._base = Method(), Loss(), Source(network)
+        descent = low_rank.LowRankDescent(network.cost) if low_rank.suits(network, self.parts) else method
+        self._streaming = descent, loss, self.source if method.replays else self._base[2]
+        # A look-ahead on the plain loss can then use the step's own gradient.
+        is_plain = (
+            not (method.overrides("gradients") or loss.overrides("total", "new")) and run.spec.loss_scale == "sum"
+        )
+        self.lends_gradient = {"incoming", "logits"} <= self.parts.strategy.needs and is_plain and run.spec.fast_paths
+        self.progress, self.stopping, self.steady = Progress(), EarlyStopping(), SteadyWeights(network)
+        self.seen_classes = np.zeros(len(network.dataset.class_names), bool)
+        self.loss_total = torch.zeros((), device=network.device)
+        self.called: set[str] = set()  # What the method has asked of the step.
+        self._start_training(is_base=bool(self.spec.base_epochs))
 
-    def begin_task(self) -> Lesson:
+    def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
+        return self._base if is_base else self._streaming
+
+    def note_classes(self, rows: np.ndarray) -> None:
+        labels = self.network.inputs.labels(rows)
+        if not self.seen_classes[labels].all():
+            self.seen_classes = self.seen_classes.copy()  # Earlier plans hold the old one.
+            self.seen_classes[labels] = True
+
+    def begin_task(self) -> Schedule:
         """Also called on resuming within a task, when there is nothing to prepare."""
-        progress, method = self.progress, self.setup.method
-        if not (progress.epoch or progress.batch):
-            if method.restarts and progress.task:
-                self.network.model = self.network.new_model()
-                self._prepare(is_base=False)
-            if method.schedule == "buffer":
-                self.source.absorb(progress.task, self.setup.tasks[progress.task].train, 1)
-        return lesson_for(self.setup, progress.task, self.source.stored_rows())
+        progress, method, network = self.progress, self.parts.method, self.network
+        is_new = not (progress.epoch or progress.batch)
+        if is_new and method.restarts and progress.task:
+            network.new_model()
+            self._start_training(is_base=False)
+        if is_new and method.schedule == "buffer":
+            self.source.absorb(progress.task, network.tasks[progress.task].train, 1)
+        schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
+        if is_new and not schedule.is_base:
+            seed_global_generators(network.streams.at("task start", schedule.task))
+            self._tell_parts("begin_task", schedule)
+        # Derived, so that a checkpoint need not hold it.
+        arrived = [schedule.rows] if progress.epoch else schedule.batches(network, 0)[: progress.batch]
+        for rows in (*(task.train for task in network.tasks[: progress.task]), *arrived):
+            self.note_classes(rows)
+        return schedule
 
-    def step(self, lesson: Lesson, rows: np.ndarray) -> None:
-        network, steps = self.network, self.progress.steps
-        objective = self._plain_objective if lesson.is_base else self.objective
-        source = self.source if self.setup.method.replays and not lesson.is_base else self._no_source
-        updates = 1 if lesson.is_base else self.spec.updates
-        if network.uses_global_randomness:
-            seed_global_generators(network.streams.at("dropout", steps))
-        objective.observe(rows)
-        batch = network.inputs.batch(rows)
-        for update in range(updates):
-            rng = network.streams.at("augmentation", steps * updates + update) if network.inputs.augments else None
-            step = Step(lesson.task, batch, source, rng)
-            self._loss_total += objective.backward(step)
-            source.learn(lesson.task, step.new, step.old, update == updates - 1)
-            objective.update()
-            if self.average and not lesson.is_base:
-                self.average.update()
-        self.progress.steps += 1
-        # Looking at the loss makes the host wait for the device.
-        if self.progress.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
-            self._refuse_non_finite_loss()
-
-    def end_task(self, lesson: Lesson) -> None:
-        self._refuse_non_finite_loss()
+    def end_task(self, schedule: Schedule) -> None:
+        self.refuse_non_finite_loss()
         if self.stopping.best_weights:
             self.network.model.load_state_dict(self.stopping.best_weights)
         self.stopping = EarlyStopping()
-        seed_global_generators(self.network.streams.at("task end", lesson.task))
-        if lesson.is_base:
-            self._prepare(is_base=False)
-        if lesson.is_base or self.source.stores_at_task_end:
-            self.source.absorb(lesson.task, lesson.rows, lesson.epochs)
-        if lesson.task + 1 < len(self.setup.tasks):
-            self.objective.end_task(lesson.rows)
-        self.source.end_task(lesson.task)
+        seed_global_generators(self.network.streams.at("task end", schedule.task))
+        if schedule.is_base:
+            self._start_training(is_base=False)
+        if schedule.is_base or self.source.stores_at_task_end:
+            self.source.absorb(schedule.task, schedule.rows, schedule.epochs)
+        self._tell_parts("end_task", schedule)
+        self.source.end_task(schedule.task)
+
+    def _tell_parts(self, hook: str, schedule: Schedule) -> None:
+        network, rows = self.network, schedule.rows
+
+        def batches(size: int) -> Iterator[Batch]:
+            return (network.inputs.batch(rows[start : start + size]) for start in range(0, len(rows), size))
+
+        for setting in ("method", "loss"):
+            with network.cost.watching(), network.blame(setting):
+                task = TaskView(schedule.task, schedule.task + 1 == len(network.tasks), batches)
+                getattr(getattr(self.parts, setting), hook)(task)
 
     def model_to_test(self) -> nn.Module:
         model = self.average.model if self.average and not self._in_base_task() else self.network.model
         return evaluation.model_to_test(self.network, model, self.source.stored_rows())
 
-    def test(self, n_tasks: int) -> list[float]:
-        with self.network.cost.timing("eval_s"):
-            seed_global_generators(self.network.streams.at("evaluation"))
-            tasks, stored = self.setup.tasks[:n_tasks], self.source.stored_rows()
-            return evaluation.accuracies(self.network, self.model_to_test(), stored, tasks, self.progress.task)
+    def test(self, n_tasks: int, is_steady: bool = False) -> list[np.ndarray]:
+        """Each test item's outcome, by task. There is none if the steady weights are lacking."""
+        network = self.network
+        with network.cost.timing("eval_s"):
+            seed_global_generators(network.streams.at("evaluation"))
+            model = self.steady.model() if is_steady else self.model_to_test()
+            tasks, stored = network.tasks[:n_tasks], self.source.stored_rows()
+            return [] if model is None else evaluation.outcomes(network, model, stored, tasks, self.progress.task)
 
     def state(self, weights_only: bool = False) -> dict[str, Any]:
         """Plain data. `weights_only` is what base initialisation leaves, whatever the method."""
         state = {
             "model": self.network.model.state_dict(),
-            "progress": asdict(self.progress),
+            "progress": vars(self.progress),
             "cost": dict(self.network.cost.totals),
-            "loss_total": self._loss_total,
+            "loss_total": self.loss_total,
+            "steady": self.steady.state(),
         }
         if weights_only:
             return state
         return state | {
             "optimizer": self.network.optimizer.state_dict(),
-            "objective": self.objective.state(),
+            "parts": self.states_of_parts(),
             "source": self.source.state(),
             "average": self.average and self.average.state_dict(),
             "stopping": vars(self.stopping),
         }
 
+    def states_of_parts(self) -> dict[str, Any]:
+        """Each of the user's parts is compared with a fresh copy that loads its state, so that none resumes wrongly."""
+        states: dict[str, Any] = {}
+        fresh = self._attached(self.run.parts).by_setting()
+        for setting, part in self.parts.by_setting().items():
+            try:
+                with self.network.blame(setting), kept_random_state():
+                    states[setting] = saved_state(part)
+                    if setting in self.run.functions:
+                        load_state(fresh[setting], states[setting])
+                        if name := unsaved_name(part, fresh[setting]):
+                            raise UnsavableState(f"{name} changes, and no state_dict() and load_state_dict() keep it")
+            except UnsavableState as reason:
+                part_name = f"{setting}={getattr(self.spec, setting)}"
+                raise UnsavableState(
+                    f"the state of {part_name} cannot be saved: {reason}. An interrupted run will start again"
+                ) from None
+        return states
+
     def load(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
-        self.progress, self._loss_total = Progress(**state["progress"]), state["loss_total"].to(self.setup.device)
+        self.progress, self.loss_total = Progress(**state["progress"]), state["loss_total"].to(self.network.device)
         self.network.cost.totals.update(state["cost"])
+        self.steady.load(state["steady"])
         if "optimizer" in state:
-            self._prepare(self._in_base_task())
+            self._start_training(self._in_base_task())
             self.network.optimizer.load_state_dict(state["optimizer"])
-            self.objective.load(state["objective"])
+            for setting, part in self.parts.by_setting().items():
+                with self.network.blame(setting):
+                    load_state(part, state["parts"].get(setting))
             self.source.load(state["source"])
             self.stopping = EarlyStopping(**state["stopping"])
             if self.average:
                 self.average.load_state_dict(state["average"])
 
+    def refuse_non_finite_loss(self) -> None:
+        if not self.loss_total.isfinite():
+            raise Diverged("the loss is NaN or infinite")
+
     def _in_base_task(self) -> bool:
         return bool(self.spec.base_epochs) and self.progress.task == 0
 
-    def _prepare(self, is_base: bool) -> None:
+    def _start_training(self, is_base: bool) -> None:
         self.network.new_optimizer(is_base)
         self.average = AveragedWeights(self.network.model, self.spec.average) if self.spec.average else None
+        self._attached(self.parts, self._streaming[0], *self._base[:2])
 
-    def _refuse_non_finite_loss(self) -> None:
-        if not self._loss_total.isfinite():
-            raise Diverged("the loss is NaN or infinite")
+    def _attached(self, parts: Parts, *others: Method | Loss) -> Parts:
+        for part in (parts.method, parts.loss, *others):
+            part.settings, part.model, part.target = self.spec, self.network.model, self.network.target
+        return parts

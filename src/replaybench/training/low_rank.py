@@ -5,69 +5,76 @@ weights saves writing the gradient out and reading it back, which is most of a s
 """
 
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from replaybench.methods.base import Batch, Loss, Method, Step, new_share
+from replaybench.methods.table import Parts
 from replaybench.models.classifiers import MLP
-from replaybench.training.inputs import Batch
+from replaybench.training.cost import Cost
 from replaybench.training.network import Network
-from replaybench.training.objectives import Objective, Step, new_share
 
 Factors = list[tuple[nn.Linear, Tensor, Tensor]]  # Each layer with its errors and its inputs.
 
 
-def suits(network: Network) -> bool:
+def suits(network: Network, parts: Parts) -> bool:
     spec = network.spec
     plain_sgd = spec.optimizer == "sgd" and not (spec.momentum or spec.weight_decay)
-    return (
-        spec.fast_paths and plain_sgd and network.setup.build is None and spec.model == "mlp" and spec.head == "linear"
-    )
+    plain_parts = type(parts.method) is Method and type(parts.loss) is Loss and parts.loss.draws == 1
+    is_mlp = network.is_built_in and isinstance(network.model, MLP) and spec.head == "linear"
+    return spec.fast_paths and plain_sgd and plain_parts and is_mlp
 
 
-class LowRankCrossEntropy(Objective):
+class LowRankDescent(Method):
+    needs_host = False
     _pending: Factors
     _ahead: dict[Tensor, Tensor]
 
+    def __init__(self, cost: Cost) -> None:
+        self._cost = cost
+
     @torch.no_grad()
-    def backward(self, step: Step) -> Tensor:
+    def gradients(self, step: Any) -> Tensor:
         new = step.new
         self._ahead = {}
-        if self.lends_gradient:
+        if step.lends_gradient:
             loss, self._pending = self._factors([new], (1.0,))
-            if old := step.draw(1, self._step_ahead):
+            step.stepped = self._step_ahead
+            if old := step.replay():
                 old_loss, factors = self._factors(old, (1.0,))
                 loss, self._pending = loss + old_loss, self._pending + factors
             return loss
-        old = step.draw(1)
+        old = step.replay()
         weights: tuple[float, ...] = (1.0,) * (1 + len(old))
-        if old and self.spec.loss_scale != "sum":
-            share = new_share(self.spec.loss_scale, len(new), len(old[0]), step.task)
+        if old and self.settings.loss_scale != "sum":
+            share = new_share(self.settings.loss_scale, len(new), len(old[0]), step.task)
             weights = share, 1 - share
         loss, self._pending = self._factors([new, *old], weights)
         return loss
 
     @torch.no_grad()
-    def update(self) -> None:
+    def apply(self, step: Step) -> None:
         for weight, stepped in self._ahead.items():
             weight.data = stepped
         for layer, errors, inputs in self._pending:
-            layer.weight.addmm_(errors.T, inputs, alpha=-self.spec.lr)
-            layer.bias.sub_(errors.sum(0), alpha=self.spec.lr)
+            layer.weight.addmm_(errors.T, inputs, alpha=-self.settings.lr)
+            layer.bias.sub_(errors.sum(0), alpha=self.settings.lr)
 
     def _step_ahead(self) -> dict[Tensor, Tensor]:
-        """The weights after the new batch's part of the update. `update` carries on from them."""
+        """The weights after the new batch's part of the update. `apply` carries on from them."""
         if not self._ahead:
             for layer, errors, inputs in self._pending:
-                self._ahead[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.spec.lr)
-                self._ahead[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.spec.lr)
+                self._ahead[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.settings.lr)
+                self._ahead[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.settings.lr)
             self._pending = []
         return self._ahead
 
     def _factors(self, batches: list[Batch], weights: tuple[float, ...]) -> tuple[Tensor, Factors]:
         """The weighted sum of the batches' mean cross-entropies, and its gradient."""
-        model = self.network.model
+        model = self.model
         assert isinstance(model, MLP)
         first, second, head = model.first, model.second, model.head
         sizes = tuple(map(len, batches))
@@ -77,10 +84,10 @@ class LowRankCrossEntropy(Objective):
         logits = functional.linear(features, head.weight, head.bias)
         for batch, own in zip(batches, logits.split_with_sizes(sizes), strict=True):
             batch.logits = own
-        self.network.cost.count("training", sum(sizes))
+        self._cost.count("training", sum(sizes))
 
         one_hot, shares = _constants(head.out_features, sizes, weights, x.device)
-        wanted = torch.cat([one_hot[b.y] if b.targets is None else b.targets.softmax(1) for b in batches]).mul_(shares)
+        wanted = torch.cat([one_hot[b.y] if b.y.ndim == 1 else b.y for b in batches]).mul_(shares)
         log_probabilities = logits.log_softmax(1)
         head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
         second_errors = (head_errors @ head.weight).mul_(features.sign())

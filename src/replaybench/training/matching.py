@@ -3,7 +3,6 @@
 import math
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,52 +13,65 @@ from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
 from replaybench.training.learner import Learner
 from replaybench.training.network import Network
-from replaybench.training.setup import Setup
+from replaybench.training.rehearsal import in_mid_stream
+from replaybench.training.run import Run
+from replaybench.training.step import step
 
 
-def compute_matched(setup: Setup) -> tuple[Setup, float]:
-    """The control's setup, and the FLOPs that the strategy spends on selection."""
-    spec = setup.spec
-    selection_flops, flops_per_slot = _rehearse(setup)
+def compute_matched(run: Run) -> tuple[Run, float]:
+    """The control's run, and the FLOPs that the strategy spends on selection."""
+    spec = run.spec
+    control = run.changed(control=None, select="random:balanced" if run.parts.strategy.balanced else "random")
+    selection_flops, replayed = _rehearse(run)
+    flops_per_slot = _flops_per_replayed_item(control) * replayed / spec.replay_batch
     replay_batch = spec.replay_batch + (round(selection_flops / flops_per_slot) if flops_per_slot else 0)
-    changes = {
-        "control": None,
-        "select": "random:balanced" if setup.strategy.balanced else "random",
-        "replay_batch": replay_batch,
-        "candidates": spec.candidates if spec.candidates == "all" else max(spec.candidates, replay_batch),
-    }
-    return Setup(spec.model_copy(update=changes), setup.dataset, None, setup.build), selection_flops
+    candidates = spec.candidates if spec.candidates == "all" else max(spec.candidates, replay_batch)
+    return control.changed(replay_batch=replay_batch, candidates=candidates), selection_flops
 
 
-def _rehearse(setup: Setup) -> tuple[float, float]:
-    """A whole run's FLOPs for selection, and for one more item in every replay batch.
+def _harmless(run: Run) -> Run:
+    # What a storage policy costs, the control pays too.
+    return run.changed(control=None, average=0.0, keep="reservoir", lr=1e-9, base_lr=1e-9)
+
+
+def _rehearse(run: Run) -> tuple[float, int]:
+    """A whole run's FLOPs for selection, and the number of items that it replays.
 
     How many samples a strategy scores does not depend on the weights, so a tiny network at the real one's prices tells.
+    A user's loss or method may need the real one.
     """
-    real = Network(setup)
-    # What a storage policy costs, the control pays too.
-    changes: dict[str, Any] = {"control": None, "average": 0.0, "keep": "reservoir", "lr": 1e-9, "base_lr": 1e-9}
-    learner = Learner(Setup(setup.spec.model_copy(update=changes), setup.dataset, setup.score, _stand_in_for(real)))
+    real = Network(run)
+    learner = Learner(_harmless(run), None if run.functions.keys() & {"loss", "method"} else _stand_in_for(real))
     learner.network.treats_samples_alike = real.treats_samples_alike  # If so, cached scores cost nothing.
     cost, progress = learner.network.cost, learner.progress
     cost.prices |= real.cost.prices
-    for progress.task in range(len(setup.tasks)):
-        lesson = learner.begin_task()
-        for rows in () if lesson.is_base else lesson.batches(setup, 0):
-            learner.step(lesson, rows)
-        learner.end_task(lesson)
-    per_item = cost.prices["training"] * (2 if setup.spec.loss == "scr" else 1)
-    if setup.method.source == "generator":
-        per_item += cost.prices["decode"] + cost.prices["forward"] + cost.prices["vae"]
+    for progress.task in range(len(real.tasks)):
+        schedule = learner.begin_task()
+        for rows in () if schedule.is_base else schedule.batches(real, 0):
+            step(learner, schedule, rows)
+        learner.end_task(schedule)
     assert learner.source.usage is not None
-    return cost.totals["select_flops"], per_item * learner.source.usage.by_class.sum() / setup.spec.replay_batch
+    return cost.totals["select_flops"], int(learner.source.usage.by_class.sum())
+
+
+def _flops_per_replayed_item(run: Run) -> float:
+    """Measured, since only the parts know how often they pass an item through which networks."""
+
+    def flops_of_a_step(replay_batch: int) -> float:
+        one_update = {"select": "random", "updates": 1, "memory": "unbounded", "candidates": replay_batch}
+        learner, schedule = in_mid_stream(_harmless(run).changed(replay_batch=replay_batch, **one_update))
+        before = learner.network.cost.totals["flops"]
+        step(learner, schedule, schedule.rows[: schedule.batch])
+        return learner.network.cost.totals["flops"] - before
+
+    return (flops_of_a_step(2) - flops_of_a_step(1)) / run.parts.loss.draws
 
 
 def _stand_in_for(real: Network) -> Build:
     """Alike in what decides which passes a strategy makes: an embedding, and whether anything follows the head."""
     model, ends_with_head = real.model, False
     with isolated(model), torch.no_grad(), suppress(ReplayBenchError):  # It may have no linear layer.
-        x = real.inputs.x(real.setup.tasks[0].train[:2])
+        x = real.inputs.x(real.tasks[0].train[:2])
         ends_with_head = through_head(model, partial(model, x), remedy="").head_gives_logits
     return partial(_EmbeddingStandIn if hasattr(model, "replay_features") else _StandIn, ends_with_head)
 

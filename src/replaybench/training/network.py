@@ -1,69 +1,108 @@
-"""The model in training, with its optimiser and inputs. Objectives and replay sources work through it."""
+"""The model in training, with its optimiser, inputs and cost."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
-from replaybench.errors import ReplayBenchError
-from replaybench.models.building import norms_of_one_value, treats_samples_alike
+from replaybench.errors import Blame, ReplayBenchError
+from replaybench.methods.base import Batch
+from replaybench.models.building import Build, built_in, checked_build, norms_of_one_value, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
 from replaybench.randomness import Streams
-from replaybench.selection.isolation import Norm, norm_layers
+from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
+from replaybench.selection.layers import through_head
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
-from replaybench.selection.view import ModelView
+from replaybench.selection.view import DROPOUT_REMEDY, ModelView
+from replaybench.targets import CLASSIFICATION
 from replaybench.training.cost import Cost, prices_of
-from replaybench.training.inputs import Batch, Inputs
-from replaybench.training.setup import Setup
+from replaybench.training.devices import device_of
+from replaybench.training.inputs import Inputs
+from replaybench.training.run import Run
+
+
+def initial_model(run: Run, build: Build | None = None) -> nn.Module:
+    spec, dataset = run.spec, run.dataset
+    build = build or _own_build(run) or built_in(spec.model, dataset.kind, spec.head)
+    outputs = run.parts.loss.outputs or len(dataset.class_names)
+    seed_global_generators(Streams(spec.seed).at("weights"))
+    return checked_build(build, spec.model, dataset.x.shape[1:], outputs)
+
+
+def _own_build(run: Run) -> Build | None:
+    return run.functions["model"].load() if "model" in run.functions else None
+
+
+def described(value: Any) -> str:
+    return f"one shaped {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
 class Network:
     optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
+    target = CLASSIFICATION
 
-    def __init__(self, setup: Setup) -> None:
-        self.setup, self.spec = setup, setup.spec
-        self.streams = Streams(setup.spec.seed)
-        training_rows = np.concatenate([task.train for task in setup.tasks])
-        self.inputs = Inputs(setup.dataset, setup.spec, setup.device, training_rows)
-        self.model = self.new_model()
-        self.cost = Cost(prices_of(self.model, setup.dataset.x.shape[1:]), setup.device)
+    def __init__(self, run: Run, build: Build | None = None) -> None:
+        """`build` stands in for the run's own model."""
+        self.run, self.spec, self.dataset, self.tasks = run, run.spec, run.dataset, run.tasks
+        self.device, self.streams = device_of(run.spec.device), Streams(run.spec.seed)
+        self._build = build or _own_build(run)
+        self.is_built_in = self._build is None
+        training_rows = np.concatenate([task.train for task in self.tasks])
+        self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target.of(self.dataset))
+        self.cost = Cost(self.device)
+        self.new_model()
+        self.cost.prices = prices_of(self.model, self.dataset.x.shape[1:])
         self._flat_norms = norms_of_one_value(self.model, self.inputs.x(training_rows[:1]))
-        if self._flat_norms and setup.spec.batch == 1 and not (setup.method.replays and setup.spec.passes == "joint"):
-            raise ReplayBenchError(f"the batch norm of model {setup.spec.model} cannot train on a batch of 1")
+        if self._flat_norms and run.spec.batch == 1 and run.spec.passes != "joint":
+            raise ReplayBenchError(f"the batch norm of model {run.spec.model} cannot train on a batch of 1")
         # One pass then equals two, and training logits equal evaluation logits.
-        self.treats_samples_alike = setup.spec.fast_paths and treats_samples_alike(self.model)
-        self.uses_global_randomness = not self.treats_samples_alike or setup.score is not None
+        self.treats_samples_alike = run.spec.fast_paths and treats_samples_alike(self.model)
+        self.uses_global_randomness = not self.treats_samples_alike or bool(run.functions)
 
-    def new_model(self) -> nn.Module:
-        model = self.setup.new_model().to(self.setup.device)
-        if self.spec.fast_paths and isinstance(model, ResNet18):
-            model.use_fast_layout()
-        return model
+    def new_model(self) -> None:
+        self.model = initial_model(self.run, self._build).to(self.device)
+        if self.spec.fast_paths and isinstance(self.model, ResNet18):
+            self.model.use_fast_layout()
+        self.cost.watch(self.model)
 
     def new_optimizer(self, is_base: bool) -> None:
-        if self.spec.freeze_norm and not is_base:
+        spec = self.spec
+        if spec.freeze_norm and not is_base:
             for layer in norm_layers(self.model):
                 layer.requires_grad_(False)
-        self.optimizer = self.setup.new_optimizer(self.model, self.spec.base_lr if is_base else self.spec.lr)
-
-    def forward(self, *batches: Batch) -> None:
-        """One training pass over all the batches, which sets their logits."""
-        if len(batches) == 1:
-            with self._able_to_take(len(batches[0])):
-                batches[0].logits = self.model(batches[0].x)
+        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        lr = spec.base_lr if is_base else spec.lr
+        fused = (spec.fast_paths and self.is_built_in and self.device.type != "mps") or None
+        if spec.optimizer == "sgd":
+            self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
         else:
-            logits = self.model(torch.cat([batch.x for batch in batches]))
-            for batch, part in zip(batches, logits.split_with_sizes([len(batch) for batch in batches]), strict=True):
-                batch.logits = part
-        self.cost.count("training", sum(map(len, batches)))
+            kind = torch.optim.Adam if spec.optimizer == "adam" else torch.optim.AdamW
+            self.optimizer = kind(weights, lr, weight_decay=spec.weight_decay, fused=fused)
+
+    def forward(self, batches: Sequence[Batch], with_features: bool) -> None:
+        """One training pass over all the batches, which sets their logits."""
+        sizes = [len(batch) for batch in batches]
+        x = batches[0].x if len(batches) == 1 else torch.cat([batch.x for batch in batches])
+        with self._stored_statistics() if len(x) == 1 else nullcontext():
+            if with_features:
+                seen = through_head(self.model, partial(self.model, x), "needs_features takes that layer's input")
+                outputs = {"logits": seen.logits, "features": seen.features.reshape(len(x), -1)}
+            else:
+                outputs = {"logits": self.model(x)}
+        for name, output in outputs.items():
+            for batch, own in zip(batches, output.split_with_sizes(sizes) if sizes[1:] else [output], strict=True):
+                setattr(batch, name, own)
 
     @contextmanager
-    def _able_to_take(self, samples: int) -> Iterator[None]:
+    def _stored_statistics(self) -> Iterator[None]:
         """Batch norm over a single value has no statistics, so a lone sample uses the stored ones."""
-        resting = [layer for layer in self._needing_two() if layer.training] if samples == 1 else []
+        layers = norm_layers(self.model)
+        resting = [layers[position] for position in self._flat_norms if layers[position].training]
         for layer in resting:
             layer.training = False
         try:
@@ -72,10 +111,15 @@ class Network:
             for layer in resting:
                 layer.training = True
 
-    def _needing_two(self) -> list[nn.Module]:
-        layers = norm_layers(self.model)
-        return [layers[position] for position in self._flat_norms]
+    @cached_property
+    def head_width(self) -> int:
+        with isolated(self.model), torch.no_grad():
+            forward = partial(self.model, self.inputs.x(self.tasks[0].train[:1]))
+            return through_head(self.model, forward, DROPOUT_REMEDY).features.shape[-1]
 
     def view(self, incoming: Callable[[], Pool], stepped: Stepped | None = None, norm: Norm | None = None) -> ModelView:
-        norm, count = norm or self.spec.scoring_norm, self.cost.count_selection
-        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count, self.treats_samples_alike)
+        norm, count, is_stateless = norm or self.spec.scoring_norm, self.cost.count_selection, self.treats_samples_alike
+        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count, is_stateless, self.target)
+
+    def blame(self, setting: str) -> AbstractContextManager[None]:
+        return Blame(f"the {setting} {getattr(self.spec, setting)}") if setting in self.run.functions else nullcontext()

@@ -4,7 +4,7 @@ import hashlib
 import json
 import pickle
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
+from replaybench.methods.table import Parts, parts_of
+from replaybench.part_state import has_state
 from replaybench.spec import Scope, Spec, settings_in
-from replaybench.training.setup import Setup
 
 # Raise this when a change makes the same settings give other numbers, so that old results are not reused.
 RESULTS_REVISION = 1
@@ -30,6 +31,11 @@ class UserFunction:
 
     def load(self) -> Any:
         return pickle.loads(self.pickled)
+
+
+def loaded(functions: Mapping[str, UserFunction]) -> dict[str, Any]:
+    """All but the model's builder, which no check needs and which may be large."""
+    return {setting: function.load() for setting, function in functions.items() if setting != "model"}
 
 
 class MissingData(Exception):
@@ -76,12 +82,9 @@ class Run:
         return make_tasks(self.dataset, self.spec)
 
     @property
-    def parts(self) -> Setup:
-        return self.setup()
-
-    def setup(self) -> Setup:
-        score, build = (self.functions[name].load() if name in self.functions else None for name in ("select", "model"))
-        return Setup(self.spec, self.dataset, score, build)
+    def parts(self) -> Parts:
+        """Fresh copies each time, with no state from any training."""
+        return parts_of(self.spec, loaded(self.functions))
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -99,15 +102,24 @@ class Run:
         return {name: function.checksum for name, function in self.functions.items()}
 
     def with_seed(self, seed: int) -> "Run":
-        return replace(self, spec=self.spec.model_copy(update={"seed": seed}))
+        return self.changed(seed=seed)
+
+    def changed(self, **settings: Any) -> "Run":
+        """Unchecked. The user's code goes with the setting that named it."""
+        functions = {name: function for name, function in self.functions.items() if name not in settings}
+        return replace(self, spec=self.spec.model_copy(update=settings), functions=functions)
 
     def first_task_key(self) -> str | None:
         """Equal for runs whose first task trains alike, or None if this run's strategy has a hand in it."""
         if self.spec.base_epochs:
             return "base-" + self._key(without=_AFTER_BASE)
-        if self.spec.method != "replay" or self.spec.replay_first_task or not self.spec.fast_paths:
+        parts = self.parts
+        if not (parts.method.replays and parts.method.source == "buffer") or self.functions.keys() & {"method", "loss"}:
             return None
-        if self.parts.strategy.cached_score or self.spec.keep == "gss":
+        stores_by_scoring = not (parts.storage.is_blind or parts.storage.at_task_end)
+        if stores_by_scoring or parts.strategy.cached_score or self.spec.replay_first_task or not self.spec.fast_paths:
+            return None
+        if has_state(parts.strategy.score):  # The shared state would hold another score's.
             return None
         return "first-" + self._key(without=_DRAWS)
 

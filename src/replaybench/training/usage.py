@@ -1,22 +1,22 @@
-"""A tally of what was replayed."""
+"""A record of what was replayed."""
 
 from typing import Any
 
 import numpy as np
 import torch
 
-from replaybench.training.setup import Setup
+from replaybench.data.dataset import Dataset
 
 _MOST_REPLAYED = 8
 
 
 class Usage:
-    def __init__(self, setup: Setup) -> None:
-        self.dataset = setup.dataset
-        self.by_class = np.zeros(len(setup.dataset.class_names), np.int64)
-        self.by_age = np.zeros(len(setup.tasks), np.int64)
-        self.by_row = np.zeros(len(setup.dataset.y), np.int32)
-        self.offered = np.zeros(len(setup.dataset.y), bool)
+    def __init__(self, dataset: Dataset, tasks: int) -> None:
+        self.dataset = dataset
+        self.by_class = np.zeros(len(dataset.class_names), np.int64)
+        self.by_age = np.zeros(tasks, np.int64)
+        self.by_row = np.zeros(len(dataset.y), np.int32)
+        self.offered = np.zeros(len(dataset.y), bool)
 
     def offer(self, rows: np.ndarray) -> None:
         """Note samples that a strategy can now draw."""

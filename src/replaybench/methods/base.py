@@ -1,0 +1,161 @@
+"""The seams that every loss and method is written against, ours and the user's. docs/own-parts.md is their manual."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from replaybench.spec import Spec
+from replaybench.targets import Classification
+
+
+@dataclass
+class Batch:
+    x: Tensor
+    y: Tensor  # What is learned.
+    labels: Tensor  # What groups the items.
+    stored: dict[str, Tensor] = field(default_factory=dict)  # What the loss stored with them.
+    logits: Tensor = None  # type: ignore[assignment]  # Set by the step's forward pass.
+    features: Tensor = None  # type: ignore[assignment]  # Likewise, for a part that needs them.
+    rows: Any = None  # In the data set. Generated samples have none.
+    slots: Any = None  # In the buffer.
+    order: Tensor | None = None  # For puzzles, which stored candidate stands at each position.
+
+    def __len__(self) -> int:
+        return self.y.shape[0]
+
+
+@dataclass(frozen=True)
+class TaskView:
+    number: int
+    is_last: bool
+    batches: Callable[[int], Iterator[Batch]]  # The task's training samples in batches of this size, not augmented.
+
+
+class Step(Protocol):
+    """One update, as a part sees it."""
+
+    task: int
+    new: Batch
+    optimizer: torch.optim.Optimizer
+    one_pass: bool  # Whether new and replayed samples go through the model together.
+
+    @property
+    def seen_classes(self) -> Tensor:
+        """For each class, whether the stream has brought it yet."""
+
+    def replay(self) -> list[Batch]:
+        """The batches that the strategy chooses; none while there is nothing to replay."""
+
+    def unaugmented(self, batch: Batch) -> Batch: ...
+
+    def forward(self, *batches: Batch) -> None:
+        """One training pass over all the batches, which sets their logits."""
+
+    def loss(self) -> Tensor:
+        """The run's whole loss."""
+
+    def new_loss(self) -> Tensor: ...
+
+    def old_loss(self) -> Tensor:
+        """Zero while there is nothing to replay."""
+
+    def gradient(self, loss: Tensor) -> Tensor:
+        """Over all trained weights, as one vector."""
+
+    def set_gradient(self, gradient: Tensor) -> None: ...
+
+
+class Part:
+    # The run sets these three before it calls anything.
+    settings: Spec
+    model: nn.Module
+    target: Classification
+
+    defaults: Mapping[str, Any] = MappingProxyType({})  # Settings that it does not work without.
+    reads: tuple[str, ...] = ()  # Settings that apply only where a part reads them.
+    ignores: tuple[str, ...] = ()  # Settings that have no effect with it.
+    needs_features = False
+    needs_classes = False
+    needs_host = True  # It may read a tensor's value, or count in Python, during a step.
+
+    def begin_task(self, task: TaskView) -> None:
+        pass
+
+    def end_task(self, task: TaskView) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
+
+    def conflict(self, settings: Spec) -> str | None:
+        """Why it cannot work with these settings."""
+        return None
+
+    def overrides(self, *hooks: str) -> bool:
+        base = Loss if isinstance(self, Loss) else Method
+        return any(getattr(type(self), hook) is not getattr(base, hook) for hook in hooks)
+
+
+class Loss(Part):
+    """The target's loss on the new batch and on a replayed one."""
+
+    draws = 1
+    outputs: int | None = None  # The model's width, for a loss that trains no classifier.
+    needs_augmentation = False
+
+    def total(self, step: Step) -> Tensor:
+        if step.one_pass:
+            step.forward(step.new, *step.replay())
+        new_loss, old = step.new_loss(), step.replay()
+        if not old:
+            return new_loss
+        if self.settings.loss_scale == "sum":
+            return new_loss + step.old_loss()
+        return step.old_loss().lerp(
+            new_loss, new_share(self.settings.loss_scale, len(step.new), len(old[0]), step.task)
+        )
+
+    def new(self, step: Step, batch: Batch) -> Tensor:
+        return self.target.loss(batch.logits, batch.y)
+
+    def old(self, step: Step, *batches: Batch) -> Tensor:
+        first, *others = (self.target.loss(batch.logits, batch.y) for batch in batches)
+        return sum(others, first)
+
+    def store(self, batch: Batch) -> dict[str, Tensor]:
+        """Tensors to keep with the batch's items, a row for each. They return in a replayed batch's `stored`."""
+        return {}
+
+
+class Method(Part):
+    """One step of the optimiser down the run's loss."""
+
+    summary = "the user's own method"
+    # stream: one pass. epochs: several over the new task. cumulative: over all tasks so far. buffer: over the buffer.
+    schedule: Literal["stream", "epochs", "cumulative", "buffer"] = "stream"
+    source: Literal["buffer", "generator"] | None = "buffer"
+    restarts = False  # A new network is trained for each task.
+
+    @property
+    def replays(self) -> bool:
+        return self.schedule == "stream" and self.source is not None
+
+    def gradients(self, step: Step) -> Tensor:
+        """Leaves a gradient on each weight. The loss that it returns is watched for divergence."""
+        loss = step.loss()
+        loss.backward()
+        return loss
+
+    def apply(self, step: Step) -> None:
+        step.optimizer.step()
+
+
+def new_share(loss_scale: str, n_new: int, n_old: int, task: int) -> float:
+    return {"sum": 0.5, "mean": n_new / (n_new + n_old), "tasks": 1 / max(2, task + 1)}[loss_scale]

@@ -1,0 +1,120 @@
+"""The state of a score, a storage rule, a loss or a method, as plain data."""
+
+import copy
+import pickle
+from collections import Counter, OrderedDict
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from replaybench.errors import ReplayBenchError
+
+_ARRAY, _SCALAR = "replaybench NumPy array", "replaybench NumPy scalar"
+_MAPPINGS, _COLLECTIONS = (dict, OrderedDict, Counter), (list, tuple, set)
+_ATOMS = (type(None), bool, int, float, str, bytes)
+
+
+class UnsavableState(ReplayBenchError):
+    pass
+
+
+def has_state(part: object) -> bool:
+    return hasattr(part, "state_dict") and hasattr(part, "load_state_dict")
+
+
+def saved_state(part: Any) -> Any:
+    """A copy that torch.load reads with weights_only=True; None for a part without state."""
+    return _plain(part.state_dict()) if has_state(part) else None
+
+
+def load_state(part: Any, state: Any) -> None:
+    if state is not None and has_state(part):
+        part.load_state_dict(_restored(state))
+
+
+def _plain(value: Any) -> Any:
+    if type(value) in _ATOMS:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach().clone()
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf":
+        return _ARRAY if isinstance(value, np.ndarray) else _SCALAR, torch.from_numpy(np.array(value))
+    if type(value) in _MAPPINGS:
+        return type(value)({_plain(_python(key)): _plain(part) for key, part in value.items()})
+    if type(value) in _COLLECTIONS:
+        return type(value)(_plain(_python(part) if type(value) is set else part) for part in value)
+    raise UnsavableState(
+        f"its state_dict() holds a {type(value).__name__}, which cannot be saved; "
+        "use tensors, arrays, numbers and strings in lists, tuples, sets and dicts"
+    )
+
+
+def _python(key: Any) -> Any:
+    """A NumPy integer and Python's find the same entry."""
+    return tuple(map(_python, key)) if type(key) is tuple else key.item() if isinstance(key, np.generic) else key
+
+
+def _restored(value: Any) -> Any:
+    if type(value) is tuple and len(value) == 2 and isinstance(value[0], str) and value[0] in (_ARRAY, _SCALAR):
+        array = value[1].cpu().numpy().copy()
+        return array if value[0] == _ARRAY else array[()]
+    if type(value) in _MAPPINGS:
+        return type(value)({key: _restored(part) for key, part in value.items()})
+    return type(value)(map(_restored, value)) if type(value) in _COLLECTIONS else copy.deepcopy(value)
+
+
+def unsaved_name(live: Any, restored: Any) -> str | None:
+    """An attribute or variable in which a part differs from a fresh copy that has loaded its state, if there is one."""
+    waiting, compared = [("state", live, restored)], {}
+    while waiting:
+        name, first, second = waiting.pop()
+        if first is second or (id(first), id(second)) in compared:
+            continue
+        compared[id(first), id(second)] = first, second  # Held, so that no later pair gets these ids.
+        ours, theirs = _members(first), _members(second)
+        if ours is None or theirs is None:
+            if not _equal(first, second):
+                return name
+        elif isinstance(first, dict | list | tuple | nn.Module):
+            if ours.keys() != theirs.keys():
+                return name
+            waiting += [(name, ours[key], theirs[key]) for key in ours]
+        else:
+            waiting += [(name if key[0] == "<" else key, ours.get(key), theirs.get(key)) for key in ours | theirs]
+    return None
+
+
+def _members(value: Any) -> dict[Any, Any] | None:
+    """Keys in angle brackets are not names that the user wrote."""
+    if isinstance(value, dict | list | tuple):
+        return dict(value) if isinstance(value, dict) else dict(enumerate(value))
+    if isinstance(value, nn.Module):
+        return dict(value.state_dict())
+    if isinstance(value, CellType):
+        return {"<cell>": value.cell_contents}
+    if isinstance(value, MethodType):
+        return {"<self>": value.__self__, "<function>": value.__func__}
+    if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
+        return None
+    members = dict(vars(value))
+    if isinstance(value, FunctionType):
+        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
+        members = value.__globals__ | members | cells | {"<defaults>": (value.__defaults__, value.__kwdefaults__)}
+    elif not isinstance(value, ModuleType):
+        members["<class>"] = value.__bases__ if isinstance(value, type) else type(value)
+        members["<arguments>"] = [getattr(value, name, None) for name in ("func", "args", "keywords")]  # A partial's.
+    return {key: part for key, part in members.items() if key == "__call__" or not key.startswith(("__", "_abc_"))}
+
+
+def _equal(first: Any, second: Any) -> bool:
+    if isinstance(first, Tensor) and isinstance(second, Tensor):
+        return first.shape == second.shape and torch.allclose(first.cpu().double(), second.cpu().double(), 0, 0, True)
+    if isinstance(first, np.ndarray | np.number | float):
+        return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f" and second is not None)
+    try:
+        return bool(first == second) or pickle.dumps(first) == pickle.dumps(second)
+    except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError):
+        return type(first) is type(second)  # Nothing can be known of its insides.

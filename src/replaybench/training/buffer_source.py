@@ -1,0 +1,217 @@
+"""Replay from a buffer. It holds row numbers, so it stays small however large the samples are."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from torch import Tensor
+
+from replaybench.memory.memory import Memory
+from replaybench.memory.policies import DROP
+from replaybench.methods.base import Batch
+from replaybench.methods.table import Parts
+from replaybench.selection import scores
+from replaybench.selection.access import Access
+from replaybench.selection.lookahead import Stepped
+from replaybench.selection.view import ModelView
+from replaybench.training.columns import StoredColumns
+from replaybench.training.inputs import in_stored_order
+from replaybench.training.network import Network
+from replaybench.training.plan import Array, PlannedDraw, StepPlan
+from replaybench.training.source import Source
+from replaybench.training.usage import Usage
+
+_ALWAYS_FITS = 1_000_000
+_NO_MODEL = ModelView(None)
+
+
+class BufferSource(Source):
+    def __init__(self, network: Network, parts: Parts) -> None:
+        super().__init__(network)
+        spec, inputs, storage = self.spec, self.inputs, parts.storage
+        self.usage: Usage = Usage(network.dataset, len(network.tasks))
+        self.strategy, self._parts = self._controlled(parts.strategy), parts
+        self.stores_at_task_end = storage.at_task_end
+        self.needs_host = self.strategy.needs_host or not (storage.is_blind or storage.at_task_end)
+
+        def load(stored: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
+            return inputs.samples(stored[0].numpy())
+
+        def targets(stored: tuple[Tensor, Tensor]) -> Tensor:
+            return torch.from_numpy(inputs.targets(stored[0].numpy()))
+
+        # Room that the stream cannot fill would change nothing, and might not fit.
+        stream = sum(len(task.train) for task in network.tasks)
+        capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
+        self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, storage, Access(), load, targets)
+        room = min(capacity or stream, stream)
+        self._columns = StoredColumns(network, parts.loss, room)
+        # The memory may be some steps ahead of `update`, which therefore keeps the cached scores by itself.
+        self._scores = np.full(room + 1, np.nan) if self.strategy.cached_score and not self.needs_host else None
+
+    # Host
+
+    def prepare_draws(self, task: int, count: int, rng: Generator | None) -> list[PlannedDraw]:
+        if self.needs_host:
+            return []
+        with self.network.cost.selecting:
+            return list(self._draws(task, count, rng, _NO_MODEL if self.strategy.is_blind else None))
+
+    def _draws(self, task: int, count: int, rng: Generator | None, view: ModelView | None) -> Iterator[PlannedDraw]:
+        """Given a view, the strategy chooses here. Without one, the draws hold its candidates."""
+        memory, k = self.memory, self.spec.replay_batch
+        excluded = task if task and self.spec.exclude_current else None
+        for _ in range(count if len(memory) and (task or self.spec.replay_first_task) else 0):
+            noise = None
+            if view:
+                pool = memory.choose(k, view, excluded)
+            else:
+                drawing = memory.next_drawing()
+                pool = drawing.candidates(self.spec.candidates, excluded)
+                memory.record(pool[:0])
+                arguments = drawing.selection_rng, len(pool), k, lambda: self.network.head_width
+                noise = [draw(*arguments) for draw in self.strategy.noise if len(pool)]
+            if wanted := min(k, len(pool)):
+                rows, augmentation = self.stored_rows()[pool.slots], self.inputs.draw_augmentation(wanted, rng)
+                columns = {"id": pool.ids, "task": pool.tasks}
+                yield PlannedDraw(pool.slots, rows, wanted, augmentation, noise, columns, pool.items.step)
+
+    def prepare_storage(self, task: int, rows: np.ndarray) -> np.ndarray | None:
+        return None if self.needs_host or self.stores_at_task_end else self._store(task, rows, _NO_MODEL, score=False)
+
+    def _store(
+        self,
+        task: int,
+        rows: np.ndarray,
+        view: ModelView,
+        uses: int = 1,
+        logits: Tensor | None = None,
+        score: bool = True,
+    ) -> np.ndarray:
+        sample = torch.from_numpy(rows), torch.from_numpy(self.inputs.labels(rows))
+        with self.network.cost.selecting:
+            slots = self.memory.add(sample, view, task, uses, logits, score)
+        drawable_at_once = not self.spec.exclude_current if task else self.spec.replay_first_task
+        if drawable_at_once:
+            self.usage.offer(rows[slots != DROP])
+        if self._columns.are_wanted or self._scores is not None:
+            # Of two writes to one slot a device may keep either, so the earlier item is dropped here.
+            last = {slot: position for position, slot in enumerate(slots.tolist())}
+            slots = np.where(np.isin(np.arange(len(slots)), list(last.values())), slots, DROP)
+        return slots
+
+    def account(self, task: int, draw: PlannedDraw, positions: np.ndarray) -> None:
+        rows = draw.rows[positions]
+        self.usage.record(self.inputs.labels(rows), task - draw.columns["task"][positions], rows)
+        if draw.noise is not None:
+            pool = self.memory.stored(draw.slots[positions])
+            self.memory.count_use(pool[pool.ids == draw.columns["id"][positions]], draw.number)
+
+    # Device
+
+    def draw(self, plan: StepPlan, count: int, new: Batch, stepped: Stepped | None) -> tuple[list[Batch], list[Array]]:
+        view = self.network.view(partial(self.inputs.pool_of, new), stepped)
+        with self.network.cost.selecting:
+            if self.needs_host:
+                plan.draws = list(self._draws(plan.task, count, plan.rng, view))
+            chosen = [self._choose(draw, view) for draw in plan.draws]
+        batches = []
+        for draw, positions in zip(plan.draws, chosen, strict=True):
+            batches.append(batch := self.inputs.batch(draw.rows[positions], draw.augmentation))
+            batch.slots = draw.slots[positions]
+            batch.stored = self._columns.read(batch)
+        return batches, chosen
+
+    def _choose(self, draw: PlannedDraw, view: ModelView) -> Array:
+        if draw.noise is None:
+            return slice(None)
+        pool = self.inputs.pool(draw.rows, **({} if self._scores is None else {"score": self._scores[draw.slots]}))
+        return self.strategy.rule(pool, draw.wanted, view, _DrawnAhead(draw.noise)).slots  # type: ignore[arg-type]
+
+    def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
+        slots = plan.slots
+        if self.needs_host or self._scores is not None:
+            view = self.network.view(partial(self.inputs.pool_of, new))
+            for batch in old if self.strategy.cached_score else ():
+                self._rescore(batch.slots, batch, view)
+            if self.needs_host and plan.is_last_update and not self.stores_at_task_end:
+                slots = self._store(plan.task, new.rows, view, logits=self._exact_logits(new))
+            elif slots is not None:
+                self._rescore(slots, new, view)
+        if slots is not None and self._columns.are_wanted:
+            self._columns.write(slots, new)
+
+    def _rescore(self, slots: Array, batch: Batch, view: ModelView) -> None:
+        with self.network.cost.selecting:
+            if self._scores is None:
+                self.memory.rescore(self.memory.stored(slots), view, self._exact_logits(batch))
+            elif self.strategy.cached_score:
+                pool = self.inputs.pool(batch.rows)
+                pool.known_logits = self._exact_logits(batch)
+                self._scores[slots] = scores.evaluate(self.strategy.cached_score, pool, view, None)  # type: ignore[arg-type]
+
+    def _exact_logits(self, batch: Batch) -> Tensor | None:
+        """The training pass's logits, where an evaluation pass would give the same."""
+        if not (self.strategy.cached_score and self.network.treats_samples_alike) or self.spec.crop or self.spec.flip:
+            return None
+        if self._parts.method.overrides("gradients") or self._parts.loss.overrides("total"):
+            return None
+        return in_stored_order(batch, batch.logits.detach())
+
+    # Between tasks
+
+    def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
+        inputs = self.inputs
+        self._hand_scores_to_memory()
+        for part in [rows] if self.stores_at_task_end else np.array_split(rows, -(-len(rows) // 32)):
+            view = self.network.view(partial(inputs.pool, part), norm="running")
+            slots = self._store(task, part, view, epochs)
+            if self._columns.are_wanted:
+                batch = inputs.batch(part)
+                batch.logits = view.logits(inputs.pool(part)).float().to(inputs.device)
+                if self._parts.loss.needs_features:
+                    batch.features = view.features(inputs.pool(part), final=True).float().to(inputs.device)
+                self._columns.write(slots, batch)
+        self._take_scores_from_memory()
+
+    def end_task(self, task: int) -> None:
+        if task + 1 < len(self.network.tasks):
+            self.usage.offer(self.stored_rows())
+
+    def stored_rows(self) -> np.ndarray:
+        size = len(self.memory)
+        return self.memory.contents.tensors[0].numpy()[:size] if size else super().stored_rows()
+
+    def state(self) -> dict[str, Any]:
+        self._hand_scores_to_memory()
+        columns = self._columns.state(len(self.memory))
+        return {"memory": self.memory.state(), "columns": columns, "usage": self.usage.state()}
+
+    def load(self, state: dict[str, Any]) -> None:
+        self.memory.load(state["memory"])
+        self._columns.load(state["columns"])
+        self.usage.load(state["usage"])
+        self._take_scores_from_memory()
+
+    def _hand_scores_to_memory(self) -> None:
+        if self._scores is not None and len(self.memory):
+            self.memory.stored().set_column("score", self._scores[: len(self.memory)])
+
+    def _take_scores_from_memory(self) -> None:
+        if self._scores is not None and len(self.memory):
+            self._scores[: len(self.memory)] = self.memory.stored().scores
+
+
+class _DrawnAhead:
+    """Passes for the generator that `prepare` has already drawn a strategy's numbers from."""
+
+    def __init__(self, noise: list[Array]) -> None:
+        self._noise = iter(noise)
+
+    def random(self, shape: int | tuple[int, ...], dtype: Any = None) -> Array:
+        return next(self._noise).reshape(shape)
+
+    standard_exponential = random

@@ -1,0 +1,63 @@
+"""One update of the weights, in three parts. An engine decides only how far ahead `prepare` runs."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from replaybench.parts import blend
+from replaybench.selection.isolation import seed_global_generators
+from replaybench.training.learner import Learner
+from replaybench.training.passes import Passes
+from replaybench.training.plan import StepOutcome, StepPlan
+from replaybench.training.schedule import Schedule
+
+_STEPS_BETWEEN_LOSS_CHECKS = 50
+
+
+def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
+    """All the updates on one batch, each finished before the next is prepared."""
+    if learner.network.uses_global_randomness:
+        seed_global_generators(learner.network.streams.at("dropout", learner.progress.steps))
+    for plan in prepare(learner, schedule, rows):
+        account(learner, plan, update(learner, plan))
+
+
+def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[StepPlan]:
+    """Host: randomness, candidates and storage for each update on a batch. It never reads a weight."""
+    inputs, task, is_base = learner.network.inputs, schedule.task, schedule.is_base
+    _, loss, source = learner.parts_in_use(is_base)
+    updates, steps = 1 if is_base else learner.spec.updates, learner.progress.steps
+    learner.progress.steps += 1
+    learner.note_classes(rows)
+    for number in range(updates):
+        is_last = number == updates - 1
+        rng = learner.network.streams.at("augmentation", steps * updates + number) if inputs.augments else None
+        augmentation = inputs.draw_augmentation(len(rows), rng)
+        draws = source.prepare_draws(task, loss.draws, rng)
+        slots = source.prepare_storage(task, rows) if is_last else None
+        share = learner.average.next_share() if learner.average and not is_base else None
+        yield StepPlan(task, is_base, is_last, rows, augmentation, learner.seen_classes, draws, slots, share, rng)
+
+
+def update(learner: Learner, plan: StepPlan) -> StepOutcome:
+    """Device: scores, choice, losses and the optimiser. Only a part that `needs_host` waits for a value."""
+    network, passes = learner.network, Passes(learner, plan)
+    with network.cost.apart() as flops:
+        learner.loss_total += passes.gradients().detach()
+        # Stored scores and columns are those of the weights that the batch was trained with.
+        passes.source.learn(plan, passes.new, passes.replayed)
+        passes.apply()
+        network.optimizer.zero_grad()
+        if learner.average and plan.average_share is not None:
+            blend(learner.average.model, network.model, plan.average_share)
+    return StepOutcome(passes.chosen, flops)
+
+
+def account(learner: Learner, plan: StepPlan, outcome: StepOutcome) -> None:
+    """Host: use counts, the replay record and FLOPs. It may lag behind `update`."""
+    learner.network.cost.add(outcome.flops)
+    for draw, positions in zip(plan.draws, outcome.chosen, strict=False):
+        learner.source.account(plan.task, draw, positions)
+    # Looking at the loss makes the host wait for the device.
+    if plan.is_last_update and learner.progress.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
+        learner.refuse_non_finite_loss()
