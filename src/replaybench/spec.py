@@ -193,7 +193,7 @@ class Spec(BaseModel):
     memory: Count | Literal["unbounded"] = _setting(500, "Items in the buffer, or unbounded", _LATER, _STORES)
     keep: str = _setting(
         "reservoir",
-        "reservoir, class-balanced, ring, herding, gss, or my_file.py:rule",
+        "The storage policy, or my_file.py:rule",
         _LATER | Scope.CODE,
         _STORES,
         Condition(lambda run: run.spec.memory != "unbounded", "with an unbounded memory"),
@@ -218,7 +218,7 @@ class Spec(BaseModel):
     )
     control: Control | None = _setting(None, "placebo, class-matched or compute-matched", _DRAWS, _REPLAYS)
 
-    loss: str = _setting("ce", "ce, er-ace, der++, scr, or my_file.py:loss", _LATER | Scope.CODE, _REPLAYS, _STORES)
+    loss: str = _setting("ce", "The loss, or my_file.py:loss", _LATER | Scope.CODE, _REPLAYS, _STORES)
     loss_scale: Literal["sum", "mean", "tasks"] = _setting(
         "sum", "sum of both batches' means, mean over all samples, or tasks (new batch weighs 1/t)", _LATER, _REPLAYS
     )

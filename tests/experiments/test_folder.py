@@ -100,10 +100,10 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(checkpoint, dama
 
 
 def test_a_newer_checkpoint_is_refused_and_kept(checkpoint):
-    newer = checkpoint.read_bytes().replace(b"checkpoint 1 ", b"checkpoint 2 ", 1)
+    newer = checkpoint.read_bytes().replace(b"checkpoint 2 ", b"checkpoint 3 ", 1)
     checkpoint.write_bytes(newer)
     ran = command(*RUN, "--out", "out")
-    assert ran.code == 1 and f"{checkpoint} has format 2" in ran.err
+    assert ran.code == 1 and f"{checkpoint} has format 3" in ran.err
     assert checkpoint.read_bytes() == newer
 
 

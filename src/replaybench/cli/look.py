@@ -25,7 +25,8 @@ def list_names(
     """List the strategies, methods, data sets, presets and studies."""
     from replaybench.data.sources import DATA_SETS
     from replaybench.experiments.study_file import named_studies, read_study
-    from replaybench.methods.table import METHODS
+    from replaybench.memory.policies import POLICIES
+    from replaybench.methods.table import LOSSES, METHODS
     from replaybench.selection.strategies import RECIPES
     from replaybench.settings.presets import PRESETS
     from replaybench.spec import Spec
@@ -44,6 +45,8 @@ def list_names(
             ":balanced": "an equal share from each task",
         },
         "Methods (--method)": {name: method.summary for name, method in METHODS.items()},
+        "Losses (--set loss=)": {name: loss.summary for name, loss in LOSSES.items()},
+        "Storage policies (--set keep=)": {name: policy.summary for name, policy in POLICIES.items()},
         "Data sets (--data), or a path to your own": DATA_SETS,
         "Presets (--preset)": {name: preset.summary for name, preset in PRESETS.items()},
         "Studies (replaybench study NAME)": {name: read_study(path).title for name, path in named_studies().items()},

@@ -203,6 +203,7 @@ def _joined(stored: Pool, new: Pool) -> Pool:
 @dataclass(frozen=True)
 class Policy:
     name: str
+    summary: str
     place: Callable[[Arrival], np.ndarray]
     needs: tuple[str, ...] = ()  # Any of: classes, logits, features, own.
     at_task_end: bool = False  # The benchmark gives it a whole task at once.
@@ -216,11 +217,17 @@ class Policy:
 POLICIES = {
     policy.name: policy
     for policy in (
-        Policy("reservoir", reservoir),
-        Policy("class-balanced", class_balanced, ("classes",)),
-        Policy("ring", ring, ("classes",)),
-        Policy("herding", herding, ("classes", "features"), at_task_end=True),
-        Policy("gss", gss_greedy, ("logits",)),
+        Policy("reservoir", "every item of the stream is equally likely to be held", reservoir),
+        Policy("class-balanced", "a reservoir for each class, of even sizes", class_balanced, ("classes",)),
+        Policy("ring", "the newest items of each class", ring, ("classes",)),
+        Policy(
+            "herding",
+            "items whose mean feature is nearest their class's",
+            herding,
+            ("classes", "features"),
+            at_task_end=True,
+        ),
+        Policy("gss", "items whose gradients differ most", gss_greedy, ("logits",)),
     )
 }
 
@@ -231,4 +238,4 @@ def policy_of(keep: str | Score) -> Policy:
             raise unknown_name("storage policy", keep, POLICIES)
         return POLICIES[keep]
     check_signature(keep, "keep must be a storage policy's name or a function")
-    return Policy(own_name(keep, POLICIES), highest_stay(keep), ("own",), rule=keep)
+    return Policy(own_name(keep, POLICIES), "the user's own rule", highest_stay(keep), ("own",), rule=keep)

@@ -75,6 +75,7 @@ class Part:
     model: nn.Module
     target: Classification
 
+    summary = ""  # For `replaybench list`.
     defaults: Mapping[str, Any] = MappingProxyType({})  # Settings that it does not work without.
     reads: tuple[str, ...] = ()  # Settings that apply only where a part reads them.
     ignores: tuple[str, ...] = ()  # Settings that have no effect with it.
@@ -137,7 +138,6 @@ class Loss(Part):
 class Method(Part):
     """One step of the optimiser down the run's loss."""
 
-    summary = "the user's own method"
     # stream: one pass. epochs: several over the new task. cumulative: over all tasks so far. buffer: over the buffer.
     schedule: Literal["stream", "epochs", "cumulative", "buffer"] = "stream"
     source: Literal["buffer", "generator"] | None = "buffer"

@@ -7,6 +7,7 @@ from replaybench.methods.base import Batch, Loss, Step
 
 
 class DarkExperience(Loss):
+    summary = "replayed samples are also held to their stored logits"
     draws = 2
     reads = ("der_alpha", "der_beta")
     needs_host = False

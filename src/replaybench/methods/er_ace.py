@@ -11,6 +11,7 @@ from replaybench.spec import Spec
 
 
 class Asymmetric(Loss):
+    summary = "new samples compete only with the classes of their own batch"
     defaults = MappingProxyType({"exclude_current": False, "replay_first_task": True})
     needs_classes, needs_host = True, False
 

@@ -10,6 +10,7 @@ from replaybench.methods.base import Loss, Step
 
 
 class Contrastive(Loss):
+    summary = "supervised contrastive loss, tested by class means"
     outputs = 128  # There is no classifier: the last layer serves as the projection head.
     defaults = MappingProxyType({"predict": "ncm", "replay_batch": 100})
     ignores = ("head",)

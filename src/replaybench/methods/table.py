@@ -60,7 +60,7 @@ METHODS = {
     ),
 }
 LOSSES = {
-    "ce": _plain(Loss),
+    "ce": _plain(Loss, summary="cross-entropy on new and replayed samples"),
     "er-ace": Asymmetric(),
     "der++": DarkExperience(),
     "scr": Contrastive(),
