@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from replaybench import metrics, parts
     from replaybench.analysis.results import load_results
     from replaybench.errors import ReplayBenchError
-    from replaybench.experiments.api import compare, run, study
+    from replaybench.experiments.api import compare, judge, recommend, run, study
     from replaybench.memory.buffer import ReplayBuffer
     from replaybench.methods.base import Loss, Method
 
@@ -17,9 +17,11 @@ __all__ = [
     "ReplayBenchError",
     "ReplayBuffer",
     "compare",
+    "judge",
     "load_results",
     "metrics",
     "parts",
+    "recommend",
     "run",
     "study",
 ]
@@ -30,7 +32,7 @@ _HOMES = {
     "ReplayBuffer": "memory.buffer",
     **dict.fromkeys(("Loss", "Method"), "methods.base"),
     "load_results": "analysis.results",
-    **dict.fromkeys(("compare", "run", "study"), "experiments.api"),
+    **dict.fromkeys(("compare", "judge", "recommend", "run", "study"), "experiments.api"),
 }
 
 

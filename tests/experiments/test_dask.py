@@ -96,6 +96,19 @@ def test_a_passed_client_takes_arrays_and_lambdas_and_stays_open(cluster, traine
     assert numbers("out") == numbers("local")
 
 
+def test_a_users_own_training_runs_on_the_workers(cluster):
+    def train(seed, shift):
+        return {"loss": np.random.normal() + shift, "process": os.getpid()}
+
+    call = {"arms": {"a": {"shift": 0}, "b": {"shift": 1}}, "seeds": 2, "metric": "loss"}
+    far, near = (
+        replaybench.judge(train, **call, dask=cluster.scheduler.address),
+        replaybench.judge(train, **call, jobs=1),
+    )
+    assert [record["loss"] for record in far] == [record["loss"] for record in near]
+    assert {record["process"] for record in far} <= {worker.process.pid for worker in cluster.workers}
+
+
 def test_a_failing_run_on_a_worker_is_listed(cluster):
     with pytest.raises(replaybench.ReplayBenchError, match=r"1 run failed: ZeroDivisionError.*lambda.*seed0"):
         address = cluster.scheduler.address

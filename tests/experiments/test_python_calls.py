@@ -104,6 +104,6 @@ def test_the_manuals_examples_run():
     [study] = re.findall(r"```toml\n(.*?)```", manual, re.DOTALL)
     Path("study.toml").write_text(study)
     assert "to do" in succeed("study", "study.toml", "--quick", "--dry-run").out
-    [example] = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    example, _ = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     exec(example, names := {"__name__": "example"})
     assert len(names["frame"]) == 6

@@ -1,110 +1,75 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
-from streams import COLOUR, GREY, run_for
+from experiments.commands import TINY, succeed
 
-from replaybench.cli import main
-from replaybench.cli.advice import show_advice
-from replaybench.errors import ReplayBenchError
-from replaybench.experiments import race
-from replaybench.experiments.race import Contender
-from replaybench.experiments.recommendation import paper_rule, recommend, seconds_in
-from replaybench.running.execution import Execution
-from replaybench.running.runner import Ended
+import replaybench
+from replaybench.experiments import recommendation
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.procedure import seconds_in
+from replaybench.running.runner import Runner
 
-
-class ScriptedRunner:
-    """Accuracy is a strategy's true level, plus the seed's luck, less a price for a learning rate other than 0.03."""
-
-    def __init__(self, levels, runs_allowed=10_000, noise_seed=0):
-        self.levels, self.left, self.rng, self.seen = levels, runs_allowed, np.random.default_rng(noise_seed), []
-
-    def train(self, runs):
-        ended = Ended()
-        for run in runs[: max(0, self.left)]:
-            level = self.levels[run.spec.select]
-            accuracy = (level or 0) + run.spec.seed % 7 / 100 + self.rng.normal(0, 0.01) - 0.1 * (run.spec.lr != 0.03)
-            status, metrics = ("diverged", {}) if level is None else ("finished", {"accuracy": accuracy})
-            ended.results[run.id] = {"status": status, "metrics": metrics}
-            self.seen.append(run.spec)
-        self.left -= len(runs)
-        return ended
+pytestmark = pytest.mark.usefixtures("here")
+Y = np.arange(800) % 4
+X = (np.random.default_rng(0).normal(size=(800, 4)) + 5 * np.eye(4)[Y]).astype(np.float32)
 
 
-def raced(runner):
-    baseline, *rivals = (Contender(select, run_for(select=select)) for select in runner.levels)
-    race.race(runner, baseline, rivals)
-    return baseline, rivals
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 0)
+    monkeypatch.setattr("replaybench.experiments.procedure.MOST_AUTOMATIC_SEEDS", 5)
 
 
-def test_a_race_tunes_everyone_alike_drops_losers_and_finds_the_best():
-    runner = ScriptedRunner({"random": 0.6, "mir": 0.7, "kmeans": 0.3, "loss": None})
-    baseline, (best, loser, unstable) = raced(runner)
-    searched = [(spec.select, spec.lr) for spec in runner.seen if spec.seed in race.SEARCH_SEEDS]
-    assert sorted(searched) == sorted([(name, lr) for name in runner.levels for lr in (0.03, 0.1, 0.3)] * 2)
-    assert baseline.run.spec.lr == best.run.spec.lr == 0.03
-    assert (len(best.results), len(loser.results), len(unstable.results)) == (30, 3, 1)
-    assert (loser.dropped, unstable.dropped) == ("clearly behind mir", "diverged")
-    assert race.winner(baseline, [best, loser, unstable])[0] is best
+def one_class(pool, view, rng):
+    return -pool.labels
 
 
-def test_equal_strategies_seldom_win():
-    runners = (ScriptedRunner({"random": 0.6, "mir": 0.6, "loss": 0.6}, 40, seed) for seed in range(40))
-    assert sum(race.winner(*raced(runner)) is not None for runner in runners) <= 3
-
-
-def test_the_same_small_gap_on_three_seeds_drops_nobody():
-    leader, rival = (
-        Contender(label, None, [{"status": "finished", "metrics": {"accuracy": (n - gap) / 64}} for n in (40, 44, 42)])
-        for label, gap in (("random", 0), ("mir", 1))
-    )
-    race._drop_clear_losers(leader, [rival])
-    assert not rival.dropped
-
-
-def test_a_round_that_the_deadline_cuts_short_counts_for_nobody():
-    baseline, (rival,) = raced(ScriptedRunner({"random": 0.6, "mir": 0.61}, runs_allowed=12 + 5))
-    assert len(baseline.results) == len(rival.results) == 2
-    assert race.winner(baseline, [rival]) is None
-
-
-def test_the_papers_rule():
+def test_the_shortlist_follows_the_classes_in_a_task():
     many = np.zeros((120, 3, 8, 8), np.uint8) + 9, np.arange(120) % 24
-    choices = [paper_rule(run_for(data=data, tasks=2)).choice for data in (GREY, COLOUR, many)]
-    assert choices == ["random", "bald:hard", "entropy:hard"]
+    few, lots = (recommendation.shortlist(Designer().run_for({"data": data, "tasks": 2})) for data in ((X, Y), many))
+    assert "bald:hard" in few and "bald:hard" not in lots
 
 
 def test_budgets():
-    assert [seconds_in(text) for text in ("0", "90s", "10m", "1.5h")] == [0, 90, 600, 5400]
-    for text in ("10", "-1m", "soon"):
-        with pytest.raises(ReplayBenchError, match="unit"):
+    assert [seconds_in(text) for text in ("0", "90s", "10m", "1.5h", 20)] == [0, 90, 600, 5400, 20]
+    for text in ("10", "-1m", "soon", True, float("nan")):
+        with pytest.raises(replaybench.ReplayBenchError, match="unit"):
             seconds_in(text)
 
 
-def test_no_budget_gives_the_labelled_rule_and_python_that_runs(capsys, tmp_path):
-    with pytest.raises(SystemExit) as stop:
-        main(["recommend", "--budget", "0", "--samples-per-task", "10", "--out", str(tmp_path / "out")])
-    assert not stop.value.code
-    printed, namespace = capsys.readouterr().out, {}
-    assert "paper's rule alone" in printed
-    assert not (tmp_path / "out").exists()
+def test_no_budget_says_that_nothing_was_measured_and_gives_python_that_runs():
+    printed, namespace = succeed("recommend", "--budget", 0, "--samples-per-task", 10, "--out", "out").out, {}
+    assert "Nothing was measured on your data" in " ".join(printed.split()) and not Path("out").exists()
     exec(printed[printed.index("import replaybench") :], namespace)
-    assert namespace["result"]["spec"]["samples_per_task"] == 10
+    assert namespace["result"]["spec"].items() >= {"samples_per_task": 10, "preset": "best"}.items()
 
 
-def test_a_real_race_never_touches_test_data(tmp_path, monkeypatch, capsys):
-    from replaybench import load_results
-
-    monkeypatch.setattr(race, "_MOST_SEEDS", 3)
-    monkeypatch.setattr(race, "SEARCH_SEEDS", (2000,))
-    show_advice(advice := recommend({"data": GREY, "tasks": 2, "batch": 20}, 3600, Execution(tmp_path, jobs=1)))
-    records = load_results(tmp_path)
-    assert len(records) == 4 * (3 + 3)
-    assert {record["evaluate_on"] for record in records} == {"validation"}
-    printed = " ".join(capsys.readouterr().out.split())
-    assert (f"Use {advice.winner[0].label}." if advice.winner else "Nothing beat random") in printed
-    assert "replaybench.ReplayBuffer(500" in printed
+def test_a_race_never_touches_test_data_and_its_settings_run():
+    advice = replaybench.recommend(one_class, data=(X, Y), tasks=2, batch=20, metric="accuracy", jobs=1, out="out")
+    records = replaybench.load_results("out")
+    assert len(records) == 2 * (3 * 2 + 5) and {record["evaluate_on"] for record in records} == {"validation"}
+    random, rival = advice["arms"]
+    assert advice["choice"] == "random" and rival["strategy"] == "one_class" and rival["difference"] < 0
+    spec = replaybench.run(**advice["settings"])["spec"]
+    assert (spec["select"], spec["lr"], spec["evaluate_on"]) == ("random", random["tuned_lr"], "test")
+    assert "What to replay on" in Path("out/report.html").read_text(encoding="utf-8")
 
 
-def test_a_budget_that_is_too_small_says_so(tmp_path, capsys):
-    show_advice(recommend({"data": GREY}, 1e-6, Execution(tmp_path, jobs=1)))
-    assert "budget ran out" in capsys.readouterr().out
+def test_the_winner_is_the_arm_furthest_ahead_of_those_that_beat_random():
+    from analysis.synthetic import summary
+
+    random, noise = np.array([0.6, 0.7, 0.65, 0.6, 0.7]), np.array([1, -1, 0, 1, -1]) / 1000
+    gains = {"random": 0, "ahead": 0.03 + noise, "furthest": 0.05 + noise, "lucky": 0.08 + 200 * noise}
+    section = summary({label: (random + gain).tolist() for label, gain in gains.items()})
+    best, reason = recommendation._verdict(section, out_of_time=False)
+    assert best.label == "furthest" and "by 5.00 ± 0.12 points" in reason and "not tested against them" in reason
+
+
+def test_a_budget_that_ends_in_tuning_shows_what_was_measured(monkeypatch, trained, no_report):
+    monkeypatch.setattr(Runner, "is_out_of_time", property(lambda _: len(list(Path("out/runs").iterdir())) >= 4))
+    ran = succeed("recommend", *TINY, "--select", "margin", "--metric", "accuracy", "--jobs", 1, "--out", "out")
+    printed = " ".join(ran.out.split())
+    for record in replaybench.load_results("out"):
+        assert f"lr={record['lr']}: {100 * record['accuracy']:.1f} (1 of 2 seeds)" in printed
+    assert "budget ran out after 4 runs" in printed and "no strategy made a difference" not in printed

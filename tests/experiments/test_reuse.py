@@ -194,4 +194,4 @@ def test_an_unguarded_script_runs_once_on_workers_and_another_process_reuses_its
 
 def test_averaging_changes_a_run_but_not_its_offline_reference():
     shared = PUZZLES | {"preset": "raven-published", "model": "raven-small"}
-    assert Designer().offline_reference(shared | {"average": 0.1}).id == Designer().offline_reference(shared).id
+    assert Designer().plain_run(shared | {"average": 0.1}, "offline").id == Designer().plain_run(shared, "offline").id

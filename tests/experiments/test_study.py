@@ -7,6 +7,7 @@ from experiments.commands import TINY, command, stored, succeed
 
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.designer import Designer
+from replaybench.experiments.procedure import procedure_from
 from replaybench.experiments.study import open_study
 from replaybench.experiments.study_file import read_study
 
@@ -88,6 +89,19 @@ def test_quick_and_only_leave_sections_out_with_the_settings_meant_for_them():
         designed(SECTIONS, {"epochs": 3}, only="small")
 
 
+def test_a_file_can_tune_sweep_and_label_and_the_caller_wins():
+    text = f"seeds = 'auto'\nmetric = 'steady'\nwithin = 2\nbounds = true\n{GRID}tasks = [2, 5]\n"
+    text += "[tune]\nlr = [0.1, 0.2]\n[sweep]\nmemory = [20, 40]\n[labels]\nmir = 'MIR'"
+    tables = designed(text, procedure=procedure_from(within=0)).plan("").tables()
+    assert [[str(section.sweep) for section in table] for table in tables] == [["memory=20", "memory=40"]] * 2
+    section = tables[1][1]
+    assert section.title == "mnist-5k, tasks=5, memory=40"
+    assert (section.metric, section.within, section.sequential) == ("steady_accuracy", 0, True)
+    assert [(arm.label, arm.bound, len(arm.tuning.trials)) for arm in section.arms] == [
+        (label, label in ("finetune", "offline"), 2) for label in ("random", "MIR", "finetune", "offline")
+    ]
+
+
 def test_paths_are_relative_to_the_file():
     written("def score(pool, view, rng):\n    return view.losses(pool)\n", "deep/rule.py")
     np.savez("deep/own.npz", x=np.random.default_rng(0).random((80, 3)), y=np.arange(80) % 4)
@@ -127,7 +141,13 @@ def test_paths_are_relative_to_the_file():
         ("format = 2\nnew = 1", "has format 2"),
         ("[grid]\nselect = [random]", "line 2"),
         ("seeds =\u00a02\n" + GRID, r"'seeds =\xa02'"),
-        ("seeds = '2'\n" + GRID, "seeds should be a count or a list of whole numbers, not '2'"),
+        ("seeds = '2'\n" + GRID, """seeds should be a count, a list of whole numbers or "auto", not '2'"""),
+        ("metric = 'stedy'\n" + GRID, "study.toml: unknown metric 'stedy'; did you mean"),
+        ("within = nan\n" + GRID, "within should be a number of 0 or more"),
+        (GRID + "[tune]\nlr = [0.1]", "tune needs two or more different values of lr"),
+        (GRID + "lr = [1, 2]\n[tune]\nlr = [0.1, 0.2]", "the study varies lr"),
+        (GRID + "[settings]\nmemory = 5\n[sweep]\nmemory = [20, 40]", "memory is swept, so it cannot also be set"),
+        (GRID + "[labels]\nmirr = 'MIR'", "unknown arm 'mirr'"),
         ("quick = true\n" + GRID, "quick should be a table, or false"),
         ("", "it has no [settings]"),
     ],

@@ -13,7 +13,7 @@ from replaybench.analysis.verdicts import MORE_TEST_DATA
 def cautions(sections: Sequence[SectionSummary]) -> list[str]:
     """What went wrong, or needs the user to act. `sections` are those of one table."""
     return [
-        f"{section.sweep.setting}={section.sweep.value}: {sentence}" if section.sweep else sentence
+        f"{section.sweep}: {sentence}" if section.sweep else sentence
         for section in sections
         for find in (_mixed_hardware, _outliers, _edges, _too_little_test_data)
         if (sentence := find(section))

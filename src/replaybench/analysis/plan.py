@@ -3,7 +3,7 @@
 import itertools
 import json
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -40,6 +40,9 @@ class Sweep(_Part):
     title: str
     setting: str
     value: str
+
+    def __str__(self) -> str:
+        return f"{self.setting}={self.value}"
 
 
 class Arm(_Part):
@@ -113,6 +116,15 @@ class Plan(_Part):
                 raise ReplayBenchError("for another metric of your own training, call judge again; it repeats no run")
             changes["metric"] = metric_named(metric).name
         return self.model_copy(update={"sections": [section.model_copy(update=changes) for section in self.sections]})
+
+    def early_look(self, ended: Collection[str]) -> "Plan":
+        """Only the runs that have ended, tested in the way that allows for stopping there."""
+        plan = self.model_copy(deep=True)
+        for section in plan.sections:
+            section.sequential |= any(run not in ended for arm in section.arms for run in arm.runs)
+            for arm in section.arms:
+                arm.runs = [run for run in arm.runs if run in ended]
+        return plan
 
     def relabelled(self, labels: Mapping[str, str]) -> "Plan":
         known = dict.fromkeys(arm.label for section in self.sections for arm in section.arms)

@@ -9,7 +9,7 @@ from replaybench.analysis.plan import Arm, Plan, Section, Sweep
 from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.tuning import Search, search_of
-from replaybench.analysis.verdicts import Outcome, Verdict, decide
+from replaybench.analysis.verdicts import OPEN, Outcome, Verdict, decide
 
 NO_GAIN = "no established gain"
 
@@ -25,6 +25,10 @@ class Comparison:
     holm_p: float
     reason: str = ""
     seeds_needed: int | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.seeds_needed is not None or self.reason in OPEN
 
     @property
     def short_verdict(self) -> str:

@@ -96,12 +96,10 @@ def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
     columns = [replace(_labels(first), cells=labels)]
     meanings: dict[str, str] = {}
     for section in sections:
-        assert section.sweep
         arms = [next((arm for arm in section.arms if arm.label == label), None) for label in labels]
-        heading = f"{section.sweep.setting}={section.sweep.value}"
         comparisons = [arm.comparison if arm else None for arm in arms]
         meanings |= {own.outcome: own.short_verdict for own in comparisons if own}
-        columns.append(replace(_level(arms, first.metric), heading=heading, spare=0))
+        columns.append(replace(_level(arms, first.metric), heading=str(section.sweep), spare=0))
         columns.append(Column("", [_MARKS[own.outcome] if own else "" for own in comparisons], numeric=False))
     note = f"{first.metric.heading}: means ± the 95% interval."
     if first.baseline and meanings:
@@ -240,6 +238,8 @@ def _gigaflops(arm: ArmSummary) -> str:
 
 
 def _verdict(arm: ArmSummary, section: SectionSummary) -> str:
+    if not (arm.runs or arm.missing):
+        return "not run"
     return arm.comparison.verdict if arm.comparison else "bound" if arm.bound else "baseline" * bool(section.baseline)
 
 

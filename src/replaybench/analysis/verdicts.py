@@ -11,6 +11,8 @@ from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS, Estimate, holm
 Outcome = Literal["better", "worse", "equal", "undecided"]
 
 MORE_TEST_DATA = "needs more test data"
+# The reasons that more seeds may remove, besides an estimate of how many.
+OPEN = _ONE_SEED, _FEW_SEEDS, _TOO_CLOSE = "one seed", "few seeds", "too close to call"
 _MOST_SEEDS = 1000
 _FOR_80_PERCENT_POWER = 0.8416
 
@@ -57,13 +59,13 @@ def _what_is_lacking(gain: Estimate | None, within: float, *levels: float) -> tu
     if gain is None:
         return "no paired runs", None
     if gain.n == 1:
-        return "one seed", None
+        return _ONE_SEED, None
     if gain.identical:
         return "identical", None
     if gain.n < FEWEST_SEEDS:
-        return "few seeds", None
+        return _FEW_SEEDS, None
     if seeds := seeds_needed(gain, within, *levels):
         return f"~{seeds} seeds", seeds
     if gain.items and gain.items.error > gain.sd / math.sqrt(gain.n):
         return MORE_TEST_DATA, None
-    return "too close to call", None
+    return _TOO_CLOSE, None

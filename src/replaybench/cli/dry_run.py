@@ -4,6 +4,8 @@ from replaybench.analysis.text import counted, printable
 from replaybench.cli.terminal import duration, show_table
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
+from replaybench.experiments.findings import refuse_shards
+from replaybench.experiments.procedure import MOST_AUTOMATIC_SEEDS, seed_list
 from replaybench.experiments.study import Study
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
@@ -17,23 +19,31 @@ def show_study(designer: Designer, study: Study, execution: Execution) -> None:
         show_design(designer, study.only(present).design(designer), execution)
     for outline, reason in absent.items():
         print(f"\n{printable(outline.title)}: no estimate, since {reason}")
-        show_table(["Arm", "Runs"], [[label, str(len(outline.seeds))] for label in outline.arms], [False, True])
+        show_table(
+            ["Arm", "Runs"], [[label, str(len(seed_list(outline.seeds)))] for label in outline.arms], [False, True]
+        )
 
 
 def show_design(designer: Designer, design: Design, execution: Execution) -> None:
+    refuse_shards(design, execution)
     designer.check(design.first_runs())
-    own, folder = execution.own_share(design.runs()), Folder(execution.out)
-    left = {run.id for run in own if not folder.finished(run.id, execution.save_model, only_look=True)}
+    own, folder = execution.own_share([*design.trial_runs(), *design.runs()]), Folder(execution.out)
+    steady = design.needing_steady()
+    stored = {run.id: folder.finished(run.id, only_look=True) for run in own}
+    left = {key for key, result in stored.items() if not folder.suffices(result, execution.save_model, key in steady)}
     seconds: dict[str, float] = {}
     for section in design.sections:
         rows = []
         for arm in section.arms:
-            runs = [run for run in section.runs(arm) if run.id in left]
+            every = [*section.runs(arm), *(run for trial in arm.trials for run in section.trial_runs(trial))]
+            runs = [run for run in every if run.id in left]
             each = estimated_seconds(runs[0]) if runs else 0
             seconds |= {run.id: each for run in runs}
             times = [duration(each), duration(each * len(runs))] if runs else ["-", "-"]
-            rows.append([arm.label, str(len(section.seeds)), str(len(runs)), *times])
-        print(f"\n{printable(section.title)}: seeds {', '.join(map(str, section.seeds))}")
+            rows.append([arm.label, str(len(every)), str(len(runs)), *times])
+        seeds = ", ".join(map(str, section.seeds[: section.count(section.arms[0])]))
+        more = f", then up to {MOST_AUTOMATIC_SEEDS} for undecided arms, which is not counted" * section.automatic
+        print(f"\n{printable(section.title)}: seeds {seeds}{more}")
         show_table(["Arm", "Runs", "To do", "Each", "In all"], rows, [False, True, True, True, True])
     width = min(execution.width(own), max(1, len(left)))
     wall = max([sum(seconds.values()) / width, *seconds.values()])

@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -19,6 +18,7 @@ from replaybench.errors import ReplayBenchError
 if TYPE_CHECKING:
     from replaybench.experiments.design import Design
     from replaybench.experiments.designer import Designer
+    from replaybench.experiments.findings import Findings
     from replaybench.running.execution import Execution
 
 log = logging.getLogger("replaybench")
@@ -63,6 +63,13 @@ def compare(
     *,
     settings: dict[str, Any],
     seeds: options.Seeds = None,
+    budget: options.Budget = None,
+    metric: options.Metric = None,
+    within: options.Within = None,
+    tune: options.Tune = None,
+    sweep: options.Sweep = None,
+    bounds: options.Bounds = None,
+    label: options.Label = None,
     controls: Annotated[bool, typer.Option("--controls", help="Add the runs that explain each gain.")] = False,
     omega: Annotated[bool | None, typer.Option(help="Run the offline reference. Default: on RAVEN only.")] = None,
     out: options.Out = DEFAULT_OUT,
@@ -83,10 +90,13 @@ def compare(
         from replaybench.cli.dry_run import show_design
         from replaybench.experiments.comparison import design_comparison
         from replaybench.experiments.designer import Designer
+        from replaybench.experiments.procedure import procedure_from
         from replaybench.running.execution import Execution
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
-        design = design_comparison(designer, settings, seeds, controls, omega)
+        grids = options.grid("tune", tune), options.grid("sweep", sweep)
+        procedure = procedure_from(metric, within, budget, *grids, bounds, options.labels(label))
+        design = design_comparison(designer, settings, options.seed_count(seeds), controls, omega, procedure)
         if dry_run:
             show_design(designer, design, execution)
         else:
@@ -104,6 +114,13 @@ def study(
         str | None, typer.Option(metavar="TEXT", help="Only the sections with this in their title.")
     ] = None,
     seeds: options.Seeds = None,
+    budget: options.Budget = None,
+    metric: options.Metric = None,
+    within: options.Within = None,
+    tune: options.Tune = None,
+    sweep: options.Sweep = None,
+    bounds: options.Bounds = None,
+    label: options.Label = None,
     out: options.Out = DEFAULT_OUT,
     dry_run: options.DryRun = False,
     jobs: options.Jobs = None,
@@ -117,11 +134,14 @@ def study(
     with _resumable():
         from replaybench.cli.dry_run import show_study
         from replaybench.experiments.designer import Designer
+        from replaybench.experiments.procedure import procedure_from
         from replaybench.experiments.study import open_study
         from replaybench.running.execution import Execution
 
         execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
-        opened = open_study(name, settings, seeds, quick, only)
+        grids = options.grid("tune", tune), options.grid("sweep", sweep)
+        procedure = procedure_from(metric, within, budget, *grids, bounds, options.labels(label))
+        opened = open_study(name, settings, options.seed_count(seeds), quick, only, procedure)
         if dry_run:
             show_study(designer, opened, execution)
         else:
@@ -130,45 +150,71 @@ def study(
 
 @with_settings(
     *["data", "root", "image_size", "scenario", "tasks", "samples_per_task", "order", "model", "memory"],
-    *["candidates", "replay_batch", "batch", "device", "threads"],
+    *["candidates", "replay_batch", "batch", "device", "threads", "select"],
 )
 def recommend(
+    context: typer.Context,
     *,
     settings: dict[str, Any],
-    budget: Annotated[
-        str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 2h; 0 for the paper's rule.")
-    ] = "10m",
+    budget: Annotated[str, typer.Option(metavar="TIME", help="Such as 90s, 10m or 2h; 0 measures nothing.")] = "10m",
+    metric: options.Metric = None,
+    within: options.Within = None,
     out: options.Out = DEFAULT_OUT,
     jobs: options.Jobs = None,
     dask: options.Dask = None,
 ) -> None:
-    """Find what to replay on your data, by a race on validation data."""
+    """Find what to replay on your data, by a race on validation data.
+
+    --select takes a list of strategies to race, in place of the shortlist and the best preset. The verdict is on steady
+    accuracy, unless --metric names another.
+    """
     with _resumable():
         from replaybench.cli.advice import show_advice
-        from replaybench.experiments.recommendation import recommend, seconds_in
+        from replaybench.cli.findings import show_sections, watched
+        from replaybench.experiments.procedure import procedure_from
+        from replaybench.experiments.recommendation import recommend
         from replaybench.running.execution import Execution
 
-        show_advice(recommend(settings, seconds_in(budget), Execution(out, jobs, dask)))
+        execution = Execution(out, jobs, dask)
+        with watched() as watch:
+            advice = recommend(settings, procedure_from(metric, within, budget), execution, _command(context), watch)
+        if advice.findings and advice.findings.results:
+            show_sections(advice.findings.plan, advice.findings.results)
+            _report(advice.findings, execution)
+        show_advice(advice)
 
 
 def _train(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
-    from replaybench.cli.findings import show_sections
-    from replaybench.experiments.findings import report_on, train_design
+    from replaybench.cli.findings import show_sections, watched
+    from replaybench.experiments.findings import refuse_shards, train_design
 
-    with progress("runs") as advance:
-        command = shlex.join(["replaybench", *context.obj])
-        findings = train_design(designer, design, replace(execution, on_run=advance), command)
+    refuse_shards(design, execution)
+    designer.check(design.first_runs(), runs_here=execution.dask is None)
+    with watched() as watch:
+        findings = train_design(design, execution, _command(context), watch)
     if findings.results:
         show_sections(findings.plan, findings.results)
+    if findings.out_of_time:
+        print("The budget ran out; repeat the command to carry on.")
     try:
         if findings.results:
-            sys.stdout.flush()
-            print(f"\nReport: {report_on(findings.plan, execution.out)}", flush=True)
+            _report(findings, execution)
     finally:  # Failures come last, even if the report cannot be written.
         for line in findings.failure_lines():
             complain(line)
     if findings.failures:
         raise typer.Exit(1)
+
+
+def _command(context: typer.Context) -> str:
+    return shlex.join(["replaybench", *context.obj])
+
+
+def _report(findings: "Findings", execution: "Execution") -> None:
+    from replaybench.experiments.findings import report_on
+
+    sys.stdout.flush()
+    print(f"\nReport: {report_on(findings.plan, execution.out)}", flush=True)
 
 
 @contextmanager

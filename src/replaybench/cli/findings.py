@@ -1,25 +1,94 @@
 """Printing results."""
 
-import textwrap
-from collections.abc import Mapping
+import math
+import shutil
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
 
-from replaybench.analysis import tables
+from rich.cells import cell_len
+
+from replaybench.analysis import caveats, tables
 from replaybench.analysis.headline import headline
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
-from replaybench.analysis.summary import summarise
+from replaybench.analysis.summary import SectionSummary, summarise_tables
 from replaybench.analysis.text import printable
-from replaybench.cli.terminal import duration, show_table
+from replaybench.cli.terminal import duration, progress, say, show_table, table_lines
+from replaybench.experiments.findings import Findings, Watch
+
+
+@contextmanager
+def watched() -> Iterator[Watch]:
+    """Shows the table filling in, and what is known if the user stops it."""
+    latest: Findings | None = None
+
+    def describe(width: int | None) -> list[str]:
+        assert latest
+        plan = latest.plan.early_look(latest.ended)
+        begun = [own for own in plan.tables() if Plan(title="", sections=own).run_ids()]
+        if not begun:
+            return []
+        [sections] = summarise_tables(Plan(title="", sections=begun[-1]), latest.results)
+        if width is None:
+            return [line for section in sections for line in _decided(section)]
+        table = _main_table(sections)
+        return _fitted(replace(table, columns=[column for column in table.columns if column.spare < 3]), width)
+
+    def watch(findings: Findings) -> None:
+        nonlocal latest
+        latest = findings
+        advance(len(findings.ended), len(findings.asked))
+
+    try:
+        with progress("runs", describe) as advance:
+            yield watch
+    except KeyboardInterrupt:
+        if latest and latest.results:
+            print(f"\nKnown so far, from {len(latest.results):,} of {len(latest.asked):,} runs:")
+            show_sections(latest.plan.early_look(latest.ended), latest.results)
+            sys.stdout.flush()
+        raise
 
 
 def show_sections(plan: Plan, results: Mapping[str, Result]) -> None:
-    for section in summarise(plan, results):
-        for table in (tables.section_table(section, compact=True), tables.controls_table(section, compact=True)):
-            if table:
-                print(f"\n{printable(table.title)}")
-                show_table(table.header, table.rows, [column.numeric for column in table.columns])
-                print(textwrap.fill(table.note, 100))
-        print("\n" + textwrap.fill(printable(headline(section)), 100, break_on_hyphens=False))
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    for sections in summarise_tables(plan, results):
+        has_runs = any(arm.runs for section in sections for arm in section.arms)
+        shown = [*map(tables.tuning_table, sections), _main_table(sections) if has_runs else None]
+        for table in filter(None, [*shown, *(tables.controls_table(section, compact=True) for section in sections)]):
+            print(f"\n{printable(table.title)}", *_fitted(table, width), sep="\n")
+            say(f"{table.note} {caveats.basis(sections)}" if table is shown[-1] else table.note)
+        print()
+        for sentence in caveats.cautions(sections):
+            say(sentence)
+        for section in sections:
+            say(f"{section.sweep}: {headline(section)}" if section.sweep else headline(section))
+
+
+def _decided(section: SectionSummary) -> list[str]:
+    return [
+        printable(f"  {section.title}: {arm.label} is {arm.comparison.verdict} so far")
+        for arm in section.arms
+        if arm.comparison and arm.comparison.outcome != "undecided"
+    ]
+
+
+def _main_table(sections: list[SectionSummary]) -> tables.Table:
+    return tables.sweep_table(sections) or tables.section_table(sections[0], compact=True)
+
+
+def _fitted(table: tables.Table, width: float) -> list[str]:
+    """Without as many of the columns that can be spared as it takes."""
+    columns = list(table.columns)
+    while True:
+        kept = replace(table, columns=columns)
+        lines = table_lines(kept.header, kept.rows, [column.numeric for column in columns])
+        least = max(columns, key=lambda column: column.spare)
+        if max(map(cell_len, lines)) <= width or not least.spare:
+            return lines
+        columns.remove(least)
 
 
 def show_run(result: Result) -> None:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from replaybench.cli import options
 from replaybench.cli.terminal import show_table
 
 
@@ -12,11 +13,14 @@ def report(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that was given as --out.")],
     every_run: Annotated[bool, typer.Option("--all", help="Every run there, not only the last command's.")] = False,
     export: Annotated[bool, typer.Option("--export", help="Also write the figures as PDF.")] = False,
+    metric: options.Metric = None,
+    within: options.Within = None,
+    label: options.Label = None,
 ) -> None:
     """Rebuild DIR/report.html, with its tables and figures."""
     from replaybench.analysis.report import write_report
 
-    print(write_report(folder, every_run, export))
+    print(write_report(folder, every_run, export, metric, within, options.labels(label)))
 
 
 def list_names(

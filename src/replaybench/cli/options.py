@@ -39,7 +39,24 @@ _SETTINGS = {
 _LISTS = ("select", "method")
 
 Out = Annotated[Path, typer.Option(metavar="DIR", help="The folder for results.")]
-Seeds = Annotated[int | None, typer.Option(metavar="N", help="How many seeds.")]
+Seeds = Annotated[
+    str | None, typer.Option(metavar="N|auto", help="How many seeds. auto adds them until each arm is decided.")
+]
+Budget = Annotated[str | None, typer.Option(metavar="TIME", help="With --seeds auto: stop after 90s, 10m, 2h, ...")]
+Metric = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="What verdicts are on: accuracy, steady, anytime, worst-case, forgetting, ..."),
+]
+Within = Annotated[
+    float | None, typer.Option(metavar="POINTS", help="A difference inside this is called equal. Default: 1.")
+]
+Tune = Annotated[
+    list[str] | None,
+    typer.Option(metavar="KEY=A,B,C", help="Choose each arm's best value on validation data; repeatable."),
+]
+Sweep = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="One table of arms by these values.")]
+Bounds = Annotated[bool | None, typer.Option(help="Also show fine-tuning and offline training, untested.")]
+Label = Annotated[list[str] | None, typer.Option(metavar="ARM=TEXT", help="Show an arm under this label; repeatable.")]
 Jobs = Annotated[int | None, typer.Option(metavar="N", help="Local processes. Default: one per core.")]
 Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Shard = Annotated[str | None, typer.Option(metavar="i/n", help="Run only the i-th of n equal shares.")]
@@ -83,8 +100,33 @@ def with_settings(*names: str, without: str = "") -> Callable[[Callable[..., Non
 def warn_of_repeats(arguments: list[str]) -> None:
     flags = Counter(word[2:].partition("=")[0] for word in arguments if word.startswith("--"))
     for flag, count in flags.items():
-        if count > 1 and flag not in ("set", *_LISTS):
+        if count > 1 and flag not in ("set", "tune", "sweep", "label", *_LISTS):
             logging.getLogger("replaybench").warning("--%s is given more than once; the last counts", flag)
+
+
+def seed_count(seeds: str | None) -> int | str | None:
+    try:
+        return seeds if seeds in (None, "auto") else int(str(seeds))
+    except ValueError:
+        raise typer.BadParameter(f"{seeds!r} is not a whole number or auto.", param_hint="--seeds") from None
+
+
+def grid(flag: str, given: list[str] | None) -> dict[str, list[str]]:
+    found: dict[str, list[str]] = {}
+    for text in given or ():
+        name, _, values = (part.strip() for part in text.partition("="))
+        if not (name and values):
+            raise ReplayBenchError(f"--{flag} takes a setting and its values, as in memory=100,200; not {text!r}")
+        found.setdefault(name.replace("-", "_"), []).extend(value.strip() for value in values.split(","))
+    return found
+
+
+def labels(given: list[str] | None) -> dict[str, str]:
+    """An arm's own label may hold equals signs, as in lr=0.1. Then the two are divided by one with spaces round it."""
+    pairs = [text.partition(" = " if " = " in text else "=") for text in given or ()]
+    if bad := next((pair for pair in pairs if not all(pair)), None):
+        raise ReplayBenchError(f"--label takes ARM=TEXT, not {''.join(bad)!r}")
+    return {label.strip(): shown.strip() for label, _, shown in pairs}
 
 
 def _gathered(given: dict[str, list[str]]) -> dict[str, str]:

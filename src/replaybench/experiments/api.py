@@ -2,21 +2,27 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from replaybench.analysis.exports import arm_records
 from replaybench.analysis.results import Result, flat_record
-from replaybench.errors import ReplayBenchError
+from replaybench.analysis.summary import summarise
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments import recommendation
 from replaybench.experiments.comparison import design_comparison
-from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.findings import report_on, train_design, train_one
+from replaybench.experiments.findings import Findings, report_on, train_design, train_one
+from replaybench.experiments.judging import design_judgement
+from replaybench.experiments.procedure import procedure_from, seconds_in
 from replaybench.experiments.study import open_study
 from replaybench.running.execution import Execution
 
 Out = str | os.PathLike[str] | None
+Seeds = int | Sequence[int] | Literal["auto"]
+Grid = Mapping[str, Sequence[Any]]
 
 
 def run(*, out: Out = None, save_model: bool = False, **settings: Any) -> Result:
@@ -28,9 +34,16 @@ def run(*, out: Out = None, save_model: bool = False, **settings: Any) -> Result
 def compare(
     select: Any = None,
     *,
-    seeds: int | Sequence[int] | None = None,
+    seeds: Seeds | None = None,
     controls: bool = False,
     omega: bool | None = None,
+    metric: str | None = None,
+    within: float | None = None,
+    budget: str | float | None = None,
+    tune: Grid | None = None,
+    sweep: Grid | None = None,
+    bounds: bool | None = None,
+    labels: Mapping[str, str] | None = None,
     out: Out = None,
     jobs: int | None = None,
     dask: Any = None,
@@ -39,11 +52,15 @@ def compare(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Strategies beside random replay, as a flat record per run for `pandas.DataFrame`. `out` gets the report."""
+    how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
+    how |= {"tune": tune, "sweep": sweep, "labels": labels}
     designer, settings = Designer(), settings | {"select": select}
-    design = design_comparison(designer, settings, seeds, controls, omega)
-    call = _call("compare", settings | {"seeds": seeds, "controls": controls or None, "omega": omega})
+    design = design_comparison(designer, settings, seeds, controls, omega, procedure_from(**how))
+    call = _call("compare", settings | {"seeds": seeds, "controls": controls or None, "omega": omega} | how)
     with _folder(out, save_model) as folder:
-        return _records(designer, design, Execution(folder, jobs, dask, shard, save_model), call, out is not None)
+        execution = Execution(folder, jobs, dask, shard, save_model)
+        designer.check(design.first_runs(), runs_here=dask is None)
+        return _records(train_design(design, execution, call), None if out is None else execution.out)
 
 
 def study(
@@ -51,7 +68,14 @@ def study(
     *,
     quick: bool = False,
     only: str | None = None,
-    seeds: int | Sequence[int] | None = None,
+    seeds: Seeds | None = None,
+    metric: str | None = None,
+    within: float | None = None,
+    budget: str | float | None = None,
+    tune: Grid | None = None,
+    sweep: Grid | None = None,
+    bounds: bool | None = None,
+    labels: Mapping[str, str] | None = None,
     out: Out = None,
     jobs: int | None = None,
     dask: Any = None,
@@ -59,16 +83,80 @@ def study(
     save_model: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """A named study or a study file, as a flat record per run. Settings given here win over the file's."""
+    """A named study or a study file, as a flat record per run. What is given here wins over the file."""
+    how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
+    how |= {"tune": tune, "sweep": sweep, "labels": labels}
     designer, name = Designer(), os.fspath(name_or_file)
-    design = open_study(name, settings, seeds, quick, only).design(designer)
-    call = _call("study", settings | {"quick": quick or None, "only": only, "seeds": seeds}, name)
+    design = open_study(name, settings, seeds, quick, only, procedure_from(**how)).design(designer)
+    call = _call("study", settings | {"quick": quick or None, "only": only, "seeds": seeds} | how, name)
     with _folder(out, save_model) as folder:
-        return _records(designer, design, Execution(folder, jobs, dask, shard, save_model), call, out is not None)
+        execution = Execution(folder, jobs, dask, shard, save_model)
+        designer.check(design.first_runs(), runs_here=dask is None)
+        return _records(train_design(design, execution, call), None if out is None else execution.out)
+
+
+def judge(
+    train: Callable[..., Mapping[str, Any]],
+    arms: Mapping[str, Mapping[str, Any]],
+    *,
+    baseline: str | None = None,
+    seeds: Seeds = 10,
+    metric: str = "accuracy",
+    higher_is_better: bool = True,
+    within: float | None = None,
+    budget: str | float | None = None,
+    threads: int = 1,
+    out: Out = None,
+    jobs: int | None = None,
+    dask: Any = None,
+    shard: str | None = None,
+) -> list[dict[str, Any]]:
+    """Calls `train(seed, **arm)`, which returns a dict of numbers, and judges each arm against the baseline.
+
+    Returns a flat record per run. `out` gets the report, and lets a repeated call skip finished runs.
+    """
+
+    def refuse_other_metrics(findings: Findings) -> None:
+        for result in findings.results.values():
+            if result["metrics"] and metric not in result["metrics"]:
+                raise unknown_name("metric", metric, result["metrics"])
+
+    procedure = procedure_from(within=within, budget=budget)
+    design = design_judgement(train, arms, baseline, seeds, metric, higher_is_better, threads, procedure)
+    given = {"arms": arms, "baseline": baseline, "seeds": seeds, "metric": metric, "higher_is_better": higher_is_better}
+    call = _call("judge", given | {"within": within, "budget": budget, "threads": threads}, train)
+    with _folder(out) as folder:
+        execution = Execution(folder, jobs, dask, shard)
+        return _records(
+            train_design(design, execution, call, refuse_other_metrics), None if out is None else execution.out
+        )
+
+
+def recommend(
+    select: Any = None,
+    *,
+    budget: str | float = recommendation.DEFAULT_BUDGET,
+    metric: str | None = None,
+    within: float | None = None,
+    out: Out = None,
+    jobs: int | None = None,
+    dask: Any = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """What to replay, by a race on validation data: the `choice`, its `reason`, `settings` for `run`, the `arms`."""
+    settings, procedure = settings | {"select": select}, procedure_from(metric, within, seconds_in(budget))
+    call = _call("recommend", settings | {"budget": budget, "metric": metric, "within": within})
+    with _folder(out) as folder:
+        execution = Execution(folder, jobs, dask)
+        advice, arms = recommendation.recommend(settings, procedure, execution, call), []
+        if advice.findings:
+            _records(advice.findings, None if out is None else execution.out)
+            arms = arm_records(*summarise(advice.findings.plan, advice.findings.results))
+    return {"choice": advice.choice, "reason": advice.reason, "settings": advice.settings, "arms": arms}
 
 
 @contextmanager
-def _folder(out: Out, save_model: bool) -> Iterator[Path]:
+def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
     if out is not None:
         yield Path(out)
         return
@@ -78,25 +166,26 @@ def _folder(out: Out, save_model: bool) -> Iterator[Path]:
         yield Path(scratch)
 
 
-def _records(
-    designer: Designer, design: Design, execution: Execution, call: str, with_report: bool
-) -> list[dict[str, Any]]:
-    findings = train_design(designer, design, execution, call)
-    if findings.results and with_report:
-        report_on(findings.plan, execution.out)
+def _records(findings: Findings, report_in: Path | None) -> list[dict[str, Any]]:
+    if findings.results and report_in:
+        report_on(findings.plan, report_in)
     if findings.failures:
         raise ReplayBenchError("; ".join(findings.failure_lines()))
-    return [flat_record(result) for result in findings.results.values()]
+    return [flat_record(result) for result in findings.compared()]
 
 
-def _call(function: str, settings: dict[str, Any], *positional: str) -> str:
-    def shown(value: Any) -> str:
-        if isinstance(value, list | tuple):
-            parts = ", ".join(map(shown, value))
-            return f"[{parts}]" if isinstance(value, list) else f"({parts})"
-        if isinstance(value, str | int | float | range | os.PathLike):
-            return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
-        return getattr(value, "__name__", "...")
+def _call(function: str, settings: dict[str, Any], *positional: Any) -> str:
+    keywords = [f"{name}={_as_python(value)}" for name, value in settings.items() if value is not None]
+    return f"replaybench.{function}({', '.join([*map(_as_python, positional), *keywords])})"
 
-    keywords = [f"{name}={shown(value)}" for name, value in settings.items() if value is not None]
-    return f"replaybench.{function}({', '.join([*map(repr, positional), *keywords])})"
+
+def _as_python(value: Any) -> str:
+    """A function goes by its name, and data by an ellipsis."""
+    if isinstance(value, list | tuple):
+        parts = ", ".join(map(_as_python, value))
+        return f"[{parts}]" if isinstance(value, list) else f"({parts})"
+    if isinstance(value, Mapping):
+        return f"{{{', '.join(f'{key!r}: {_as_python(each)}' for key, each in value.items())}}}"
+    if isinstance(value, str | int | float | range | os.PathLike | None):
+        return repr(os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return getattr(value, "__name__", "...")

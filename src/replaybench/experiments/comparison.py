@@ -4,9 +4,11 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from replaybench.analysis.plan import Sweep
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import ArmDesign, Design, seed_list
+from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.designer import Designer
+from replaybench.experiments.procedure import Procedure
 from replaybench.methods.table import Method
 from replaybench.selection.strategies import BOTH_WAYS, RECIPES, is_control
 from replaybench.settings.presets import PRESETS
@@ -23,11 +25,35 @@ log = logging.getLogger("replaybench")
 
 
 def design_comparison(
-    designer: Designer, settings: Mapping[str, Any], seeds: Any, controls: bool, omega: bool | None
-) -> Design:
+    designer: Designer,
+    settings: Mapping[str, Any],
+    seeds: Any,
+    controls: bool,
+    omega: bool | None,
+    procedure: Procedure,
+) -> Design[Run]:
+    procedure.refuse_if_set(settings)
+    swept = [{name: value} for name, values in procedure.sweep.items() for value in values]
+    sections = [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
+    name = " and ".join(dict.fromkeys(section.title for section in sections))
+    for section, own in zip(sections, swept, strict=False):
+        [(setting, value)] = own.items()
+        section.sweep = Sweep(title=f"{name} by {setting}", setting=setting, value=str(value))
+        section.title += f", {setting}={value}"
+    return Design(f"Replay on {name}", "", sections, procedure.budget, procedure.labels)
+
+
+def _section(
+    designer: Designer,
+    settings: Mapping[str, Any],
+    seeds: Any,
+    controls: bool,
+    omega: bool | None,
+    procedure: Procedure,
+) -> SectionDesign[Run]:
     shared = {name: value for name, value in settings.items() if value is not None}
-    selects, methods = _listed(shared.pop("select", None), "select"), _listed(shared.pop("method", None), "method")
-    if "seed" in shared and not isinstance(seeds, int | None):
+    selects, methods = (listed_values(shared.pop(name, None), name) for name in ("select", "method"))
+    if "seed" in shared and not isinstance(seeds, int | str | None):
         raise ReplayBenchError("give a first seed or a list of seeds, not both")
     first_seed = checked({"seed": shared.get("seed", 0)})["seed"]
     recipe = PRESETS.get(shared.get("preset", ""))
@@ -40,10 +66,9 @@ def design_comparison(
         arms = _arms(designer, shared, selects, methods)
     if "control" in shared and not any(arm.run.spec.control for arm in arms):
         raise ReplayBenchError("the setting control has no effect without a strategy other than random")
-    run = arms[0].run
-    seeds = seed_list((3 if run.dataset.kind == "puzzles" else 20) if seeds is None else seeds, first_seed)
-    section = designer.section(run.dataset.name, seeds, arms, arms[0].label, shared, controls, omega)
-    return Design(f"Replay on {run.dataset.name}", "", [section])
+    dataset = arms[0].run.dataset
+    seeds = (3 if dataset.kind == "puzzles" else 20) if seeds is None else seeds
+    return designer.section(dataset.name, seeds, arms, arms[0].label, shared, controls, omega, procedure, first_seed)
 
 
 def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> list[ArmDesign]:
@@ -63,7 +88,7 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     if not any(run.id == baseline.id for run in runs):
         runs.append(baseline)
     runs.sort(key=lambda run: run.id != baseline.id)
-    return [ArmDesign(_numbered_label(run, runs), run) for run in runs]
+    return [ArmDesign(numbered_label(run, runs), run) for run in runs]
 
 
 def _applies(designer: Designer, shared: dict[str, Any], methods: list[Any], select: str) -> bool:
@@ -76,7 +101,7 @@ def _applies(designer: Designer, shared: dict[str, Any], methods: list[Any], sel
     return True
 
 
-def _numbered_label(run: Run, runs: list[Run]) -> str:
+def numbered_label(run: Run, runs: list[Run]) -> str:
     """Lambdas, and partials of one function, share a name."""
     namesakes = list(dict.fromkeys(other.id for other in runs if label_of(other) == label_of(run)))
     return label_of(run) + f" #{namesakes.index(run.id) + 1}" * (len(namesakes) > 1)
@@ -98,7 +123,7 @@ def label_of(run: Run) -> str:
     return ", ".join(filter(None, [name, spec.control]))
 
 
-def _listed(value: Any, name: str) -> list[Any]:
+def listed_values(value: Any, name: str) -> list[Any]:
     if value is None:
         return []
     values: Sequence[Any] = [part.strip() for part in value.split(",")] if isinstance(value, str) else value

@@ -1,18 +1,23 @@
 """Making the runs and sections of a design from settings."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
+from replaybench.analysis.plan import DEFAULT_WITHIN
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import ArmDesign, SectionDesign
+from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
+from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
 from replaybench.running.maker import RunMaker
 from replaybench.running.preflight import preflight
 from replaybench.settings.checks import refuse_conflicts
 from replaybench.settings.presets import PRESETS
 from replaybench.spec import Control
 from replaybench.training.run import Run
+
+BOUNDS = ("finetune", "offline")
 
 log = logging.getLogger("replaybench")
 
@@ -25,6 +30,7 @@ class Designer:
         self._used: set[str] = set()
         self._unused: dict[str, str] = {}
         self._excused: set[str] = set()
+        self._given: dict[str, dict[str, Any]] = {}
 
     def run_for(self, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Run:
         """`own` is what sets this arm apart, so all of it must have an effect."""
@@ -32,6 +38,7 @@ class Designer:
         run, unused = self.maker.make(merged)
         self._used |= {name for name, value in merged.items() if value is not None} - unused.keys()
         self._unused |= unused
+        self._given[run.id] = merged
         _refuse({name: reason for name, reason in unused.items() if name in (own or {})})
         return run
 
@@ -42,13 +49,15 @@ class Designer:
     def section(
         self,
         title: str,
-        seeds: Sequence[int],
-        arms: list[ArmDesign],
+        seeds: Any,
+        arms: list[ArmDesign[Run]],
         baseline: str | None,
         shared: Mapping[str, Any],
-        controls: bool = False,
-        omega: bool | None = None,
-    ) -> SectionDesign:
+        controls: bool,
+        omega: bool | None,
+        procedure: Procedure,
+        first_seed: int = 0,
+    ) -> SectionDesign[Run]:
         for position, arm in enumerate(arms):
             if twin := next((other for other in arms[:position] if other.run.id == arm.run.id), None):
                 raise ReplayBenchError(
@@ -56,20 +65,50 @@ class Designer:
                 )
             if any(other.label == arm.label for other in arms[:position]):
                 raise ReplayBenchError(f"two different arms are called {arm.label}")
-        section = SectionDesign(title, seeds, list(arms), baseline)
-        if omega or (omega is None and arms[0].run.dataset.kind == "puzzles"):
-            section.reference = next((arm.run for arm in arms if arm.run.spec.method == "offline"), None)
-            if section.reference is None:
-                section.reference = self.offline_reference(shared)
-                section.arms.append(ArmDesign("offline", section.reference))
+        metric, within = (
+            procedure.metric or "accuracy",
+            DEFAULT_WITHIN if procedure.within is None else procedure.within,
+        )
+        if omega is None:
+            omega = metric == "omega" or arms[0].run.dataset.kind == "puzzles"
+        arms = list(arms)
+        for method in BOUNDS if procedure.bounds else ("offline",) if omega else ():
+            if not any(arm.run.spec.method == method for arm in arms):
+                if any(arm.label == method for arm in arms):
+                    raise ReplayBenchError(f"two different arms are called {method}")
+                arms.append(ArmDesign(method, self.plain_run(shared, method), bound=bool(procedure.bounds)))
+        if procedure.tune:
+            if arms[0].run.spec.evaluate_on == "validation":
+                raise ReplayBenchError("tuning uses the validation data, so the verdict cannot be on them too")
+            arms = [self.tuned(arm, procedure.tune) for arm in arms]
+        for arm in arms:
+            _refuse_unmeasured(metric, arm, omega)
+        section = SectionDesign(title, seed_list(seeds, first_seed), arms, baseline, is_automatic(seeds), metric)
+        section.within = within
+        section.reference = next(arm for arm in arms if arm.run.spec.method == "offline") if omega else None
         if controls:
             section.arms += [control for arm in arms for control in _controls_of(arm)]
             if not any(arm.explains for arm in section.arms):
                 raise ReplayBenchError("controls need a strategy other than random to explain")
         return section
 
-    def offline_reference(self, shared: Mapping[str, Any]) -> Run:
-        settings = {**shared, "method": "offline", "select": None, "average": None}
+    def tuned(self, arm: ArmDesign[Run], grid: Grid) -> ArmDesign[Run]:
+        """The arm with a trial for each combination of the settings that it can use."""
+        trials: dict[str, TrialDesign] = {}
+        given = self._given[arm.run.id]
+        for values in itertools.product(*grid.values()):
+            tried = dict(zip(grid, values, strict=True))
+            final = self.run_for(given | tried)
+            used = {name: value for name, value in tried.items() if name not in final.unused}
+            trials[final.id] = TrialDesign(used, self.run_for(given | tried | {"evaluate_on": "validation"}), final)
+        first, *others = trials.values()
+        if others:
+            first.on_validation.tasks  # noqa: B018  Refused here if a task has nothing to hold out.
+        return replace(arm, run=first.final, trials=[first, *others] if others else [])
+
+    def plain_run(self, shared: Mapping[str, Any], method: str) -> Run:
+        """A learner without replay, on the shared problem."""
+        settings = {**shared, "method": method, "select": None, "average": None}
         if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
         return self.run_for(settings)
@@ -80,6 +119,20 @@ class Designer:
         preflight(runs, self._used, runs_here)
 
 
+def with_control(run: Run, control: Control | None) -> Run:
+    return replace(run, spec=run.spec.model_copy(update={"control": control}))
+
+
+def _refuse_unmeasured(metric: str, arm: ArmDesign[Run], omega: bool) -> None:
+    if metric in ("anytime_accuracy", "worst_case_accuracy") and not arm.run.spec.eval_every:
+        cause = "has no effect on" if "eval_every" in arm.run.unused else "is not set for"
+        raise ReplayBenchError(f"the metric {metric} needs --eval-every, which {cause} {arm.label}")
+    if metric.endswith("_transfer") and arm.run.spec.tasks < 2:
+        raise ReplayBenchError(f"the metric {metric} needs at least two tasks")
+    if metric == "omega" and not omega:
+        raise ReplayBenchError("the metric omega needs the offline reference, which is turned off")
+
+
 def _controls_of(arm: ArmDesign) -> list[ArmDesign]:
     run, parts = arm.run, arm.run.parts
     if not parts.method.replays or parts.strategy.is_control:
@@ -88,7 +141,7 @@ def _controls_of(arm: ArmDesign) -> list[ArmDesign]:
         raise ReplayBenchError("give controls or one control, not both")
     controls = []
     for control in get_args(Control):
-        controlled = replace(run, spec=run.spec.model_copy(update={"control": control}))
+        controlled = with_control(run, control)
         try:
             refuse_conflicts(controlled.spec, run.dataset, parts)
         except ReplayBenchError as reason:

@@ -1,30 +1,49 @@
 """Training a design: the runs, omega, and the report."""
 
 import logging
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+import time
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from replaybench.analysis.plan import Plan
+from replaybench.analysis.plan import Plan, read_plan
 from replaybench.analysis.results import Result
+from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.analysis.tensorboard import write_events
 from replaybench.errors import ReplayBenchError
+from replaybench.experiments.adapting import add_seeds, adopt_tuned_settings
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
 from replaybench.files import held_lock
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder
-from replaybench.running.runner import Runner
+from replaybench.running.own_training import AnyRun
+from replaybench.running.runner import Ended, Runner
 
 log = logging.getLogger("replaybench")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Findings:
+    """`results` includes tuning's runs. `asked` holds the ids of the runs that this command has been given so far."""
+
     plan: Plan
-    results: dict[str, Result]
-    failures: dict[str, str]
+    results: dict[str, Result] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    asked: set[str] = field(default_factory=set)
+    out_of_time: bool = False
+
+    @property
+    def ended(self) -> set[str]:
+        return self.results.keys() | self.failures.keys()
+
+    def compared(self) -> list[Result]:
+        """In the plan's order."""
+        ids = (run for section in self.plan.sections for arm in section.arms for run in arm.runs)
+        return [self.results[run] for run in dict.fromkeys(ids) if run in self.results]
 
     def failure_lines(self) -> list[str]:
         """A line for each cause, with its runs."""
@@ -37,30 +56,67 @@ class Findings:
         ]
 
 
-def train_design(designer: Designer, design: Design, execution: Execution, command: str) -> Findings:
-    designer.check(design.first_runs(), runs_here=execution.dask is None)
-    plan, runs = design.plan(command), design.runs()
-    own = execution.own_share(runs)
-    with Runner(execution) as runner:
-        runner.folder.store_plan(plan)
+Watch = Callable[[Findings], None]
+
+
+def train_design(design: Design, execution: Execution, command: str, watch: Watch | None = None) -> Findings:
+    """Tunes, trains, and adds seeds while the design wants them. `watch` is called whenever a run ends."""
+    refuse_shards(design, execution)
+    findings, folder = Findings(design.plan(command)), Folder(execution.out.absolute())
+    _warn_of_added_seeds(findings.plan, folder.path)
+
+    def note(ended: Ended) -> None:
+        findings.results |= ended.results
+        findings.failures |= ended.failures
+        if watch:
+            watch(findings)
+
+    def train(runs: Sequence[AnyRun], is_tuning: bool = False) -> None:
+        # Which runs are compared is not known until tuning has chosen.
+        findings.plan = design.plan(command).early_look(()) if is_tuning else design.plan(command)
+        folder.store_plan(findings.plan)
+        new = [run for run in runs if run.id not in findings.asked]
+        findings.asked |= {run.id for run in new}
+        try:
+            note(runner.train(new, design.needing_steady(), note))
+        finally:
+            _join_omega(design, findings, folder)
+
+    deadline = time.monotonic() + (math.inf if design.budget is None else design.budget)
+    with Runner(execution, deadline) as runner:
+        if trials := design.trial_runs():
+            train(trials, is_tuning=True)
+            adopt_tuned_settings(design, findings.results)
         if execution.shard:
-            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(runs))
-        ended = runner.train(own)
-    folder = runner.folder
-    # Other shards' runs may be there too.
-    results = {run.id: result for run in runs if (result := ended.results.get(run.id) or folder.finished(run.id))}
-    for run_id, reference_id in design.references().items():
-        if run_id in results:
-            results[run_id] = folder.with_omega(results[run_id], reference_id)
-    _announce(execution, (results[run_id] for run_id in ended.results))
-    return Findings(plan, results, ended.failures)
+            own = execution.own_share(design.runs())
+            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(design.runs()))
+            train(own)
+        else:
+            block = max(FEWEST_SEEDS, execution.width(design.first_runs()))
+            train(design.runs(block))
+            while findings.asked <= findings.ended and add_seeds(design, findings.results):
+                train(design.runs(block))
+    _announce(execution, findings.results.values())
+    if execution.shard:  # Other shards' runs may be there too.
+        others = (run.id for run in design.runs() if run.id not in findings.results)
+        findings.results |= {run_id: result for run_id in others if (result := folder.finished(run_id))}
+        _join_omega(design, findings, folder)
+    if not findings.asked <= findings.ended:
+        findings.out_of_time, findings.plan = True, findings.plan.early_look(findings.ended)
+        folder.store_plan(findings.plan)
+    return findings
+
+
+def refuse_shards(design: Design, execution: Execution) -> None:
+    if execution.shard and design.follows_results:
+        raise ReplayBenchError("shards cannot share automatic seeds or tuning, which depend on results; use --dask")
 
 
 def train_one(settings: dict[str, Any], execution: Execution, raises: bool) -> Result:
     designer = Designer()
     run = designer.run_for(settings)
     designer.check([run])
-    reference = designer.offline_reference(settings) if run.dataset.kind == "puzzles" else None
+    reference = designer.plain_run(settings, "offline") if run.dataset.kind == "puzzles" else None
     with Runner(execution, raises=raises) as runner:
         ended = runner.train([run])
     if ended.failures:
@@ -79,6 +135,20 @@ def report_on(plan: Plan, out: Path) -> Path:
     with held_lock(out / "report"):
         Folder(out).store_plan(plan)
         return write_report(out)
+
+
+def _join_omega(design: Design, findings: Findings, folder: Folder) -> None:
+    for run_id, reference_id in design.references().items():
+        if run_id in findings.results:
+            findings.results[run_id] = folder.with_omega(findings.results[run_id], reference_id)
+
+
+def _warn_of_added_seeds(plan: Plan, out: Path) -> None:
+    with suppress(ReplayBenchError):  # A damaged plan is about to be replaced.
+        earlier = [set(arm.runs) for section in (read_plan(out) or plan).sections for arm in section.arms]
+        now = [set(arm.runs) for section in plan.sections if not section.sequential for arm in section.arms]
+        if sum(any(len(old) > 1 and old < new for old in earlier) for new in now) > 1:
+            log.warning("adding seeds until a verdict appears invites false ones; --seeds auto allows for that")
 
 
 def _announce(execution: Execution, results: Iterable[Result]) -> None:

@@ -3,14 +3,16 @@
 import itertools
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from replaybench.analysis.plan import Sweep
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments.design import ArmDesign, Design, SectionDesign, seed_list
-from replaybench.experiments.designer import Designer
+from replaybench.experiments.design import ArmDesign, Design, SectionDesign
+from replaybench.experiments.designer import BOUNDS, Designer
+from replaybench.experiments.procedure import Procedure, seed_list
 from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
 from replaybench.methods.table import METHODS
 from replaybench.running.user_files import is_reference
@@ -27,10 +29,12 @@ class Outline:
     """A section as far as it is known without reading any data."""
 
     title: str
-    seeds: list[int]
+    seeds: Any
     shared: dict[str, Any]
     arms: dict[str, dict[str, Any]]
     table: SectionTable
+    procedure: Procedure
+    sweep: Sweep | None
 
     def why_no_data(self, designer: Designer) -> str | None:
         """A named data set that is not here yet is no fault of the study."""
@@ -53,7 +57,8 @@ class Outline:
         for label in (baseline, *table.paper):
             if label not in self.arms:
                 raise unknown_name("arm", label, self.arms)
-        return designer.section(self.title, self.seeds, arms, baseline, self.shared, bool(table.controls), table.omega)
+        extras = bool(table.controls), table.omega, self.procedure
+        return replace(designer.section(self.title, self.seeds, arms, baseline, self.shared, *extras), sweep=self.sweep)
 
 
 @dataclass(frozen=True)
@@ -61,6 +66,8 @@ class Study:
     title: str
     description: str
     outlines: list[Outline]
+    procedure: Procedure  # The caller's.
+    labels: Mapping[str, str] = field(default_factory=dict)  # The file's.
     overridden: frozenset[str] = frozenset()
     left_out: frozenset[str] = frozenset()  # The file's settings in sections that will not run.
 
@@ -70,13 +77,22 @@ class Study:
 
     def design(self, designer: Designer) -> Design:
         designer.excuse(self.left_out)
-        return Design(self.title, self.description, [outline.section(designer) for outline in self.outlines])
+        sections = [outline.section(designer) for outline in self.outlines]
+        present = {arm.label for section in sections for arm in section.arms}
+        labels = {label: shown for label, shown in self.labels.items() if label in present} | {**self.procedure.labels}
+        return Design(self.title, self.description, sections, self.procedure.budget, labels)
 
 
 def open_study(
-    study: str | Path, overrides: Mapping[str, Any], seeds: Any = None, quick: bool = False, only: str | None = None
+    study: str | Path,
+    overrides: Mapping[str, Any],
+    seeds: Any = None,
+    quick: bool = False,
+    only: str | None = None,
+    procedure: Procedure | None = None,
 ) -> Study:
-    """`overrides` and `seeds` come from the caller, and win over the file."""
+    """`overrides`, `seeds` and `procedure` come from the caller, and win over the file."""
+    procedure = procedure or Procedure()
     path = study_path(study)
     file = read_study(path)
     tables = [_inheriting(table, file) for table in file.section] or [file]
@@ -85,16 +101,22 @@ def open_study(
     if overrides.get("seed") is not None:
         raise ReplayBenchError("a study takes --seeds, not a seed")
     overrides = {name: value for name, value in overrides.items() if value is not None}
-    every = [outline for table in tables for outline in _outlines(table, file, path, overrides, seeds, quick)]
+    every = [
+        outline for table in tables for outline in _outlines(table, file, path, overrides, seeds, quick, procedure)
+    ]
+    known = dict.fromkeys([*(label for outline in every for label in outline.arms), *BOUNDS])
+    if unknown := next((label for label in file.labels if label not in known), None):
+        raise unknown_name("arm", unknown, known)
     chosen = [outline for outline in every if not (quick and outline.table.quick is False)]
     if only is not None:
         chosen = _titled(only, chosen)
-    description, changed = file.description, ", ".join(name for name in overrides if name not in _MACHINE)
+    changes = [*overrides, *procedure.tune, *procedure.sweep]
+    description, changed = file.description, ", ".join(name for name in changes if name not in _MACHINE)
     if (quick or changed) and any(outline.table.paper for outline in chosen):
         cause = "This is the quick scale" if quick else f"This run changes {changed}"
         description += f" {cause}, so its figures are not comparable with the paper's."
     title = (file.title or path.stem) + " (quick)" * quick
-    return Study(title, description.strip(), every, frozenset(overrides)).only(chosen)
+    return Study(title, description.strip(), every, procedure, file.labels, frozenset(overrides)).only(chosen)
 
 
 def _titled(text: str, outlines: list[Outline]) -> list[Outline]:
@@ -113,14 +135,22 @@ def _inheriting(table: SectionTable, file: StudyFile) -> SectionTable:
 
 
 def _outlines(
-    table: SectionTable, file: StudyFile, path: Path, overrides: Mapping[str, Any], seeds: Any, quick: bool
+    table: SectionTable,
+    file: StudyFile,
+    path: Path,
+    overrides: Mapping[str, Any],
+    seeds: Any,
+    quick: bool,
+    asked: Procedure,
 ) -> Iterator[Outline]:
     scale = table.quick if quick and table.quick else None
     chosen = (seeds, scale and scale.seeds, table.seeds, 10)
-    seeds = seed_list(next(value for value in chosen if value is not None))
-    for name in (*overrides, *(scale.settings if scale else ())):
+    seed_list(seeds := next(value for value in chosen if value is not None))
+    procedure = asked.over(table.procedure)
+    procedure.refuse_if_set(overrides)
+    for name in (*overrides, *(scale.settings if scale else ()), *procedure.tune, *procedure.sweep):
         if name in table.grid or any(name in arm.settings for arm in table.arm):
-            raise ReplayBenchError(f"the study varies {name}, so it cannot be set for all runs")
+            raise ReplayBenchError(f"the study varies {name}, so it cannot be set, tuned or swept for all runs")
     stored = table.settings | (scale.settings if scale else {})
     shared = _located(stored, path) | dict(overrides)
     # With contenders in the grid, every other setting makes a section of its own, so that each has a fair baseline.
@@ -141,7 +171,14 @@ def _outlines(
         name = str(data) if isinstance(data, str | os.PathLike) else "data from Python"
         name = table.title if table is not file and table.title else name
         words = [f"{key}={value}" for key, value in fixed.items() if (key, value) != ("data", name)]
-        yield Outline(", ".join([name, *words]), seeds, shared | _located(fixed, path), arms, table)
+        title, settings = ", ".join([name, *words]), shared | _located(fixed, path)
+        if not procedure.sweep:
+            yield Outline(title, seeds, settings, arms, table, procedure, None)
+        for key, values in procedure.sweep.items():
+            for value in values:
+                own = {key: value} if asked.sweep else _located({key: value}, path)
+                sweep = Sweep(title=f"{title} by {key}", setting=key, value=str(value))
+                yield Outline(f"{title}, {key}={value}", seeds, settings | own, arms, table, procedure, sweep)
 
 
 def _combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:

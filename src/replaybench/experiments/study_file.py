@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 from replaybench.analysis.measures import METRICS
 from replaybench.analysis.results import first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments.procedure import Procedure, procedure_from
 from replaybench.spec import Spec, checked
 
 _NAMED = Path(__file__).with_name("studies")
@@ -28,7 +29,7 @@ class ArmTable(_Table):
 
 
 class Scale(_Table):
-    seeds: int | list[int] | None = None
+    seeds: int | list[int] | Literal["auto"] | None = None
     settings: dict[str, Any] = {}
 
 
@@ -41,6 +42,15 @@ class SectionTable(Scale):
     omega: bool | None = None
     paper: dict[str, dict[str, float]] = {}
     quick: Scale | Literal[False] | None = None
+    metric: str | None = None
+    within: float | None = None
+    tune: dict[str, list[Any]] = {}
+    sweep: dict[str, list[Any]] = {}
+    bounds: bool | None = None
+
+    @property
+    def procedure(self) -> Procedure:
+        return procedure_from(self.metric, self.within, None, self.tune, self.sweep, self.bounds)
 
 
 class StudyFile(SectionTable):
@@ -48,6 +58,7 @@ class StudyFile(SectionTable):
 
     format: Literal[1] = 1
     description: str = ""
+    labels: dict[str, str] = {}
     section: list[SectionTable] = []
 
 
@@ -82,7 +93,8 @@ def read_study(path: Path) -> StudyFile:
         for table in (study, *study.section):
             _check_settings(table)
             _check_paper(table)
-        if not (study.section or study.grid or study.arm or study.settings):
+            table.procedure.refuse_if_set(table.settings)
+        if not (study.section or study.grid or study.arm or study.settings or study.sweep):
             raise ReplayBenchError("it has no [settings], [grid] or [[section]]")
     except ValidationError as error:
         raise ReplayBenchError(f"{path}: {_problem(error)}") from error
@@ -129,7 +141,7 @@ def _problem(error: ValidationError) -> str:
     if unknown is None:
         first = error.errors()[0]
         # Pydantic names the member of a union that it tried first.
-        for key, wanted in (("seeds", "a count or a list of whole numbers"), ("quick", "a table, or false")):
+        for key, wanted in (("seeds", 'a count, a list of whole numbers or "auto"'), ("quick", "a table, or false")):
             if first["loc"][-2:-1] == (key,):
                 return f"{key} should be {wanted}, not {first['input']!r}"
         return first_problem(error)

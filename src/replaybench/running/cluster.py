@@ -21,6 +21,7 @@ import numpy as np
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, one_line
 from replaybench.files import write_atomically
+from replaybench.running.own_training import AnyRun
 from replaybench.running.worker import Attempt, Reply, train_in_worker
 from replaybench.training.run import Data, Run
 
@@ -45,9 +46,11 @@ class Cluster:
         self._scratch = "replaybench-" + hashlib.sha256(f"{platform.node()} {out}".encode()).hexdigest()[:16]
         self._shipped: dict[str, distributed.Future] = {}
 
-    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
+    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
         try:
-            shipped = self._ship(run.dataset) if attempt.sends_data or not run.data.folder else None
+            shipped = None
+            if isinstance(run, Run) and (attempt.sends_data or not run.data.folder):
+                shipped = self._ship(run.dataset)
             return self._executor.submit(_work, run, attempt, self._marker, self._scratch, shipped)
         except _DISCONNECTED as error:
             raise ReplayBenchError("lost the Dask scheduler; repeat the command to carry on") from error
@@ -95,7 +98,7 @@ def _connect(address: str) -> distributed.Client:
         raise ReplayBenchError(f"cannot reach the Dask scheduler at {address}: {one_line(error)}") from error
 
 
-def _work(run: Run, attempt: Attempt, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
+def _work(run: AnyRun, attempt: Attempt, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
     if not marker.exists():
         attempt = replace(attempt, out=Path(tempfile.gettempdir(), scratch))
     event, asked_at, stopped = distributed.Event(marker.name), -math.inf, False
@@ -106,7 +109,9 @@ def _work(run: Run, attempt: Attempt, marker: Path, scratch: str, dataset: Datas
             asked_at, stopped = time.monotonic(), event.is_set()
         return stopped
 
-    return train_in_worker(replace(run, data=Data(dataset)) if dataset else run, attempt, should_stop)
+    if dataset and isinstance(run, Run):
+        run = replace(run, data=Data(dataset))
+    return train_in_worker(run, attempt, should_stop)
 
 
 def _remove_scratch(scratch: str) -> None:

@@ -1,7 +1,7 @@
 """Where and how runs are carried out."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,8 +10,8 @@ import loky
 
 from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import ReplayBenchError
+from replaybench.running.own_training import AnyRun
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
-from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,6 @@ class Execution:
     save_model: bool = False
     tensorboard: bool = False
     checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
-    on_run: Callable[[int, int], None] = lambda done, total: None
     on_step: OnStep = lambda done, total: None
 
     def __post_init__(self) -> None:
@@ -44,7 +43,7 @@ class Execution:
             require_tensorboard()
         self.own_share([])
 
-    def own_share(self, runs: Sequence[Run]) -> Sequence[Run]:
+    def own_share(self, runs: Sequence[AnyRun]) -> Sequence[AnyRun]:
         if self.shard is None:
             return runs
         index, _, count = str(self.shard).partition("/")
@@ -53,7 +52,7 @@ class Execution:
         # Job arrays count from 0 or from 1. With shard 0 the same as shard n, both cover every run once.
         return runs[(int(index) - 1) % int(count) :: int(count)]
 
-    def width(self, runs: Sequence[Run]) -> int:
+    def width(self, runs: Sequence[AnyRun]) -> int:
         threads = max((run.spec.threads for run in runs), default=1)
         return self.jobs or max(1, loky.cpu_count() // threads)
 

@@ -15,9 +15,9 @@ from typing import Protocol
 import loky
 
 from replaybench.allocator import keep_freed_memory
+from replaybench.running.own_training import AnyRun
 from replaybench.running.worker import Attempt, Reply, failure, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
-from replaybench.training.run import Run
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FEEDER_PATIENCE_S = 2
@@ -26,7 +26,7 @@ _FEEDER_PATIENCE_S = 2
 class Executor(Protocol):
     width: float  # How many runs to have under way at once.
 
-    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]: ...
+    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]: ...
 
     def stop(self) -> None:
         """Ask the runs under way to save and return."""
@@ -40,7 +40,7 @@ class ThisProcess:
     def __init__(self, should_stop: Callable[[], bool], on_step: OnStep, raises: bool) -> None:
         self.should_stop, self.on_step, self.raises = should_stop, on_step, raises
 
-    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
+    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
         future: Future[Reply] = Future()
         try:
             future.set_result(train(run, attempt, self.should_stop, self.on_step))
@@ -67,7 +67,7 @@ class LocalProcesses:
         self._pools: dict[loky.ProcessPoolExecutor, Future[Reply]] = {}
         self._others_feeders = _feeder_threads()
 
-    def submit(self, run: Run, attempt: Attempt) -> Future[Reply]:
+    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
             # A worker that a signal has stopped would refuse every later run.
             last = self._pools.pop(pool)
@@ -96,7 +96,7 @@ class LocalProcesses:
         for feeder in _feeder_threads() - self._others_feeders:
             feeder.join(_FEEDER_PATIENCE_S)
 
-    def _start(self, pool: loky.ProcessPoolExecutor, run: Run, attempt: Attempt) -> Future[Reply]:
+    def _start(self, pool: loky.ProcessPoolExecutor, run: AnyRun, attempt: Attempt) -> Future[Reply]:
         self._pools[pool] = pool.submit(_work, run, attempt)
         return self._pools[pool]
 
@@ -123,7 +123,7 @@ _STOP = threading.Event()
 _WORKING = threading.Lock()
 
 
-def _work(run: Run, attempt: Attempt) -> Reply:
+def _work(run: AnyRun, attempt: Attempt) -> Reply:
     with _WORKING:
         return train_in_worker(run, attempt, _STOP.is_set)
 

@@ -26,7 +26,7 @@ class Folder:
     def checkpoint_path(self, key: str) -> Path:
         return self.path / "checkpoints" / f"{key}.ckpt"
 
-    def finished(self, run_id: str, with_model: bool = False, only_look: bool = False) -> Result | None:
+    def finished(self, run_id: str, only_look: bool = False) -> Result | None:
         """The stored result. A damaged one counts as absent, and is set aside unless `only_look`."""
         path = self.result_path(run_id)
         if not path.is_file():
@@ -43,8 +43,18 @@ class Folder:
             with suppress(OSError):
                 path.replace(aside)
             return None
-        has_model = "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
-        return None if with_model and result["status"] == "finished" and not has_model else result
+        return result
+
+    def has_model(self, result: Result) -> bool:
+        return "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
+
+    def suffices(self, result: Result | None, with_model: bool, with_steady: bool) -> bool:
+        """If not, its run is repeated. The result stays until the new one replaces it."""
+        if result is None or result["status"] == "diverged":
+            return result is not None
+        return (not with_model or self.has_model(result)) and (
+            not with_steady or "steady_accuracy" in result["metrics"]
+        )
 
     def store(self, output: Output) -> None:
         result = output.result

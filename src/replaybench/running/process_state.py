@@ -9,7 +9,7 @@ import torch
 from replaybench.selection.isolation import kept_random_state
 
 # Torch's random state and thread count belong to the process, so threads of a Dask worker take turns.
-_ONE_RUN_AT_A_TIME = threading.Lock()
+_ONE_RUN_AT_A_TIME = threading.RLock()  # A function that `judge` calls may start runs of its own.
 
 
 @contextmanager

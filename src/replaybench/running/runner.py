@@ -1,4 +1,4 @@
-"""Running many runs: skipping the finished, surviving failures, and stopping cleanly."""
+"""Carrying out many runs: skipping the finished, surviving failures, and stopping cleanly."""
 
 import logging
 import math
@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -16,8 +16,8 @@ from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.running.execution import Execution
 from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder
+from replaybench.running.own_training import AnyRun
 from replaybench.running.worker import Attempt, Reply
-from replaybench.training.run import Run
 
 _SECONDS_TO_SAVE = 60
 _TRIES = 2
@@ -42,6 +42,7 @@ class Runner:
         self._signal: int | None = None
         self._executor: Executor | None = None
         self._handlers: dict[int, Any] = {}
+        self._has_trained = False
 
     def __enter__(self) -> Self:
         self.folder.check_writable()
@@ -57,26 +58,48 @@ class Runner:
         if self._signal and kind is None:
             raise Interrupted(self._signal)
 
-    def train(self, runs: Sequence[Run]) -> Ended:
-        """Returns early, with what has finished, at the deadline."""
-        ended, unique = Ended(), list({run.id: run for run in runs}.values())
-        for run in unique:
-            if result := self.folder.finished(run.id, self.execution.save_model):
+    @property
+    def is_out_of_time(self) -> bool:
+        return time.monotonic() >= self.deadline
+
+    def train(
+        self,
+        runs: Sequence[AnyRun],
+        with_steady: Collection[str] = (),
+        on_end: Callable[[Ended], None] = lambda _: None,
+    ) -> Ended:
+        """Returns early, with what has finished, at the deadline. `with_steady` holds ids."""
+        ended, execution, folder = Ended(), self.execution, self.folder
+        queue: deque[tuple[AnyRun, Attempt]] = deque()
+        repeated: dict[str, Result] = {}
+        for run in {run.id: run for run in runs}.values():
+            result, steady = folder.finished(run.id), run.id in with_steady
+            if result and folder.suffices(result, execution.save_model, steady):
                 ended.results[run.id] = result
-        waiting = [run for run in unique if run.id not in ended.results]
-        if ended.results:
-            log.info("%d of %d runs are finished already in %s", len(ended.results), len(unique), self.execution.out)
-        self.execution.on_run(len(ended.results), len(unique))
-        if waiting:
+                continue
+            # A repeated run keeps all that it had.
+            repeated |= {run.id: result} if result else {}
+            save_model = execution.save_model or bool(result and folder.has_model(result))
+            queue.append((run, Attempt(folder.path, save_model, execution.checkpoint_every, steady)))
+        waiting = [run for run, _ in queue]
+        if ended.results and not self._has_trained:
+            log.info("%d of %d runs are finished already in %s", len(ended.results), len(runs), execution.out)
+        if repeated:
+            log.info("%d finished runs lack what is asked for, and are repeated", len(repeated))
+        self._has_trained = True
+        on_end(ended)
+        if waiting and not self._should_stop():
             self._executor = self._executor or self._new_executor(waiting)
-            first = Attempt(self.folder.path, self.execution.save_model, self.execution.checkpoint_every)
-            self._drain(self._executor, deque((run, first) for run in waiting), ended, len(unique))
+            self._drain(self._executor, queue, ended, on_end)
+        for run_id, before in repeated.items():
+            if run_id in ended.results and "omega_reference" in before:
+                ended.results[run_id] = folder.with_omega(ended.results[run_id], before["omega_reference"])
         if self._signal:
             raise Interrupted(self._signal)
         self._forget_first_tasks(waiting, ended)
         return ended
 
-    def _forget_first_tasks(self, runs: Sequence[Run], ended: Ended) -> None:
+    def _forget_first_tasks(self, runs: Sequence[AnyRun], ended: Ended) -> None:
         """Base weights stay: they are dear, and later methods share them."""
         keys = {run.id: run.first_task_key() for run in runs}
         needed = {key for run_id, key in keys.items() if run_id not in ended.results}
@@ -84,8 +107,10 @@ class Runner:
             if key and key.startswith("first-"):
                 self.folder.checkpoint_path(key).unlink(missing_ok=True)
 
-    def _drain(self, executor: Executor, queue: deque[tuple[Run, Attempt]], ended: Ended, total: int) -> None:
-        running: dict[Future[Reply], tuple[Run, Attempt]] = {}
+    def _drain(
+        self, executor: Executor, queue: deque[tuple[AnyRun, Attempt]], ended: Ended, on_end: Callable[[Ended], None]
+    ) -> None:
+        running: dict[Future[Reply], tuple[AnyRun, Attempt]] = {}
         tries: Counter[str] = Counter()
         give_up_at = math.inf
         while (running and time.monotonic() < give_up_at) or (queue and not self._should_stop()):
@@ -99,18 +124,18 @@ class Runner:
                 run, attempt = running.pop(future)
                 if again := self._settle(run, attempt, _reply_of(future), ended, tries):
                     queue.append((run, again))
-                self.execution.on_run(len(ended.results) + len(ended.failures), total)
+                on_end(ended)
         if give_up_at < math.inf:  # Its workers would refuse the runs of a later call.
             self._executor = None
             executor.close(is_complete=False)
 
-    def _settle(self, run: Run, attempt: Attempt, reply: Reply, ended: Ended, tries: Counter[str]) -> Attempt | None:
+    def _settle(self, run: AnyRun, attempt: Attempt, reply: Reply, ended: Ended, tries: Counter[str]) -> Attempt | None:
         """Records a reply, or returns the attempt to try next."""
         for warning in reply.warnings:
             log.warning("%s", warning)
         if reply.output:
             try:
-                if not self.folder.finished(run.id, attempt.save_model):
+                if not self.folder.suffices(self.folder.finished(run.id), attempt.save_model, attempt.with_steady):
                     self.folder.store(reply.output)
                 ended.results[run.id] = reply.output.result
             except ReplayBenchError as error:
@@ -127,7 +152,7 @@ class Runner:
             ended.failures[run.id] = reply.reason or "its worker was told to stop"
         return None
 
-    def _new_executor(self, runs: Sequence[Run]) -> Executor:
+    def _new_executor(self, runs: Sequence[AnyRun]) -> Executor:
         if self.execution.dask is not None:
             try:
                 from replaybench.running.cluster import Cluster
@@ -140,7 +165,7 @@ class Runner:
         )
 
     def _should_stop(self) -> bool:
-        return self._signal is not None or time.monotonic() >= self.deadline
+        return self._signal is not None or self.is_out_of_time
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self._signal:

@@ -12,10 +12,11 @@ from typing import Literal
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.files import held_lock
 from replaybench.running.folder import Folder
+from replaybench.running.own_training import AnyRun, OwnRun
 from replaybench.running.result import Output, execute
 from replaybench.running.user_modules import is_installed
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
-from replaybench.training.run import MissingData, Run
+from replaybench.training.run import MissingData
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Attempt:
     out: Path
     save_model: bool = False
     checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
+    with_steady: bool = False
     waits: bool = False  # For another process that is on the same run.
     sends_data: bool = False  # The worker cannot see our cache.
 
@@ -40,25 +42,35 @@ class Reply:
 
 
 def train(
-    run: Run, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None
+    run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None
 ) -> Reply:
     folder, shared = Folder(attempt.out), run.first_task_key()
-    paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
+
+    def trained(first_task: Path | None) -> Output:
+        if isinstance(run, OwnRun):
+            return Output(run.call(), {})
+        paths = folder.checkpoint_path(run.id), first_task
+        return execute(run, Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step), attempt.save_model)
+
     try:
         if should_stop():
             raise Interrupted
         with held_lock(folder.lock_target(run.id), lambda: should_stop() or not attempt.waits):
-            if result := folder.finished(run.id, attempt.save_model):
+            result = folder.finished(run.id)
+            if result and folder.suffices(result, attempt.save_model, attempt.with_steady):
                 return Reply(folder.output(result))
-            checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step)
-            output = execute(run, checkpoints, attempt.save_model)
+            output = trained(folder.checkpoint_path(shared) if shared else None)
+            if not folder.suffices(output.result, False, attempt.with_steady):
+                # It carried on from a checkpoint of an earlier release, which kept no averaged weights.
+                folder.store(output)
+                output = trained(None)
             folder.store(output)
             return Reply(output)
     except Interrupted:
         return Reply(status="stopped" if should_stop() else "busy")
 
 
-def train_in_worker(run: Run, attempt: Attempt, should_stop: Callable[[], bool]) -> Reply:
+def train_in_worker(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool]) -> Reply:
     """Never raises, and brings the run's warnings back to the user."""
     log, heard = logging.getLogger("replaybench"), BufferingHandler(capacity=1000)
     thread = threading.get_ident()

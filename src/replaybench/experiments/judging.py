@@ -1,0 +1,77 @@
+"""The design behind `judge`: arms of a user's own training function."""
+
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.experiments.design import ArmDesign, Design, SectionDesign
+from replaybench.experiments.procedure import Procedure, is_automatic, seed_list
+from replaybench.running.own_training import RESERVED, OwnRun, OwnSpec
+from replaybench.running.user_code import from_callable
+from replaybench.spec import checked
+
+
+def design_judgement(
+    train: Callable[..., Any],
+    arms: Mapping[str, Mapping[str, Any]],
+    baseline: str | None,
+    seeds: Any,
+    metric: str,
+    higher_is_better: bool,
+    threads: int,
+    procedure: Procedure,
+) -> Design[OwnRun]:
+    if not callable(train):
+        raise ReplayBenchError(f"train should be a function of a seed and an arm's arguments, not {train!r:.60}")
+    if not isinstance(arms, Mapping) or not arms or not all(isinstance(label, str) and label for label in arms):
+        raise ReplayBenchError('arms should map labels to arguments, as in {"mine": {"rate": 2}, "random": {}}')
+    if not isinstance(metric, str) or not isinstance(higher_is_better, bool):
+        raise ReplayBenchError("metric should be a name that train returns, and higher_is_better True or False")
+    baseline = next(iter(arms)) if baseline is None else baseline
+    if not isinstance(baseline, str) or baseline not in arms:
+        raise unknown_name("baseline", baseline, arms)
+    spec = OwnSpec(seed=0, threads=checked({"threads": threads}).get("threads", 1))
+    runs = [_run(train, label, arms[label], spec) for label in sorted(arms, key=lambda label: label != baseline)]
+    name = getattr(train, "__name__", type(train).__name__)
+    section = SectionDesign(
+        title=f"Arms of {name}",
+        seeds=seed_list(seeds),
+        arms=[ArmDesign(run.label, run) for run in runs],
+        baseline=baseline,
+        automatic=is_automatic(seeds),
+        metric=metric,
+        higher_is_better=higher_is_better,
+        within=procedure.within or 0,  # No margin suits every unit.
+    )
+    return Design(section.title, "", [section], procedure.budget)
+
+
+def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], spec: OwnSpec) -> OwnRun:
+    if not isinstance(arguments, Mapping):
+        raise ReplayBenchError(f"the arm {label} should be a dict of arguments, not {arguments!r:.60}")
+    if name := next((name for name in arguments if name in RESERVED), None):
+        raise ReplayBenchError(f"the arm {label} cannot have an argument called {name}, which a run's record uses")
+    try:
+        inspect.signature(train).bind(0, **arguments)
+    except (TypeError, ValueError) as error:
+        raise ReplayBenchError(f"cannot call train(seed, **arm) for the arm {label}: {error}") from error
+    function = from_callable(partial(train, **dict(sorted(arguments.items()))))
+    return OwnRun(label, {name: _plain(value) for name, value in arguments.items()}, function, spec)
+
+
+def _plain(value: Any) -> Any:
+    """As JSON can hold it. Any other object goes by its name."""
+    if isinstance(value, list | tuple):
+        return [_plain(each) for each in value]
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if getattr(value, "shape", None) == ():
+        return _plain(value.item())
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, str | int | float | None):
+        return value
+    return str(value) if hasattr(value, "__fspath__") else getattr(value, "__name__", type(value).__name__)
