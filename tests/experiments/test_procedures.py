@@ -1,12 +1,13 @@
 """Tuning, sweeps and early looks, on real runs."""
 
 import csv
+import json
 import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
-from experiments.commands import TINY, TINY_SETTINGS, command, stored, succeed
+from experiments.commands import TINY, TINY_SETTINGS, command, numbers, stored, succeed
 
 import replaybench
 from replaybench.analysis.plan import read_plan
@@ -72,3 +73,25 @@ def test_ctrl_c_prints_what_is_known_of_every_arm(monkeypatch, trained):
     mean = np.mean([run["metrics"]["accuracy"] for run in stored("out").values() if run["spec"]["select"] != "random"])
     assert f"margin:hard {100 * mean:.1f} ±" in " ".join(ran.out.split())
     assert "allow for a look after every seed" in " ".join(ran.out.split())
+
+
+def as_the_first_release_left_it(path):
+    result = json.loads(path.read_text())
+    del result["items"], result["metrics"]["steady_accuracy"]
+    path.write_text(json.dumps(result))
+
+
+def test_a_run_without_steady_accuracy_is_repeated_only_when_asked_and_loses_nothing(no_report, trained, monkeypatch):
+    compare = ("compare", *TINY, "--select", "random", "--seeds", 1, "--jobs", 1, "--out", "out")
+    succeed(*compare, "--omega", "--save-model")
+    whole, [path] = numbers("out"), Path("out/runs").glob("random-*")
+    as_the_first_release_left_it(path)
+    older = path.read_text()
+    assert "cover seeds alone" in " ".join(succeed(*compare).out.split()) and len(trained) == 2
+    assert "1 run, 1 to do" in succeed(*compare, "--metric", "steady", "--dry-run").out
+    with monkeypatch.context() as patch:
+        patch.setattr(worker, "execute", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+        assert command(*compare, "--metric", "steady").code == 130
+    assert path.read_text() == older
+    succeed(*compare, "--metric", "steady")
+    assert numbers("out") == whole and len(trained) == 3

@@ -46,11 +46,11 @@ def test_no_budget_says_that_nothing_was_measured_and_gives_python_that_runs():
 
 
 def test_a_race_never_touches_test_data_and_its_settings_run():
-    advice = replaybench.recommend(one_class, data=(X, Y), tasks=2, batch=20, metric="accuracy", jobs=1, out="out")
+    advice = replaybench.recommend(one_class, data=(X, Y), tasks=2, batch=20, jobs=1, out="out")
     records = replaybench.load_results("out")
     assert len(records) == 2 * (3 * 2 + 5) and {record["evaluate_on"] for record in records} == {"validation"}
     random, rival = advice["arms"]
-    assert advice["choice"] == "random" and rival["strategy"] == "one_class" and rival["difference"] < 0
+    assert advice["choice"] == "random" and rival["strategy"] == "one_class" and rival["pairs"] == 5
     spec = replaybench.run(**advice["settings"])["spec"]
     assert (spec["select"], spec["lr"], spec["evaluate_on"]) == ("random", random["tuned_lr"], "test")
     assert "What to replay on" in Path("out/report.html").read_text(encoding="utf-8")
