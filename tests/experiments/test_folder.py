@@ -153,7 +153,9 @@ def test_a_failing_run_stops_no_other_and_is_listed_last(here):
     ran = command("compare", *TINY, "--select", "rules.py:broken,mir", "--seeds", 2, "--jobs", 1, "--out", "out")
     last = ran.err.splitlines()[-1]
     assert ran.code == 1 and "mir" in ran.out
-    assert last.startswith(f"error: 2 runs failed: ZeroDivisionError: division by zero ({here / 'rules.py'}, line 2)")
+    assert last.startswith(
+        f"error: 2 runs failed: broken failed with ZeroDivisionError: division by zero ({here / 'rules.py'}, line 2)"
+    )
     assert "broken-seed0-" in last and "broken-seed1-" in last
     assert len(stored("out")) == 4
 

@@ -38,6 +38,8 @@ def basis(sections: Sequence[SectionSummary]) -> str:
             sentences.append(f"For {listed(without)} they cover seeds alone: some results lack each item's outcome.")
     if any(own.sequential for _, own in differences):
         sentences.append("Differences allow for a look after every seed, which widens them.")
+    if any(len({len(arm.finished) for arm in each.arms if arm.finished and not arm.bound}) > 1 for each in sections):
+        sentences.append("Arms differ in their seeds, so a difference need not be the gap between two means.")
     if differences:
         seeds = min(own.n for _, own in differences)
         sentences.append(f"{counted(seeds, 'seed')} cannot rule out a collapse in {unseen_share(seeds):.0%} of runs.")
