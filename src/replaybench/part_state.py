@@ -83,7 +83,10 @@ def unsaved_name(live: Any, restored: Any) -> str | None:
                 return name
             waiting += [(name, ours[key], theirs[key]) for key in ours]
         else:
-            waiting += [(name if key[0] == "<" else key, ours.get(key), theirs.get(key)) for key in ours | theirs]
+            for key in ours | theirs:
+                # An attribute that an instance lacks may have a default on its class.
+                pair = ours.get(key, getattr(first, key, None)), theirs.get(key, getattr(second, key, None))
+                waiting.append((name if key[0] == "<" else key, *pair))
     return None
 
 

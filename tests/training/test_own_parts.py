@@ -253,6 +253,14 @@ class Saved(Counting):
         self.counts = state["counts"]
 
 
+class WithClassDefault(Saved):
+    unused = 0
+
+    def load_state_dict(self, state):
+        super().load_state_dict(state)
+        self.unused = 0
+
+
 class Unsavable(Saved):
     def empty(self):
         return collections.defaultdict(float)
@@ -272,6 +280,7 @@ def in_a_closure():
     ("score", "warning"),
     [
         (Saved(), None),
+        (WithClassDefault(), None),
         (Counting(), "counts changes"),
         (Forgetful(), "counts changes"),
         (in_a_closure(), "counts changes"),

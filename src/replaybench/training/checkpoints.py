@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,7 @@ class Checkpoints:
                     write_state(self.path, learner.state())
             except UnsavableState as reason:
                 # Any earlier checkpoint was whole, and stays.
-                logging.getLogger("replaybench").warning("%s", reason)
+                _warn_once(str(reason))
                 self.path = None
         self._last_saved = time.monotonic()
 
@@ -74,6 +75,11 @@ class Checkpoints:
                 return
         learner.load(state)
         yield
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("replaybench").warning("%s", message)
 
 
 def write_state(path: Path, state: dict[str, Any]) -> None:
