@@ -1,12 +1,13 @@
 """Writing files so that a crash, a full disk or a second process leaves them whole."""
 
 import os
+import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from replaybench.errors import Interrupted, ReplayBenchError
 
@@ -27,19 +28,34 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise ReplayBenchError(f"cannot write {path}: {error.strerror}") from error
 
 
-@contextmanager
-def held_lock(path: Path, should_stop: Callable[[], bool] = lambda: False) -> Iterator[None]:
-    """Keeps other processes from `path`. The system releases the lock if this process is killed."""
+def acquiring(path: Path, should_stop: Callable[[], bool]) -> Generator[bool, None, BaseFileLock]:
+    """Keeps other runs from `path`, and yields while one has it. The system releases the lock of a killed process.
+
+    It never blocks, since the run that has the lock may be taking turns with this one.
+    """
     lock = FileLock(path.parent / ".locks" / f"{path.name}.lock")
-    while not lock.is_locked:
+    while True:
         try:
             Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(timeout=0.2)
+            lock.acquire(blocking=False)
+            return lock
         except Timeout:
             if should_stop():
                 raise Interrupted from None
         except OSError as error:
             raise ReplayBenchError(f"cannot write in {path.parent}: {error.strerror}") from error
+        yield True
+
+
+@contextmanager
+def held_lock(path: Path) -> Iterator[None]:
+    """For work that takes no turns."""
+    attempts = acquiring(path, lambda: False)
+    try:
+        while next(attempts):
+            time.sleep(0.05)
+    except StopIteration as end:
+        lock = end.value
     try:
         yield
     finally:

@@ -79,10 +79,14 @@ class AveragedWeights:
 
 
 @torch.no_grad()
-def blend(average: nn.Module, model: nn.Module, share: float) -> None:
+def blend(average: nn.Module, model: nn.Module, share: float | Tensor) -> None:
     """Moves `average` this share of the way to `model`."""
     (averaged, copied), (live, others) = _averaged_and_copied(average), _averaged_and_copied(model)
-    torch._foreach_lerp_(averaged, live, share)
+    if isinstance(share, Tensor):
+        shares = {dtype: share.to(dtype) for dtype in {weight.dtype for weight in averaged}}
+        torch._foreach_lerp_(averaged, live, [shares[weight.dtype] for weight in averaged])
+    else:
+        torch._foreach_lerp_(averaged, live, float(share))
     if copied:
         torch._foreach_copy_(copied, others)
 

@@ -252,6 +252,10 @@ class Spec(BaseModel):
     seed: Whole = _setting(0, "Fixes weights, order, buffer and candidates")
     device: str = _setting("auto", "auto, cpu, cuda, cuda:N or mps", Scope.MACHINE)
     threads: Count = _setting(1, "CPU threads", Scope.MACHINE)
+    precision: Literal["float32", "bf16"] = _setting("float32", "float32, or bf16 for the network's passes")
+    engine: Literal["plain", "graph"] = _setting(
+        "plain", "plain, or graph: steps planned ahead and captured, and many runs in one process", Scope.MACHINE
+    )
     fast_paths: bool = _setting(True, "Off gives the plain computation, which agrees within rounding")
 
 

@@ -163,13 +163,13 @@ def gate(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """The ids of the runs that this process trains."""
-    ids, execute = [], worker.execute
+    ids, execute = [], worker.executing
 
     def recorded(run, *arguments):
         ids.append(run.id)
         return execute(run, *arguments)
 
-    monkeypatch.setattr(worker, "execute", recorded)
+    monkeypatch.setattr(worker, "executing", recorded)
     return ids
 
 

@@ -72,11 +72,13 @@ def test_each_node_listens_on_one_loopback_port(cluster):
 
 
 @pytest.mark.skipif(not Path("/proc/self/cwd").exists(), reason="needs /proc")
-def test_workers_that_share_no_disk_get_the_data_and_send_everything_back(cluster, here, monkeypatch, trained):
+@pytest.mark.parametrize("engine", ["plain", "graph"])  # Under the second, a worker takes a group.
+def test_workers_that_share_no_disk_get_the_data_and_send_everything_back(cluster, here, monkeypatch, trained, engine):
     # These paths lead somewhere else in each process, as they would on another host.
     monkeypatch.setenv("REPLAYBENCH_CACHE", "/proc/self/cwd/cache")
     (here / "rule.py").write_text("def score(pool, view, rng):\n    return view.losses(pool)\n")
     compare = ("compare", *TINY, "--image-size", 14, "--select", "rule.py:score", "--seeds", 2, "--save-model")
+    compare += ("--set", f"engine={engine}")
     succeed(*compare, "--dask", cluster.scheduler.address, "--out", "/proc/self/cwd/out")
     assert not trained and list((here / "cache" / "decoded").iterdir())
     assert not [path for path in cluster.home.iterdir() if path.name.startswith(("out", "cache", "replaybench"))]

@@ -10,6 +10,7 @@ from replaybench.experiments.study import Study
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder
+from replaybench.training.engine.capturable import why_not_captured
 
 
 def show_study(designer: Designer, study: Study, execution: Execution) -> None:
@@ -45,9 +46,14 @@ def show_design(designer: Designer, design: Design, execution: Execution) -> Non
         more = f", then up to {MOST_AUTOMATIC_SEEDS} for undecided arms, which is not counted" * section.automatic
         print(f"\n{printable(section.title)}: seeds {seeds}{more}")
         show_table(["Arm", "Runs", "To do", "Each", "In all"], rows, [False, True, True, True, True])
+        for arm in section.arms:
+            if arm.run.spec.engine == "graph" and (reason := why_not_captured(arm.run)):
+                print(printable(f"{arm.label} goes a step at a time: {reason}."))
     width = min(execution.width(own), max(1, len(left)))
     wall = max([sum(seconds.values()) / width, *seconds.values()])
     print(
         f"\n{counted(len(own), 'run')}, {len(left):,} to do: "
         f"about {duration(wall)} on this machine with {counted(width, 'job')}."
     )
+    if any(arm.run.spec.engine == "graph" for section in design.sections for arm in section.arms):
+        print("These are the times of plain steps, without graphs.")

@@ -57,7 +57,7 @@ Tune = Annotated[
 Sweep = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="One table of arms by these values.")]
 Bounds = Annotated[bool | None, typer.Option(help="Also show fine-tuning and offline training, untested.")]
 Label = Annotated[list[str] | None, typer.Option(metavar="ARM=TEXT", help="Show an arm under this label; repeatable.")]
-Jobs = Annotated[int | None, typer.Option(metavar="N", help="Local processes. Default: one per core.")]
+Jobs = Annotated[int | None, typer.Option(metavar="N", help="Local processes. Default: one per GPU, else per core.")]
 Dask = Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask scheduler's cluster.")]
 Shard = Annotated[str | None, typer.Option(metavar="i/n", help="Run only the i-th of n equal shares.")]
 SaveModel = Annotated[bool, typer.Option("--save-model", help="Write the trained weights to OUT/files/.")]

@@ -213,6 +213,11 @@ class Policy:
     def is_blind(self) -> bool:
         return not set(self.needs) - {"classes"}
 
+    @property
+    def needs_host(self) -> bool:
+        """It needs the model and the whole buffer during a step."""
+        return not (self.is_blind or self.at_task_end)
+
 
 POLICIES = {
     policy.name: policy

@@ -21,8 +21,7 @@ import numpy as np
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, one_line
 from replaybench.files import write_atomically
-from replaybench.running.own_training import AnyRun
-from replaybench.running.worker import Attempt, Reply, train_in_worker
+from replaybench.running.worker import Group, Reply, train_in_worker
 from replaybench.training.run import Data, Run
 
 # Dask has no one error for a scheduler that has gone.
@@ -46,12 +45,18 @@ class Cluster:
         self._scratch = "replaybench-" + hashlib.sha256(f"{platform.node()} {out}".encode()).hexdigest()[:16]
         self._shipped: dict[str, distributed.Future] = {}
 
-    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
+    @property
+    def workers(self) -> int:
+        with suppress(*_DISCONNECTED):
+            return max(1, len(self.client.nthreads()))
+        return 1
+
+    def submit(self, group: Group) -> Future[list[Reply]]:
         try:
-            shipped = None
-            if isinstance(run, Run) and (attempt.sends_data or not run.data.folder):
+            run, shipped = group[0][0], None  # A group has one data set.
+            if isinstance(run, Run) and (any(attempt.sends_data for _, attempt in group) or not run.data.folder):
                 shipped = self._ship(run.dataset)
-            return self._executor.submit(_work, run, attempt, self._marker, self._scratch, shipped)
+            return self._executor.submit(_work, group, self._marker, self._scratch, shipped)
         except _DISCONNECTED as error:
             raise ReplayBenchError("lost the Dask scheduler; repeat the command to carry on") from error
 
@@ -98,9 +103,9 @@ def _connect(address: str) -> distributed.Client:
         raise ReplayBenchError(f"cannot reach the Dask scheduler at {address}: {one_line(error)}") from error
 
 
-def _work(run: AnyRun, attempt: Attempt, marker: Path, scratch: str, dataset: Dataset | None) -> Reply:
+def _work(group: Group, marker: Path, scratch: str, dataset: Dataset | None) -> list[Reply]:
     if not marker.exists():
-        attempt = replace(attempt, out=Path(tempfile.gettempdir(), scratch))
+        group = [(run, replace(attempt, out=Path(tempfile.gettempdir(), scratch))) for run, attempt in group]
     event, asked_at, stopped = distributed.Event(marker.name), -math.inf, False
 
     def should_stop() -> bool:
@@ -109,9 +114,9 @@ def _work(run: AnyRun, attempt: Attempt, marker: Path, scratch: str, dataset: Da
             asked_at, stopped = time.monotonic(), event.is_set()
         return stopped
 
-    if dataset and isinstance(run, Run):
-        run = replace(run, data=Data(dataset))
-    return train_in_worker(run, attempt, should_stop)
+    if dataset:
+        group = [(replace(run, data=Data(dataset)), attempt) for run, attempt in group if isinstance(run, Run)]
+    return train_in_worker(group, should_stop)
 
 
 def _remove_scratch(scratch: str) -> None:

@@ -12,6 +12,8 @@ from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import ReplayBenchError
 from replaybench.running.own_training import AnyRun
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
+from replaybench.training.devices import gpus_for
+from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,11 @@ class Execution:
 
     def width(self, runs: Sequence[AnyRun]) -> int:
         threads = max((run.spec.threads for run in runs), default=1)
-        return self.jobs or max(1, loky.cpu_count() // threads)
+        return self.jobs or gpus_of(runs) or max(1, loky.cpu_count() // threads)
+
+
+def gpus_of(runs: Sequence[AnyRun]) -> int:
+    return max(map(gpus_for, {run.spec.device for run in runs if isinstance(run, Run)}), default=0)
 
 
 def _is_address(value: object) -> bool:

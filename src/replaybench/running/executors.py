@@ -13,10 +13,10 @@ from multiprocessing.connection import Connection
 from typing import Protocol
 
 import loky
+import torch
 
 from replaybench.allocator import keep_freed_memory
-from replaybench.running.own_training import AnyRun
-from replaybench.running.worker import Attempt, Reply, failure, train, train_in_worker
+from replaybench.running.worker import Group, Reply, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -24,9 +24,12 @@ _FEEDER_PATIENCE_S = 2
 
 
 class Executor(Protocol):
-    width: float  # How many runs to have under way at once.
+    width: float  # How many groups to have under way at once.
 
-    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]: ...
+    @property
+    def workers(self) -> int: ...
+
+    def submit(self, group: Group) -> Future[list[Reply]]: ...
 
     def stop(self) -> None:
         """Ask the runs under way to save and return."""
@@ -36,18 +39,14 @@ class Executor(Protocol):
 
 class ThisProcess:
     width: float = 1
+    workers = 1
 
     def __init__(self, should_stop: Callable[[], bool], on_step: OnStep, raises: bool) -> None:
         self.should_stop, self.on_step, self.raises = should_stop, on_step, raises
 
-    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
-        future: Future[Reply] = Future()
-        try:
-            future.set_result(train(run, attempt, self.should_stop, self.on_step))
-        except (Exception, SystemExit) as error:
-            if self.raises:
-                raise
-            future.set_result(failure(error))
+    def submit(self, group: Group) -> Future[list[Reply]]:
+        future: Future[list[Reply]] = Future()
+        future.set_result(train(group, self.should_stop, self.on_step, self.raises))
         return future
 
     def stop(self) -> None:
@@ -60,27 +59,31 @@ class ThisProcess:
 class LocalProcesses:
     """A pool of one process for each job slot, so that a killed worker takes no other run with it."""
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, gpus: int = 0) -> None:
         self.width: float = width
+        self.workers, self._gpus = width, gpus
+        self._gpu_of: dict[loky.ProcessPoolExecutor, int] = {}
         # Workers stop when this pipe closes, which it also does if this process is killed.
         self._lifeline, self._held_end = Pipe(duplex=False)
-        self._pools: dict[loky.ProcessPoolExecutor, Future[Reply]] = {}
+        self._pools: dict[loky.ProcessPoolExecutor, Future[list[Reply]]] = {}
         self._others_feeders = _feeder_threads()
 
-    def submit(self, run: AnyRun, attempt: Attempt) -> Future[Reply]:
+    def submit(self, group: Group) -> Future[list[Reply]]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
             # A worker that a signal has stopped would refuse every later run.
             last = self._pools.pop(pool)
-            if not last.exception() and last.result().status != "stopped":
+            if not last.exception() and all(reply.status != "stopped" for reply in last.result()):
                 with suppress(BrokenExecutor):
-                    return self._start(pool, run, attempt)
+                    return self._start(pool, group)
             pool.shutdown(kill_workers=True)
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
         single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
-        parent = self._lifeline, os.getpid()
-        pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=parent, env=single)
+        gpu = min(range(self._gpus), key=[self._gpu_of[pool] for pool in self._pools].count, default=0)
+        arguments = self._lifeline, os.getpid(), gpu
+        pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=arguments, env=single)
+        self._gpu_of[pool] = gpu
         with _stop_signals_held():
-            return self._start(pool, run, attempt)
+            return self._start(pool, group)
 
     def stop(self) -> None:
         self._held_end.close()
@@ -96,8 +99,8 @@ class LocalProcesses:
         for feeder in _feeder_threads() - self._others_feeders:
             feeder.join(_FEEDER_PATIENCE_S)
 
-    def _start(self, pool: loky.ProcessPoolExecutor, run: AnyRun, attempt: Attempt) -> Future[Reply]:
-        self._pools[pool] = pool.submit(_work, run, attempt)
+    def _start(self, pool: loky.ProcessPoolExecutor, group: Group) -> Future[list[Reply]]:
+        self._pools[pool] = pool.submit(_work, group)
         return self._pools[pool]
 
 
@@ -123,13 +126,15 @@ _STOP = threading.Event()
 _WORKING = threading.Lock()
 
 
-def _work(run: AnyRun, attempt: Attempt) -> Reply:
+def _work(group: Group) -> list[Reply]:
     with _WORKING:
-        return train_in_worker(run, attempt, _STOP.is_set)
+        return train_in_worker(group, _STOP.is_set)
 
 
-def _prepare_worker(lifeline: Connection, parent: int) -> None:
+def _prepare_worker(lifeline: Connection, parent: int, gpu: int) -> None:
     keep_freed_memory()
+    if gpu:
+        torch.cuda.set_device(gpu)
 
     def stop_with_parent() -> None:
         lifeline.poll(None)

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 import torch
 
 from replaybench.errors import Diverged, ReplayBenchError
+from replaybench.models.precision import emulates_bfloat16
 from replaybench.part_state import UnsavableState
 from replaybench.running.process_state import own_process_state
 from replaybench.running.worker import failure
@@ -39,6 +40,10 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
+    if runs_here and any(
+        run.spec.precision == "bf16" and emulates_bfloat16(device_of(run.spec.device)) for run in runs
+    ):
+        log.warning("this device has no bf16 instructions and only emulates them, which is slower than float32")
     if any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
         log.warning("scoring_norm changes nothing here: nothing is scored by a model with batch norm")
     if any(run.spec.tasks == 1 and run.settings["select"] and not run.spec.replay_first_task for run in runs):

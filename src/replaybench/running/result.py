@@ -17,9 +17,11 @@ from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
 from replaybench.running.process_state import own_process_state
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.devices import device_of
+from replaybench.training.engine.group import Turns, alone
 from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner, Progress
-from replaybench.training.loop import train
+from replaybench.training.loop import training
 from replaybench.training.matching import compute_matched
 from replaybench.training.run import Run
 
@@ -32,23 +34,27 @@ class Output:
 
 def execute(run: Run, checkpoints: Checkpoints, save_model: bool = False) -> Output:
     with own_process_state(run.spec.threads):
-        trained, to_spend = compute_matched(run) if run.spec.control == "compute-matched" else (run, None)
-        learner = Learner(trained)
-        checkpoints.resume(learner)
-        try:
-            train(learner, checkpoints)
-            steady = learner.test(len(learner.network.tasks), is_steady=True)
-        except Diverged:
-            return Output(_result(run, learner, "diverged", {}), {})
-        files = _files(learner, save_model)
-        result = _result(run, learner, "finished", files)
-        if steady:
-            result["metrics"]["steady_accuracy"] = float(np.mean([task.mean() for task in steady]))
-        if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
-            result["items"] = _items(learner, steady or None)
-        if to_spend is not None:
-            result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
-        return Output(result, files)
+        return alone(executing(run, checkpoints, save_model), device_of(run.spec.device))
+
+
+def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Output]:
+    trained, to_spend = compute_matched(run) if run.spec.control == "compute-matched" else (run, None)
+    learner = Learner(trained)
+    checkpoints.resume(learner)
+    try:
+        yield from training(learner, checkpoints)
+        steady = learner.test(len(learner.network.tasks), is_steady=True)
+    except Diverged:
+        return Output(_result(run, learner, "diverged", {}), {})
+    files = _files(learner, save_model)
+    result = _result(run, learner, "finished", files)
+    if steady:
+        result["metrics"]["steady_accuracy"] = float(np.mean([task.mean() for task in steady]))
+    if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
+        result["items"] = _items(learner, steady or None)
+    if to_spend is not None:
+        result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
+    return Output(result, files)
 
 
 def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
@@ -91,7 +97,7 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),
-            "device": str(device),
+            "device": device.type if run.spec.device in ("auto", "cuda") else str(device),
             "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
             "instruction_set": torch.backends.cpu.get_cpu_capability(),
         },

@@ -13,11 +13,12 @@ from typing import Any, Self
 
 from replaybench.analysis.results import Result
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.running.execution import Execution
+from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder
 from replaybench.running.own_training import AnyRun
-from replaybench.running.worker import Attempt, Reply
+from replaybench.running.worker import Attempt, Group, Reply, group_key
+from replaybench.training.engine.group import LARGEST_GROUP
 
 _SECONDS_TO_SAVE = 60
 _TRIES = 2
@@ -110,20 +111,24 @@ class Runner:
     def _drain(
         self, executor: Executor, queue: deque[tuple[AnyRun, Attempt]], ended: Ended, on_end: Callable[[Ended], None]
     ) -> None:
-        running: dict[Future[Reply], tuple[AnyRun, Attempt]] = {}
+        running: dict[Future[list[Reply]], Group] = {}
         tries: Counter[str] = Counter()
         give_up_at = math.inf
+        # Groups of even sizes, in as many rounds as the workers need.
+        share = math.ceil(len(queue) / executor.workers)
+        size = math.ceil(share / math.ceil(share / LARGEST_GROUP))
         while (running and time.monotonic() < give_up_at) or (queue and not self._should_stop()):
             while queue and len(running) < executor.width and not self._should_stop():
-                run, attempt = queue.popleft()
-                running[executor.submit(run, attempt)] = run, attempt
+                group = _next_group(queue, size)
+                running[executor.submit(group)] = group
             if self._should_stop() and give_up_at == math.inf:
                 executor.stop()
                 give_up_at = time.monotonic() + _SECONDS_TO_SAVE
             for future in wait(running, 0.1, FIRST_COMPLETED).done:
-                run, attempt = running.pop(future)
-                if again := self._settle(run, attempt, _reply_of(future), ended, tries):
-                    queue.append((run, again))
+                group = running.pop(future)
+                for (run, attempt), reply in zip(group, _replies_of(future, len(group)), strict=True):
+                    if again := self._settle(run, attempt, reply, ended, tries):
+                        queue.append((run, again))
                 on_end(ended)
         if give_up_at < math.inf:  # Its workers would refuse the runs of a later call.
             self._executor = None
@@ -161,7 +166,9 @@ class Runner:
             return Cluster(self.execution.dask, self.folder.path)
         width = self.execution.width(runs)
         return (
-            LocalProcesses(width) if width > 1 else ThisProcess(self._should_stop, self.execution.on_step, self.raises)
+            LocalProcesses(width, gpus_of(runs))
+            if width > 1
+            else ThisProcess(self._should_stop, self.execution.on_step, self.raises)
         )
 
     def _should_stop(self) -> bool:
@@ -173,12 +180,20 @@ class Runner:
         self._signal = number
 
 
-def _reply_of(future: Future[Reply]) -> Reply:
+def _next_group(queue: deque[tuple[AnyRun, Attempt]], size: int) -> Group:
+    group = [queue.popleft()]
+    while queue and len(group) < size and (key := group_key(group[0][0])) and key == group_key(queue[0][0]):
+        group.append(queue.popleft())
+    return group
+
+
+def _replies_of(future: Future[list[Reply]], count: int) -> list[Reply]:
     try:
         return future.result()
     except BrokenExecutor:
-        return Reply(status="lost", reason="its worker process died, perhaps for lack of memory")
+        reason = "its worker process died, perhaps for lack of memory"
     except CancelledError:
-        return Reply(status="lost", reason="lost the Dask scheduler, or it cancelled the run")
+        reason = "lost the Dask scheduler, or it cancelled the run"
     except Exception as error:
-        return Reply(status="lost", reason=one_line(error))
+        reason = one_line(error)
+    return [Reply(status="lost", reason=reason)] * count

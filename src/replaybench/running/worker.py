@@ -4,18 +4,23 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Literal
 
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.files import held_lock
+from replaybench.files import acquiring
 from replaybench.running.folder import Folder
 from replaybench.running.own_training import AnyRun, OwnRun
-from replaybench.running.result import Output, execute
+from replaybench.running.process_state import own_process_state
+from replaybench.running.result import Output, executing
 from replaybench.running.user_modules import is_installed
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
+from replaybench.training.devices import device_of
+from replaybench.training.engine.group import Turns, in_turns
 from replaybench.training.run import MissingData
 
 
@@ -41,54 +46,79 @@ class Reply:
     warnings: tuple[str, ...] = ()
 
 
+Group = list[tuple[AnyRun, Attempt]]  # Runs that take turns in one process. Most runs are a group of one.
+
+
+def group_key(run: AnyRun) -> object:
+    """Equal for runs that can be in one group; None for a run that goes alone."""
+    if isinstance(run, OwnRun) or run.spec.engine != "graph":
+        return None
+    return run.spec.device, run.spec.threads, run.data.checksum
+
+
 def train(
-    run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None
-) -> Reply:
+    group: Group, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None, raises: bool = False
+) -> list[Reply]:
+    first, replies = group[0][0], {}
+    device = device_of("cpu" if isinstance(first, OwnRun) or not group_key(first) else first.spec.device)
+    starts = [partial(_attempting, run, attempt, should_stop, on_step) for run, attempt in group]
+    with own_process_state(first.spec.threads):
+        for position, reply in in_turns(starts, device):
+            if raises and isinstance(reply, BaseException):
+                raise reply
+            replies[position] = reply if isinstance(reply, Reply) else failure(reply)
+    return [replies[position] for position in range(len(group))]
+
+
+def _attempting(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Reply]:
     folder, shared = Folder(attempt.out), run.first_task_key()
 
-    def trained(first_task: Path | None) -> Output:
+    def training(first_task: Path | None) -> Turns[Output]:
         if isinstance(run, OwnRun):
             return Output(run.call(), {})
         paths = folder.checkpoint_path(run.id), first_task
-        return execute(run, Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step), attempt.save_model)
+        checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step)
+        return (yield from executing(run, checkpoints, attempt.save_model))
 
     try:
         if should_stop():
             raise Interrupted
-        with held_lock(folder.lock_target(run.id), lambda: should_stop() or not attempt.waits):
+        with ExitStack() as held:
+            lock = yield from acquiring(folder.lock_target(run.id), lambda: should_stop() or not attempt.waits)
+            held.callback(lock.release)
             result = folder.finished(run.id)
             if result and folder.suffices(result, attempt.save_model, attempt.with_steady):
                 return Reply(folder.output(result))
-            output = trained(folder.checkpoint_path(shared) if shared else None)
+            output = yield from training(folder.checkpoint_path(shared) if shared else None)
             if not folder.suffices(output.result, False, attempt.with_steady):
                 # It carried on from a checkpoint of an earlier release, which kept no averaged weights.
                 folder.store(output)
-                output = trained(None)
+                output = yield from training(None)
             folder.store(output)
             return Reply(output)
     except Interrupted:
         return Reply(status="stopped" if should_stop() else "busy")
 
 
-def train_in_worker(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool]) -> Reply:
-    """Never raises, and brings the run's warnings back to the user."""
+def train_in_worker(group: Group, should_stop: Callable[[], bool]) -> list[Reply]:
+    """Never raises, and brings the runs' warnings back to the user."""
     log, heard = logging.getLogger("replaybench"), BufferingHandler(capacity=1000)
     thread = threading.get_ident()
     heard.addFilter(lambda record: record.thread == thread)  # A Dask worker may hold other runs too.
     log.addHandler(heard)
     try:
-        reply = train(run, attempt, should_stop)
-    except MissingData:
-        reply = Reply(status="no data", reason="the data set changed or left the cache during the command")
-    except (Exception, SystemExit) as error:
-        reply = failure(error)
+        first, *others = train(group, should_stop)
+    except Exception as error:
+        first, *others = [failure(error)] * len(group)
     finally:
         log.removeHandler(heard)
-    return replace(reply, warnings=tuple(record.getMessage() for record in heard.buffer))
+    return [replace(first, warnings=tuple(record.getMessage() for record in heard.buffer)), *others]
 
 
 def failure(error: BaseException) -> Reply:
     """One line, which points into the user's own code if the error came through it."""
+    if isinstance(error, MissingData):
+        return Reply(status="no data", reason="the data set changed or left the cache during the command")
     frames = traceback.extract_tb(error.__traceback__)
     own = [
         frame for frame in frames if not (frame.filename.startswith("<frozen") or is_installed(Path(frame.filename)))

@@ -3,6 +3,7 @@
 import numpy as np
 from numpy.random import Generator
 
+from replaybench.selection.arrays import Array, as_float64, counting, least_first, library_of
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
 
@@ -12,60 +13,66 @@ _MOST_ITERATIONS = 100
 def coreset(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     """Max-min distance, starting from the first candidate, which is a random one."""
     distances = _squared_distances(pool, view)
-    np.fill_diagonal(distances, -1)
-    chosen, nearest = [0], distances[0]
-    while len(chosen) < min(k, len(pool)):
-        chosen.append(int(nearest.argmax()))
-        nearest = np.minimum(nearest, distances[chosen[-1]])
-    return pool[chosen]
+    positions = counting(len(pool), distances)
+    distances = library_of(distances).where(positions[:, None] == positions, -1, distances)
+    return pool[_farthest_in_turn(distances, [1] * (min(k, len(pool)) - 1))]
 
 
 def kmeans(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     """The member nearest to the centre of each of k clusters."""
-    distances = _squared_distances(pool, view)
-    to_centres, clusters = lloyd(distances, plus_plus_seeds(distances, min(k, len(pool)), rng))
-    present = np.unique(clusters)
-    own = np.where(clusters[:, None] == present, to_centres[:, present], np.inf)
+    distances, k = _squared_distances(pool, view), min(k, len(pool))
+    xp, positions = library_of(distances), counting(len(pool), distances)
+    to_centres, clusters = lloyd(distances, plus_plus_seeds(distances, k, rng))
+    own = xp.where(clusters[:, None] == positions[:k], to_centres, np.inf)
     # Both members of a pair are equally near, and rounding must not choose between them.
-    chosen = (own <= own.min(0) + 1e-9 * distances.max()).argmax(0)
-    # Identical candidates can leave fewer than k clusters.
-    return pool[list(dict.fromkeys([*chosen.tolist(), *range(len(pool))]))[:k]]
+    nearest = as_float64(own <= xp.amin(own, 0) + 1e-9 * distances.max()).argmax(0)
+    # Identical candidates can leave fewer than k clusters, and the first of the others then fill in.
+    return pool[least_first(xp.where(nearest[clusters] == positions, clusters, k + positions))[:k]]
 
 
 def kmeans_noise(rng: Generator, n: int, k: int, width: object) -> np.ndarray:
     return rng.standard_exponential((min(k, n) - 1, n))
 
 
-def plus_plus_seeds(distances: np.ndarray, k: int, rng: Generator) -> list[int]:
-    clocks = rng.standard_exponential((k - 1, len(distances)))
-    seeds, nearest = [0], distances[0]
-    for clock in clocks:
-        seeds.append(int((nearest / clock).argmax()))
-        nearest = np.minimum(nearest, distances[seeds[-1]])
-    return seeds
+def plus_plus_seeds(distances: Array, k: int, rng: Generator) -> Array:
+    return _farthest_in_turn(distances, kmeans_noise(rng, len(distances), k, None))
 
 
-def lloyd(distances: np.ndarray, seeds: list[int]) -> tuple[np.ndarray, np.ndarray]:
+def _farthest_in_turn(distances: Array, divisors: Array) -> Array:
+    """After the first point, each pick is the farthest from those before it, once divided by its row of divisors."""
+    xp = library_of(distances)
+    # Picks keep a dimension, since indexing by a bare number would make the host wait for it.
+    picks, nearest = [counting(1, distances)], distances[:1]
+    for divisor in divisors:
+        picks.append((nearest / divisor).argmax(1))
+        nearest = xp.minimum(nearest, distances[picks[-1]])
+    return xp.concatenate(picks)
+
+
+def lloyd(distances: Array, seeds: Array) -> tuple[Array, Array]:
     """Each point's squared distance to each centre, and its cluster, at convergence."""
-    to_centres = distances[:, seeds]
-    clusters, numbers = to_centres.argmin(1), np.arange(len(seeds))
+    xp, to_centres = library_of(distances), distances[:, seeds]
+    clusters, numbers = to_centres.argmin(1), counting(len(seeds), distances)
     for _ in range(_MOST_ITERATIONS):
-        members = clusters[:, None] == numbers
+        members = as_float64(clusters[:, None] == numbers)
         sizes = members.sum(0)
-        shares = members / np.maximum(sizes, 1)
+        shares = members / (sizes + (sizes == 0))
         # Distance to a mean is the mean distance to its points, less their own spread.
         mean_distances = distances @ shares
-        to_centres = np.where(sizes, mean_distances - (shares * mean_distances).sum(0) / 2, to_centres)
+        to_centres = xp.where(sizes > 0, mean_distances - (shares * mean_distances).sum(0) / 2, to_centres)
         previous, clusters = clusters, to_centres.argmin(1)
-        if (previous == clusters).all():
+        # A device cannot stop early, and the rounds that it adds change nothing.
+        if xp is np and (previous == clusters).all():
             break
     return to_centres, clusters
 
 
-def _squared_distances(pool: Pool, view: ModelView) -> np.ndarray:
+def _squared_distances(pool: Pool, view: ModelView) -> Array:
     features = view.features(pool)
-    gram = (features @ features.T).numpy()
-    norms = gram.diagonal()
-    if not np.isfinite(norms).all():
+    gram: Array = features @ features.T
+    if pool.is_on_device:
+        view.watch(gram)
+    elif not np.isfinite((gram := gram.numpy()).diagonal()).all():
         view.refuse_non_finite()
-    return np.maximum(norms[:, None] + norms - 2 * gram, 0)
+    norms = gram.diagonal()
+    return (norms[:, None] + norms - 2 * gram).clip(min=0)

@@ -85,7 +85,9 @@ def outside_inference_mode() -> Iterator[None]:
 @contextmanager
 def kept_random_state() -> Iterator[None]:
     on_cpu, of_numpy, of_python = torch.get_rng_state(), np.random.get_state(), random.getstate()
-    on_cuda = torch.cuda.get_rng_state_all() if torch.cuda.is_initialized() else None
+    # A step that is being captured draws no random numbers, and CUDA forbids touching its generators meanwhile.
+    has_cuda = torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing()
+    on_cuda = torch.cuda.get_rng_state_all() if has_cuda else None
     on_mps = torch.mps.get_rng_state() if _HAS_MPS else None
     try:
         yield

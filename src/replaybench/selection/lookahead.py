@@ -32,7 +32,9 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
     try:
         if within:
             raise TypeError("it holds several optimisers")
-        twin = copy.deepcopy(optimizer)
+        state = (value for own in optimizer.state.values() for value in own.values() if isinstance(value, Tensor))
+        # Cloning is an operation on the device, where deepcopy would go through the tensor's storage.
+        twin = copy.deepcopy(optimizer, {id(value): value.clone() for value in state})
         # A copied function is the function itself, so a patch on the instance would still reach the real one.
         for name in [name for name, value in vars(twin).items() if callable(value) and hasattr(type(twin), name)]:
             delattr(twin, name)

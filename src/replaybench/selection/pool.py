@@ -46,6 +46,11 @@ class Pool:
         """A smaller pool. Positions count within this pool, never within the buffer."""
         return Pool(self.items, self.slots[positions], self._drawable)
 
+    @property
+    def is_on_device(self) -> bool:
+        """Within a captured step its slots and columns are tensors, and nothing may read their values."""
+        return isinstance(self.slots, Tensor)
+
     @cached_property
     def samples(self) -> Any:
         """The items, in the structure in which they were added."""

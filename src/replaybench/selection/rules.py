@@ -11,6 +11,7 @@ from numpy.random import Generator
 from torch.nn.functional import normalize
 
 from replaybench.selection import scores
+from replaybench.selection.arrays import Array, least, least_first
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
 
@@ -24,7 +25,7 @@ def first(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
 
 def top(score: scores.Score, sign: int = 1) -> Rule:
     def rule(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
-        return pool[np.argsort(-sign * scores.evaluate(score, pool, view, rng), kind="stable")[:k]]
+        return pool[least_first(-sign * scores.evaluate(score, pool, view, rng))[:k]]
 
     return rule
 
@@ -33,9 +34,7 @@ def proportional(score: scores.Score, sign: int, inverse: bool) -> Rule:
     def rule(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         weights = replay_weights(sign * scores.evaluate(score, pool, view, rng), inverse)
         # A race of exponential clocks is Gumbel top-k without the logarithms.
-        arrivals = rng.standard_exponential(len(pool)) / weights
-        winners = np.argpartition(arrivals, k)[:k] if k < len(pool) else np.arange(len(pool))
-        return pool[winners[np.argsort(arrivals[winners])]]
+        return pool[least(proportional_noise(rng, len(pool), k, None) / weights, k)]
 
     return rule
 
@@ -44,7 +43,7 @@ def proportional_noise(rng: Generator, n: int, k: int, width: object) -> np.ndar
     return rng.standard_exponential(n)
 
 
-def replay_weights(preference: np.ndarray, inverse: bool) -> np.ndarray:
+def replay_weights(preference: Array, inverse: bool) -> Array:
     """Hayes and Kanan shift a quantity so that its least value is 1, and invert it if low values are preferred."""
     return 1 / (preference.max() - preference + (1 + _EPSILON)) if inverse else preference - preference.min() + 1
 

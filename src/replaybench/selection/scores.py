@@ -9,6 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.errors import Blame, ReplayBenchError
+from replaybench.selection.arrays import Array
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import DROPOUT_SAMPLES, ModelView
 from replaybench.targets import CLASSIFICATION
@@ -104,11 +105,14 @@ def knn_shapley(distances: np.ndarray, same_label: np.ndarray, neighbours: int =
     return values
 
 
-def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> Array:
     """The score as checked float64 values."""
     name = getattr(score, "__name__", type(score).__name__)
     with Blame(name):
         result = score(pool, view, rng)
+    if pool.is_on_device:
+        view.watch(result)
+        return result
     try:
         values = np.asarray(result.detach().cpu().double() if isinstance(result, Tensor) else result, np.float64)
     except (TypeError, ValueError) as error:

@@ -25,7 +25,7 @@ DROPOUT_REMEDY = "bald puts its dropout before that layer"
 
 
 class ModelView:
-    """Every result is a float64 tensor on the CPU, because float32 softmax saturates at a logit gap of 17."""
+    """Every result is in float64, because float32 softmax saturates at a logit gap of 17, and is where the pool is."""
 
     def __init__(
         self,
@@ -38,21 +38,24 @@ class ModelView:
         count: Callable[[str, int], None] = lambda kind, samples: None,
         is_stateless: bool = False,
         target: Classification = CLASSIFICATION,
+        watch: Callable[[Tensor], None] = lambda values: None,
     ) -> None:
         """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass.
 
-        A stateless model has no mode, buffers or randomness to protect.
+        A stateless model has no mode, buffers or randomness to protect. `watch` gets values that should be finite
+        but cannot be looked at yet.
         """
         self._model, self._access, self._norm = model, access or Access(), norm
         self._incoming, self._optimizer, self._stepped = incoming, optimizer, stepped
         self._count, self._is_stateless, self._target = count, is_stateless, target
         self._weights: dict[Tensor, Tensor] | None = None
         self._outputs: list[Tensor] = []
+        self.watch = watch
 
     def logits(self, pool: Pool) -> Tensor:
         """Shaped (items, classes)."""
         if pool.known_logits is not None and self._weights is None:
-            return self._exported(pool.known_logits.detach())
+            return self._exported(pool.known_logits.detach(), pool)
         return self._passes(pool, "forward", self._forward)
 
     def losses(self, pool: Pool) -> Tensor:
@@ -76,7 +79,7 @@ class ModelView:
             seen = layers.through_head(self._network, forward, DROPOUT_REMEDY)
             if not scales:
                 kept = rng.random((n, seen.features.shape[-1]), np.float32) >= p
-                scales.append(torch.from_numpy(kept).to(seen.features) / (1 - p))
+                scales.append(torch.as_tensor(kept).to(seen.features) / (1 - p))
             if seen.head_gives_logits:
                 return layers.head_under_scales(seen, scales[0])
             self._count("forward", n * len(seen.logits))
@@ -152,7 +155,11 @@ class ModelView:
 
     def _passes(self, pool: Pool, kind: str, compute: Callable[[Any], Tensor]) -> Tensor:
         count = -(-len(pool) // _LARGEST_PASS)
-        parts = [pool] if count <= 1 else (pool[part] for part in np.array_split(np.arange(len(pool)), count))
+        parts = (
+            [pool]
+            if count <= 1
+            else (pool[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(pool)), count))
+        )
         # One sample has no batch statistics.
         mode = self._norm if len(pool) > 1 else "running"
         self._count(kind, len(pool))
@@ -163,11 +170,11 @@ class ModelView:
             output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if len(output) != len(pool):
             raise ReplayBenchError(f"the model gave {len(output)} rows for {len(pool)} samples")
-        return self._exported(output)
+        return self._exported(output, pool)
 
-    def _exported(self, output: Tensor) -> Tensor:
+    def _exported(self, output: Tensor, pool: Pool) -> Tensor:
         self._outputs.append(output)
-        return output.cpu().double()
+        return (output if pool.is_on_device else output.cpu()).double()
 
 
 def _flat(features: Tensor) -> Tensor:

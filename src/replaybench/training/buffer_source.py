@@ -16,6 +16,7 @@ from replaybench.methods.table import Parts
 from replaybench.selection import scores
 from replaybench.selection.access import Access
 from replaybench.selection.lookahead import Stepped
+from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
 from replaybench.training.columns import StoredColumns
 from replaybench.training.inputs import in_stored_order
@@ -35,7 +36,7 @@ class BufferSource(Source):
         self.usage: Usage = Usage(network.dataset, len(network.tasks))
         self.strategy, self._parts = self._controlled(parts.strategy), parts
         self.stores_at_task_end = storage.at_task_end
-        self.needs_host = self.strategy.needs_host or not (storage.is_blind or storage.at_task_end)
+        self.needs_host = self.strategy.needs_host or storage.needs_host
 
         def load(stored: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             return inputs.samples(stored[0].numpy())
@@ -50,7 +51,16 @@ class BufferSource(Source):
         room = min(capacity or stream, stream)
         self._columns = StoredColumns(network, parts.loss, room)
         # The memory may be some steps ahead of `update`, which therefore keeps the cached scores by itself.
-        self._scores = np.full(room + 1, np.nan) if self.strategy.cached_score and not self.needs_host else None
+        self._scores: Array | None = (
+            np.full(room + 1, np.nan) if self.strategy.cached_score and not self.needs_host else None
+        )
+
+    def keep_on_device(self) -> None:
+        if self._scores is not None:
+            self._scores = self.inputs.on_device(self._scores)
+
+    def tensors(self) -> list[Tensor]:
+        return self._columns.tensors() + ([] if self._scores is None else [self._scores[:-1]])
 
     # Host
 
@@ -75,6 +85,8 @@ class BufferSource(Source):
                 arguments = drawing.selection_rng, len(pool), k, lambda: self.network.head_width
                 noise = [draw(*arguments) for draw in self.strategy.noise if len(pool)]
             if wanted := min(k, len(pool)):
+                if noise and isinstance(self._scores, Tensor) and self.spec.candidates == "all":
+                    pool, noise = _padded(pool, noise)
                 rows, augmentation = self.stored_rows()[pool.slots], self.inputs.draw_augmentation(wanted, rng)
                 columns = {"id": pool.ids, "task": pool.tasks}
                 yield PlannedDraw(pool.slots, rows, wanted, augmentation, noise, columns, pool.items.step)
@@ -198,11 +210,20 @@ class BufferSource(Source):
 
     def _hand_scores_to_memory(self) -> None:
         if self._scores is not None and len(self.memory):
-            self.memory.stored().set_column("score", self._scores[: len(self.memory)])
+            self.memory.stored().set_column("score", torch.as_tensor(self._scores[: len(self.memory)]).cpu().numpy())
 
     def _take_scores_from_memory(self) -> None:
         if self._scores is not None and len(self.memory):
-            self._scores[: len(self.memory)] = self.memory.stored().scores
+            torch.as_tensor(self._scores)[: len(self.memory)] = torch.from_numpy(self.memory.stored().scores)
+
+
+def _padded(pool: Pool, noise: list[np.ndarray]) -> tuple[Pool, list[np.ndarray]]:
+    """A proportional draw from the whole buffer, in one of few sizes so that its graph can be used again.
+
+    Copies of an item change no other's weight, and with a clock that never rings they are never drawn.
+    """
+    (clocks,), extra = noise, (0, (1 << (len(pool) - 1).bit_length()) - len(pool))
+    return pool[np.pad(np.arange(len(pool)), extra)], [np.pad(clocks, extra, constant_values=np.inf)]
 
 
 class _DrawnAhead:

@@ -5,8 +5,8 @@ import logging
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Generator, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from replaybench.errors import Interrupted, ReplayBenchError
-from replaybench.files import held_lock, write_atomically
+from replaybench.files import acquiring, write_atomically
 from replaybench.part_state import UnsavableState
 from replaybench.training.learner import Learner
 
@@ -57,24 +57,26 @@ class Checkpoints:
         if stop:
             raise Interrupted
 
-    @contextmanager
-    def first_task_shared(self, learner: Learner) -> Iterator[None]:
-        """Skips the learner to the end of the first task if another run got there, or leaves that state for others.
+    def first_task_shared(self, learner: Learner) -> Generator[bool, None, AbstractContextManager[object]]:
+        """Skips the learner to the end of the first task if another run got there, or else leaves that state.
 
         The state includes its cost, so every run's reported time and FLOPs include the first task.
         """
         if self.shared_path is None or learner.progress.task > 0:
-            yield
-            return
-        with held_lock(self.shared_path, self.should_stop):
-            state = read_state(self.shared_path, learner.network.device)
-            if state is None:
-                yield
-                with suppress(UnsavableState):
-                    write_state(self.shared_path, learner.state(weights_only=bool(learner.spec.base_epochs)))
-                return
+            return nullcontext()
+        with ExitStack() as lock:
+            lock.callback((yield from acquiring(self.shared_path, self.should_stop)).release)
+            if (state := read_state(self.shared_path, learner.network.device)) is None:
+                return self._leaving_state(learner, self.shared_path, lock.pop_all())
         learner.load(state)
-        yield
+        return nullcontext()
+
+    @contextmanager
+    def _leaving_state(self, learner: Learner, path: Path, lock: ExitStack) -> Iterator[None]:
+        with lock:
+            yield
+            with suppress(UnsavableState):
+                write_state(path, learner.state(weights_only=bool(learner.spec.base_epochs)))
 
 
 @cache

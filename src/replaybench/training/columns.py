@@ -26,19 +26,22 @@ class StoredColumns:
         for name, values in columns.items():
             values = in_stored_order(batch, values.detach()) if name == "logits" else values.detach()
             if name not in self._tensors:
-                self._tensors[name] = values.new_empty((self._room + 1, *values.shape[1:]), device=batch.x.device)
+                self._tensors[name] = values.new_zeros((self._room + 1, *values.shape[1:]), device=batch.x.device)
             self._tensors[name][self._network.inputs.on_device(slots)] = values.to(batch.x.device)
 
     def read(self, batch: Batch) -> dict[str, Tensor]:
         columns = {name: tensor[self._network.inputs.on_device(batch.slots)] for name, tensor in self._tensors.items()}
         return columns | ({"logits": in_drawn_order(batch, columns["logits"])} if "logits" in columns else {})
 
+    def tensors(self) -> list[Tensor]:
+        return [tensor[:-1] for tensor in self._tensors.values()]
+
     def state(self, size: int) -> dict[str, Tensor]:
         return {name: tensor[:size].clone() for name, tensor in self._tensors.items()}
 
     def load(self, state: dict[str, Tensor]) -> None:
         for name, values in state.items():
-            self._tensors[name] = values.new_empty((self._room + 1, *values.shape[1:]), device=self._network.device)
+            self._tensors[name] = values.new_zeros((self._room + 1, *values.shape[1:]), device=self._network.device)
             self._tensors[name][: len(values)] = values
 
     def _check(self, columns: object, n: int) -> None:

@@ -64,17 +64,19 @@ class Cost:
             self._is_watching = before
 
     @contextmanager
-    def timing(self, clock: str | None) -> Iterator[None]:
-        """Runs one clock, or none, in place of the one that was running."""
-        outer = self._switch(clock)
+    def timing(self, clock: str | None, waits: bool = True) -> Iterator[None]:
+        """Runs one clock, or none, in place of the one that was running. It `waits` for the device at both ends."""
+        outer = self._switch(clock, waits)
         try:
             yield
         finally:
-            self._switch(outer)
+            self._switch(outer, waits)
 
-    def _switch(self, clock: str | None) -> str | None:
-        if self.device.type != "cpu":
-            torch.accelerator.synchronize(self.device)
+    def _switch(self, clock: str | None, waits: bool) -> str | None:
+        if waits and self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()  # Other runs' streams go on.
+        elif waits and self.device.type == "mps":
+            torch.mps.synchronize()
         now, outer = time.perf_counter(), self._clock
         if outer:
             self.totals[outer] += now - self._since

@@ -1,6 +1,7 @@
 """From row numbers to scaled, augmented batches on the device."""
 
 from dataclasses import replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -10,11 +11,13 @@ from torch import Tensor
 from replaybench.data.dataset import Dataset
 from replaybench.methods.base import Batch
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
+from replaybench.selection.arrays import counting
 from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
 from replaybench.training.plan import Array, Augmentation
 
 _CONTEXT_PANELS = 8
+_LARGEST_HOST_COPY = 1 << 30
 
 
 class Inputs:
@@ -25,7 +28,8 @@ class Inputs:
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or bool(spec.crop or spec.flip)
         self._labels, self._targets = dataset.y.astype(np.int64), targets
-        self._resident = _resident_copy(dataset, device)
+        self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
+        self.is_on_device = False
         self._moments = None
         if dataset.kind == "features" and spec.standardize:
             values = dataset.take(np.sort(training_rows))
@@ -33,24 +37,32 @@ class Inputs:
             moments = np.stack([values.mean(0, dtype=np.float64), np.where(spread > 0, spread, 1)])
             self._moments = self.on_device(moments.astype(np.float32))
 
-    def on_device(self, values: np.ndarray) -> Tensor:
+    def keep_on_device(self) -> None:
+        """Rows may then be tensors."""
+        self._resident, self.is_on_device = resident_copy(self.dataset, self.device), True
+        self._resident_labels, self._resident_targets = self.on_device(self._labels), self.on_device(self._targets)
+
+    def on_device(self, values: Array) -> Tensor:
+        if isinstance(values, Tensor):
+            return values
         tensor = torch.from_numpy(values)
         # Only CUDA promises to read the host's memory before this returns.
         return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
-    def labels(self, rows: np.ndarray) -> np.ndarray:
-        return self._labels[rows]
+    def labels(self, rows: Array) -> Array:
+        return (self._resident_labels if isinstance(rows, Tensor) else self._labels)[rows]
 
-    def targets(self, rows: np.ndarray) -> np.ndarray:
-        return self._targets[rows]
+    def targets(self, rows: Array) -> Array:
+        return (self._resident_targets if isinstance(rows, Tensor) else self._targets)[rows]
 
-    def x(self, rows: np.ndarray) -> Tensor:
-        if self.dataset.kind == "images" and self.device.type == "cpu":
+    def x(self, rows: Array) -> Tensor:
+        if self._resident is not None:
+            raw = self._resident[self.on_device(rows)]
+        elif self.dataset.kind == "images" and self.device.type == "cpu":
             # On small batches, each of torch's calls costs more than NumPy's whole conversion.
             return self.from_pixels(torch.from_numpy(np.divide(self.dataset.take(rows), 255, dtype=np.float32)))
-        raw = (
-            self.on_device(self.dataset.take(rows)) if self._resident is None else self._resident[self.on_device(rows)]
-        )
+        else:
+            raw = self.on_device(self.dataset.take(rows))
         if self.dataset.kind == "features":
             return raw if self._moments is None else (raw - self._moments[0]) / self._moments[1]
         if self.dataset.kind == "puzzles":
@@ -75,15 +87,16 @@ class Inputs:
         """Its slots are positions among the rows."""
         columns["label"] = self.labels(rows)
         items = Items(lambda at: self.samples(rows[at]), columns, targets=lambda at: self.targets(rows[at]))
-        return Pool(items, np.arange(len(rows)))
+        return Pool(items, counting(len(rows), rows))
 
     def pool_of(self, batch: Batch) -> Pool:
         def load(positions: Array) -> tuple[Tensor, Tensor]:
             index = self.on_device(positions)
             return batch.x.index_select(0, index), batch.y[index]
 
-        columns = {"label": batch.labels.cpu().numpy()}
-        return Pool(Items(load, columns, targets=lambda at: batch.y[self.on_device(at)]), np.arange(len(batch)))
+        labels: Array = batch.labels if isinstance(batch.rows, Tensor) else batch.labels.cpu().numpy()
+        items = Items(load, {"label": labels}, targets=lambda at: batch.y[self.on_device(at)])
+        return Pool(items, counting(len(batch), labels))
 
     def draw_augmentation(self, n: int, rng: Generator | None) -> Augmentation:
         if rng is None:
@@ -111,11 +124,21 @@ def in_drawn_order(batch: Batch, logits: Tensor) -> Tensor:
     return logits if batch.order is None else logits.gather(1, batch.order)
 
 
-def _resident_copy(dataset: Dataset, device: torch.device) -> Tensor | None:
-    """On CUDA the whole set stays on the device, if it leaves room for other runs."""
-    if device.type != "cuda" or dataset.x.nbytes > torch.cuda.mem_get_info(device)[0] // 4:
-        return None
-    resident = torch.empty(dataset.x.shape, dtype=torch.from_numpy(dataset.take(slice(1))).dtype, device=device)
-    for start in range(0, len(resident), 1024):
-        resident[start : start + 1024] = torch.from_numpy(dataset.take(slice(start, start + 1024)))
+def fits_on(dataset: Dataset, device: torch.device) -> bool:
+    """Whether a copy of all the samples leaves room for many runs."""
+    room = torch.cuda.get_device_properties(device).total_memory // 4 if device.type == "cuda" else _LARGEST_HOST_COPY
+    return dataset.x.nbytes <= room
+
+
+_COPIES: WeakValueDictionary[tuple[str, torch.device], Tensor] = WeakValueDictionary()
+
+
+def resident_copy(dataset: Dataset, device: torch.device) -> Tensor:
+    """One for all the runs of this process."""
+    if (resident := _COPIES.get((dataset.checksum, device))) is None:
+        resident = torch.empty(dataset.x.shape, dtype=torch.from_numpy(dataset.take(slice(1))).dtype, device=device)
+        # Each of these copies is waited for, so runs on other streams may read the result.
+        for start in range(0, len(resident), 1024):
+            resident[start : start + 1024] = torch.from_numpy(dataset.take(slice(start, start + 1024)))
+        _COPIES[dataset.checksum, device] = resident
     return resident

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from replaybench.errors import Diverged
 from replaybench.methods.base import Batch, Loss, Method, TaskView
@@ -48,7 +48,7 @@ class Learner:
         self.source: Source = _SOURCES[method.source](network, self.parts) if method.source else Source(network)
         # Base initialisation is the same for every method.
         self._base = Method(), Loss(), Source(network)
-        descent = low_rank.LowRankDescent(network.cost) if low_rank.suits(network, self.parts) else method
+        descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
         self._streaming = descent, loss, self.source if method.replays else self._base[2]
         # A look-ahead on the plain loss can then use the step's own gradient.
         is_plain = (
@@ -57,12 +57,23 @@ class Learner:
         self.lends_gradient = {"incoming", "logits"} <= self.parts.strategy.needs and is_plain and run.spec.fast_paths
         self.progress, self.stopping, self.steady = Progress(), EarlyStopping(), SteadyWeights(network)
         self.seen_classes = np.zeros(len(network.dataset.class_names), bool)
-        self.loss_total = torch.zeros((), device=network.device)
         self.called: set[str] = set()  # What the method has asked of the step.
         self._start_training(is_base=bool(self.spec.base_epochs))
 
     def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
         return self._base if is_base else self._streaming
+
+    def keep_on_device(self) -> None:
+        """From now on `update` takes plans whose arrays are tensors."""
+        self.network.inputs.keep_on_device()
+        self.source.keep_on_device()
+
+    def tensors(self) -> list[Tensor]:
+        """All that `update` changes."""
+        models = [self.network.model, *([self.average.model] if self.average else [])]
+        moments = (value for own in self.network.optimizer.state.values() for value in own.values())
+        weights = (tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
+        return [*weights, *filter(torch.is_tensor, moments), self.network.loss_total, *self.source.tensors()]
 
     def note_classes(self, rows: np.ndarray) -> None:
         labels = self.network.inputs.labels(rows)
@@ -132,7 +143,7 @@ class Learner:
             "model": self.network.model.state_dict(),
             "progress": vars(self.progress),
             "cost": dict(self.network.cost.totals),
-            "loss_total": self.loss_total,
+            "loss_total": self.network.loss_total,
             "steady": self.steady.state(),
         }
         if weights_only:
@@ -166,7 +177,10 @@ class Learner:
 
     def load(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
-        self.progress, self.loss_total = Progress(**state["progress"]), state["loss_total"].to(self.network.device)
+        self.progress, self.network.loss_total = (
+            Progress(**state["progress"]),
+            state["loss_total"].to(self.network.device),
+        )
         self.network.cost.totals.update(state["cost"])
         self.steady.load(state["steady"])
         if "optimizer" in state:
@@ -181,7 +195,7 @@ class Learner:
                 self.average.load_state_dict(state["average"])
 
     def refuse_non_finite_loss(self) -> None:
-        if not self.loss_total.isfinite():
+        if not self.network.loss_total.isfinite():
             raise Diverged("the loss is NaN or infinite")
 
     def _in_base_task(self) -> bool:

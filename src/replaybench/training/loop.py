@@ -3,19 +3,29 @@
 import numpy as np
 
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.engine.capturable import why_not_captured
+from replaybench.training.engine.graph import GraphEngine
+from replaybench.training.engine.group import Turns, alone
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule
 from replaybench.training.steady import snapshot_steps
 from replaybench.training.step import step
 
+_BLOCK = 50  # Steps that the graph engine prepares at once.
+
 
 def train(learner: Learner, checkpoints: Checkpoints) -> None:
+    alone(training(learner, checkpoints), learner.network.device)
+
+
+def training(learner: Learner, checkpoints: Checkpoints) -> Turns[None]:
     """Carries on from wherever the learner is. The results are in `learner.progress`."""
     n_tasks = len(learner.network.tasks)
+    engine = GraphEngine(learner) if learner.spec.engine == "graph" and not why_not_captured(learner.run) else None
     while learner.progress.task < n_tasks:
-        with checkpoints.first_task_shared(learner), learner.network.cost.timing("train_s"):
+        with (yield from checkpoints.first_task_shared(learner)), learner.network.cost.timing("train_s"):
             schedule = learner.begin_task()
-            _learn(learner, schedule, checkpoints)
+            yield from _learn(learner, schedule, checkpoints, engine)
         with learner.network.cost.timing("train_s"):
             learner.end_task(schedule)
         progress, outcomes = learner.progress, learner.test(n_tasks)
@@ -27,19 +37,25 @@ def train(learner: Learner, checkpoints: Checkpoints) -> None:
             checkpoints.save(learner)
 
 
-def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints) -> None:
-    network, progress, eval_every = (
-        learner.network,
-        learner.progress,
-        0 if schedule.is_base else learner.spec.eval_every,
-    )
+def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engine: GraphEngine | None) -> Turns[None]:
+    network, progress = learner.network, learner.progress
+    eval_every = 0 if schedule.is_base else learner.spec.eval_every
     while progress.epoch < schedule.epochs:
         batches = schedule.batches(network, progress.epoch)
         snapshots = snapshot_steps(schedule.epochs * len(batches)) if schedule.task + 1 == len(network.tasks) else []
+        done = progress.epoch * len(batches) + progress.batch
         while progress.batch < len(batches):
-            step(learner, schedule, batches[progress.batch])
-            progress.batch += 1
-            if (done := progress.epoch * len(batches) + progress.batch) in snapshots:
+            if engine:
+                # A block ends wherever the host looks at the weights.
+                pauses = [period - progress.steps % period for period in (_BLOCK, eval_every) if period]
+                block = batches[progress.batch :][: min(pauses + [at - done for at in snapshots if at > done])]
+                for _ in engine.steps(schedule, block):
+                    with network.cost.timing(None, waits=False):
+                        yield False
+            else:
+                step(learner, schedule, (block := batches[progress.batch : progress.batch + 1])[0])
+            progress.batch, done = progress.batch + len(block), done + len(block)
+            if done in snapshots:
                 with network.cost.timing("eval_s"):
                     learner.steady.add_snapshot(snapshots.index(done))
             share = (progress.epoch + progress.batch / len(batches)) / schedule.epochs
@@ -47,6 +63,9 @@ def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints) -> No
                 _add_to_curve(learner, learner.test(schedule.task + 1), share)
             checkpoints.on_step(schedule.task + share, len(network.tasks))
             checkpoints.save_if_due(learner)
+            if not engine and learner.spec.engine == "graph":  # Its group must not wait for it.
+                with network.cost.timing(None, waits=False):
+                    yield False
         stop = learner.stopping.says_stop(network, schedule.task, progress.epoch)
         progress.epoch, progress.batch = schedule.epochs if stop else progress.epoch + 1, 0
 

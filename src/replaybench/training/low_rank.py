@@ -4,7 +4,7 @@ A layer's gradient is the product of two thin matrices, its errors and its input
 weights saves writing the gradient out and reading it back, which is most of a small batch's step.
 """
 
-from functools import lru_cache
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,7 +14,6 @@ from torch.nn import functional
 from replaybench.methods.base import Batch, Loss, Method, Step, new_share
 from replaybench.methods.table import Parts
 from replaybench.models.classifiers import MLP
-from replaybench.training.cost import Cost
 from replaybench.training.network import Network
 
 Factors = list[tuple[nn.Linear, Tensor, Tensor]]  # Each layer with its errors and its inputs.
@@ -25,7 +24,7 @@ def suits(network: Network, parts: Parts) -> bool:
     plain_sgd = spec.optimizer == "sgd" and not (spec.momentum or spec.weight_decay)
     plain_parts = type(parts.method) is Method and type(parts.loss) is Loss and parts.loss.draws == 1
     is_mlp = network.is_built_in and isinstance(network.model, MLP) and spec.head == "linear"
-    return spec.fast_paths and plain_sgd and plain_parts and is_mlp
+    return spec.fast_paths and spec.precision == "float32" and plain_sgd and plain_parts and is_mlp
 
 
 class LowRankDescent(Method):
@@ -33,8 +32,8 @@ class LowRankDescent(Method):
     _pending: Factors
     _ahead: dict[Tensor, Tensor]
 
-    def __init__(self, cost: Cost) -> None:
-        self._cost = cost
+    def __init__(self, network: Network) -> None:
+        self._network, self._constants = network, cache(_constants)  # A graph needs them to live as long as the run.
 
     @torch.no_grad()
     def gradients(self, step: Any) -> Tensor:
@@ -58,7 +57,10 @@ class LowRankDescent(Method):
     @torch.no_grad()
     def apply(self, step: Step) -> None:
         for weight, stepped in self._ahead.items():
-            weight.data = stepped
+            if self._network.inputs.is_on_device:  # A graph holds the weight's address.
+                weight.copy_(stepped)
+            else:
+                weight.data = stepped
         for layer, errors, inputs in self._pending:
             layer.weight.addmm_(errors.T, inputs, alpha=-self.settings.lr)
             layer.bias.sub_(errors.sum(0), alpha=self.settings.lr)
@@ -84,9 +86,9 @@ class LowRankDescent(Method):
         logits = functional.linear(features, head.weight, head.bias)
         for batch, own in zip(batches, logits.split_with_sizes(sizes), strict=True):
             batch.logits = own
-        self._cost.count("training", sum(sizes))
+        self._network.cost.count("training", sum(sizes))
 
-        one_hot, shares = _constants(head.out_features, sizes, weights, x.device)
+        one_hot, shares = self._constants(head.out_features, sizes, weights, x.device)
         wanted = torch.cat([one_hot[b.y] if b.y.ndim == 1 else b.y for b in batches]).mul_(shares)
         log_probabilities = logits.log_softmax(1)
         head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
@@ -96,7 +98,6 @@ class LowRankDescent(Method):
         return -(wanted * log_probabilities).sum(), factors
 
 
-@lru_cache(maxsize=8)
 def _constants(
     classes: int, sizes: tuple[int, ...], weights: tuple[float, ...], device: torch.device
 ) -> tuple[Tensor, Tensor]:

@@ -13,6 +13,7 @@ from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
 from replaybench.models.building import Build, built_in, checked_build, norms_of_one_value, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
+from replaybench.models.precision import use_bfloat16
 from replaybench.randomness import Streams
 from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
 from replaybench.selection.layers import through_head
@@ -55,8 +56,8 @@ class Network:
         training_rows = np.concatenate([task.train for task in self.tasks])
         self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target.of(self.dataset))
         self.cost = Cost(self.device)
+        self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
         self.new_model()
-        self.cost.prices = prices_of(self.model, self.dataset.x.shape[1:])
         self._flat_norms = norms_of_one_value(self.model, self.inputs.x(training_rows[:1]))
         if self._flat_norms and run.spec.batch == 1 and run.spec.passes != "joint":
             raise ReplayBenchError(f"the batch norm of model {run.spec.model} cannot train on a batch of 1")
@@ -68,6 +69,9 @@ class Network:
         self.model = initial_model(self.run, self._build).to(self.device)
         if self.spec.fast_paths and isinstance(self.model, ResNet18):
             self.model.use_fast_layout()
+        self.cost.prices = self.cost.prices or prices_of(self.model, self.dataset.x.shape[1:])
+        if self.spec.precision == "bf16":
+            use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
         self.cost.watch(self.model)
 
     def new_optimizer(self, is_base: bool) -> None:
@@ -82,7 +86,13 @@ class Network:
             self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
         else:
             kind = torch.optim.Adam if spec.optimizer == "adam" else torch.optim.AdamW
-            self.optimizer = kind(weights, lr, weight_decay=spec.weight_decay, fused=fused)
+            # Only fused Adam keeps its count of steps on the device.
+            is_graph = spec.engine == "graph" and self.device.type != "mps"
+            options: dict[str, Any] = {
+                "fused": fused or is_graph or None,
+                "capturable": is_graph and self.device.type == "cuda",
+            }
+            self.optimizer = kind(weights, lr, weight_decay=spec.weight_decay, **options)
 
     def forward(self, batches: Sequence[Batch], with_features: bool) -> None:
         """One training pass over all the batches, which sets their logits."""
@@ -119,7 +129,12 @@ class Network:
 
     def view(self, incoming: Callable[[], Pool], stepped: Stepped | None = None, norm: Norm | None = None) -> ModelView:
         norm, count, is_stateless = norm or self.spec.scoring_norm, self.cost.count_selection, self.treats_samples_alike
-        return ModelView(self.model, None, norm, incoming, self.optimizer, stepped, count, is_stateless, self.target)
+        return ModelView(
+            self.model, None, norm, incoming, self.optimizer, stepped, count, is_stateless, self.target, self._watch
+        )
+
+    def _watch(self, values: Tensor) -> None:
+        self.loss_total += (values * 0).sum()
 
     def blame(self, setting: str) -> AbstractContextManager[None]:
         return Blame(f"the {setting} {getattr(self.spec, setting)}") if setting in self.run.functions else nullcontext()

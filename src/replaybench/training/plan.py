@@ -1,12 +1,16 @@
-"""What passes between the parts of a step. Only arrays change from one step of a task to the next."""
+"""What passes between the parts of a step.
+
+Arrays are NumPy's as the host prepares them, and an engine may send them to the device. Fields that do not count in
+comparisons stay on the host. Any other value is frozen into a graph, so plans that differ in one get two graphs.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 from numpy.random import Generator
 
-Array = Any  # NumPy's as the host prepares it. An engine may send it to the device as a tensor.
+from replaybench.selection.arrays import Array
+
 Augmentation = dict[str, Array]
 
 
@@ -34,7 +38,7 @@ class StepPlan:
     seen_classes: Array
     draws: list[PlannedDraw]
     slots: Array | None  # Where the new items go.
-    average_share: Any
+    average_share: Array | None
     # For a source that needs the model on the host, and so draws during `update`.
     rng: Generator | None = field(compare=False)
 

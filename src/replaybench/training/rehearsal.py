@@ -1,27 +1,25 @@
 """A few steps on a throwaway learner, to time them, to price them, or to try the user's parts."""
 
 from replaybench.errors import ReplayBenchError
-from replaybench.models.building import Build
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
 from replaybench.training.schedule import Schedule
 from replaybench.training.step import step
 
-_STORED_ROWS = 500
 # Settings that have an effect only if the method asks the step for one of these.
 _ASKED_FOR = {"select": {"replay"}, "loss": {"new", "old", "total"}, "loss_scale": {"total"}, "passes": {"total"}}
 
 
-def in_mid_stream(run: Run, build: Build | None = None, first_steps: int = 0) -> tuple[Learner, Schedule]:
+def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tuple[Learner, Schedule]:
     """A learner with some of the first task behind it, and the second task's schedule."""
     stream = sum(len(task.train) for task in run.tasks)
     # Bounded by the stream's length, as in a real run, however often a batch is repeated.
     memory = stream if run.spec.memory == "unbounded" else min(stream, run.spec.memory)
-    learner = Learner(run.changed(memory=memory), build)
+    learner = Learner(run.changed(memory=memory))
     first = learner.begin_task()
     for rows in first.batches(learner.network, 0)[:first_steps]:
         step(learner, first, rows)
-    rest = first.rows[:_STORED_ROWS]
+    rest = first.rows[:stored_rows]
     if not (first.is_base or learner.source.stores_at_task_end):
         learner.source.absorb(0, rest, 1)
     learner.end_task(Schedule(0, rest, 1, first.batch, first.is_base, first.mixes_tasks))

@@ -116,8 +116,12 @@ class Run:
         parts = self.parts
         if not (parts.method.replays and parts.method.source == "buffer") or self.functions.keys() & {"method", "loss"}:
             return None
-        stores_by_scoring = not (parts.storage.is_blind or parts.storage.at_task_end)
-        if stores_by_scoring or parts.strategy.cached_score or self.spec.replay_first_task or not self.spec.fast_paths:
+        if (
+            parts.storage.needs_host
+            or parts.strategy.cached_score
+            or self.spec.replay_first_task
+            or not self.spec.fast_paths
+        ):
             return None
         if has_state(parts.strategy.score):  # The shared state would hold another score's.
             return None

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.random import Generator
+from torch import Tensor
 
 from replaybench.methods.base import Batch
 from replaybench.selection.lookahead import Stepped
@@ -20,6 +21,13 @@ class Source:
 
     def __init__(self, network: Network) -> None:
         self.network, self.spec, self.inputs = network, network.spec, network.inputs
+
+    def keep_on_device(self) -> None:
+        pass
+
+    def tensors(self) -> list[Tensor]:
+        """Those that `draw` and `learn` change."""
+        return []
 
     def prepare_draws(self, task: int, count: int, rng: Generator | None) -> list[PlannedDraw]:
         return []

@@ -35,7 +35,7 @@ def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[
         augmentation = inputs.draw_augmentation(len(rows), rng)
         draws = source.prepare_draws(task, loss.draws, rng)
         slots = source.prepare_storage(task, rows) if is_last else None
-        share = learner.average.next_share() if learner.average and not is_base else None
+        share = np.array(learner.average.next_share()) if learner.average and not is_base else None
         yield StepPlan(task, is_base, is_last, rows, augmentation, learner.seen_classes, draws, slots, share, rng)
 
 
@@ -43,7 +43,7 @@ def update(learner: Learner, plan: StepPlan) -> StepOutcome:
     """Device: scores, choice, losses and the optimiser. Only a part that `needs_host` waits for a value."""
     network, passes = learner.network, Passes(learner, plan)
     with network.cost.apart() as flops:
-        learner.loss_total += passes.gradients().detach()
+        network.loss_total += passes.gradients().detach()
         # Stored scores and columns are those of the weights that the batch was trained with.
         passes.source.learn(plan, passes.new, passes.replayed)
         passes.apply()

@@ -1,0 +1,144 @@
+"""The graph engine: `prepare` runs a block ahead, and `update` is captured once for each shape and replayed."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replaybench.errors import one_line
+from replaybench.training.engine.packing import PackedPlan, packed, unpacked
+from replaybench.training.learner import Learner
+from replaybench.training.plan import StepOutcome
+from replaybench.training.schedule import Schedule
+from replaybench.training.step import account, prepare, update
+
+# Shapes that keep changing would spend more on captures than they save.
+_MOST_GRAPHS_IN_A_TASK = 8
+_TOLERANCE = 1e-3  # Of a step's change to a tensor. Some kernels add in no fixed order.
+
+Work = Callable[[], StepOutcome]
+
+
+def _cuda_graph(work: Work) -> Work:
+    graph = torch.cuda.CUDAGraph()
+    # On the run's own stream, since graphs that were captured on one stream share a cuBLAS workspace.
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
+        outcome = work()
+
+    def replay() -> StepOutcome:
+        graph.replay()
+        return outcome
+
+    return replay
+
+
+# From work to what repeats it at the same addresses. On other devices, steps are planned ahead but not captured.
+CAPTURES: dict[str, Callable[[Work], Work]] = {"cuda": _cuda_graph}
+
+
+@dataclass(frozen=True)
+class _Graph:
+    inputs: Tensor
+    replay: Work
+
+    def update(self, content: Tensor) -> StepOutcome:
+        self.inputs.copy_(content)
+        outcome = self.replay()
+        return StepOutcome([own.clone() if isinstance(own, Tensor) else own for own in outcome.chosen], outcome.flops)
+
+
+class GraphEngine:
+    def __init__(self, learner: Learner) -> None:
+        learner.keep_on_device()
+        self._learner, self._capture = learner, CAPTURES.get(learner.network.device.type)
+        self._task = -1
+        self._graphs: dict[object, _Graph] = {}
+        self._last_inputs: dict[object, Tensor] = {}
+        self.replayed_updates = 0
+
+    def steps(self, schedule: Schedule, batches: Sequence[np.ndarray]) -> Iterator[None]:
+        """Yields after each update is launched, so that other runs can launch theirs."""
+        learner = self._learner
+        if schedule.task != self._task:  # A new task may bring another optimiser, teacher or network.
+            self._task, self._graphs, self._last_inputs = schedule.task, {}, {}
+        block = [packed(plan) for rows in batches for plan in prepare(learner, schedule, rows)]
+        on_host = torch.frombuffer(bytearray().join(own.content for own in block), dtype=torch.uint8)
+        contents = on_host.to(learner.network.device).split([len(own.content) for own in block])
+        outcomes = []
+        for own, content in zip(block, contents, strict=True):
+            outcomes.append(self._update(own, content))
+            yield
+        for own, outcome in zip(block, _on_host(outcomes), strict=True):
+            account(learner, own.plan, outcome)
+
+    def _update(self, own: PackedPlan, content: Tensor) -> StepOutcome:
+        if graph := self._graphs.get(own.shape):
+            self.replayed_updates += 1
+            return graph.update(content)
+        # A shape's first step runs plainly. That warms its kernels up, and an odd step is never captured.
+        if own.shape in self._last_inputs and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
+            return self._checked_capture(own, content, self._capture)
+        self._last_inputs = dict(list(self._last_inputs.items())[-_MOST_GRAPHS_IN_A_TASK:]) | {own.shape: content}
+        return update(self._learner, unpacked(own.plan, content))
+
+    def _checked_capture(self, own: PackedPlan, content: Tensor, capture: Callable[[Work], Work]) -> StepOutcome:
+        """Takes the step plainly and through a new graph, and keeps the graph only if the two agree."""
+        learner = self._learner
+        before = _copies(learner)
+        expected, after = update(learner, unpacked(own.plan, content)), _copies(learner)
+        if len(after) != len(before):  # Some state has only now come to be.
+            return expected
+        # Captured on an earlier step's inputs, so that a value frozen from them shows.
+        inputs = self._last_inputs[own.shape].clone()
+        plan = unpacked(own.plan, inputs)
+        try:
+            graph = _Graph(inputs, capture(lambda: update(learner, plan)))
+            _restore(learner, before)
+            found = graph.update(content)
+            if not _agree(found, expected, _copies(learner), after, before):
+                raise RuntimeError("its first replay differs from a plain step")
+            self._graphs[own.shape] = graph
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:
+            logging.getLogger("replaybench").warning(
+                "%s goes on without graphs, since a capture failed: %s", learner.run.id, one_line(error)
+            )
+            self._capture, self._graphs = None, {}
+            learner.network.optimizer.zero_grad()
+        _restore(learner, after)
+        return expected
+
+
+def _copies(learner: Learner) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in learner.tensors()]
+
+
+@torch.no_grad()
+def _restore(learner: Learner, values: list[Tensor]) -> None:
+    for tensor, value in zip(learner.tensors(), values, strict=True):
+        tensor.copy_(value)
+
+
+def _agree(found: StepOutcome, expected: StepOutcome, *states: list[Tensor]) -> bool:
+    for positions, wanted in zip(found.chosen, expected.chosen, strict=True):
+        if isinstance(wanted, Tensor) and not torch.equal(positions, wanted):
+            return False
+    errors = []
+    for tensors in zip(*states, strict=True):
+        replayed, plain, start = (tensor.double().nan_to_num(0, 0, 0) for tensor in tensors)
+        errors.append((replayed - plain).norm() > _TOLERANCE * (plain - start).norm())
+    return found.flops == expected.flops and not torch.stack(errors).any()
+
+
+def _on_host(outcomes: list[StepOutcome]) -> list[StepOutcome]:
+    """In one copy, which is where the host waits for the block."""
+    tensors = [own for outcome in outcomes for own in outcome.chosen if isinstance(own, Tensor)]
+    arrays = iter(torch.cat(tensors).cpu().split([len(own) for own in tensors]) if tensors else ())
+    return [
+        StepOutcome([next(arrays).numpy() if isinstance(own, Tensor) else own for own in outcome.chosen], outcome.flops)
+        for outcome in outcomes
+    ]

@@ -1,0 +1,51 @@
+import pytest
+import torch
+from streams import COLOUR, learner_for, noisy_net, result_of, run_for, trained
+
+from replaybench.experiments.designer import Designer
+from replaybench.selection.isolation import evaluation_copy
+
+
+@pytest.mark.parametrize("settings", [{}, {"model": noisy_net}, {"data": COLOUR}])
+def test_the_trunk_runs_in_bf16_and_the_head_and_the_scores_do_not(settings):
+    network, plain, types = learner_for(precision="bf16", **settings).network, learner_for(**settings).network, []
+    layers = [layer for layer in network.model.modules() if isinstance(layer, torch.nn.Linear | torch.nn.Conv2d)]
+    for layer in (layers[0], layers[-1]):
+        layer.register_forward_hook(lambda layer, inputs, output: types.append(output.dtype))
+    pool = network.inputs.pool(network.tasks[0].train)
+    network.model(pool.samples[0])
+    assert types == [torch.bfloat16, torch.float32]
+    plain.model.load_state_dict(network.model.state_dict())
+    for kind in ("logits", "features"):
+        low, full = (getattr(own.view(None), kind)(pool) for own in (network, plain))
+        assert low.dtype == torch.float64 and 0 < (low - full).abs().max() < 0.03 * full.abs().max()
+    assert {weight.dtype for weight in network.model.parameters()} == {torch.float32}
+
+
+def test_a_copy_of_the_model_uses_its_own_weights():
+    model, x = learner_for(precision="bf16").network.model, torch.ones(2, 1, 8, 8)
+    twin, before = evaluation_copy(model), model(x)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight.zero_()
+    assert torch.equal(twin(x), before) and not model(x).any()
+
+
+@pytest.mark.parametrize("settings", [{"select": "bald"}, {"select": "mir"}, {"method": "generative"}])
+def test_bf16_costs_the_same_flops_and_learns_the_same_within_rounding(settings):
+    low, full = trained(precision="bf16", **settings), trained(**settings)
+    assert low.network.cost.totals["flops"] == full.network.cost.totals["flops"]
+    torch.testing.assert_close(low.network.model.state_dict(), full.network.model.state_dict(), rtol=0, atol=0.05)
+
+
+def test_precision_names_a_run_and_its_shared_work():
+    low, full = run_for(precision="bf16", base_epochs=1), run_for(base_epochs=1)
+    assert low.id != full.id and low.first_task_key() != full.first_task_key()
+    assert result_of()["spec"]["precision"] == "float32"
+
+
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_a_cpu_that_only_emulates_bf16_is_named(has_instructions, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "amx_bf16": has_instructions}, False)
+    Designer().check([run_for(precision="bf16")])
+    assert ("only emulates" in caplog.text) != has_instructions
