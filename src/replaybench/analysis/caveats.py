@@ -12,12 +12,11 @@ from replaybench.analysis.verdicts import MORE_TEST_DATA
 
 def cautions(sections: Sequence[SectionSummary]) -> list[str]:
     """What went wrong, or needs the user to act. `sections` are those of one table."""
-    return [
-        f"{section.sweep}: {sentence}" if section.sweep else sentence
-        for section in sections
-        for find in (_mixed_hardware, _outliers, _edges, _too_little_test_data)
-        if (sentence := find(section))
-    ]
+    places: dict[str, list[str]] = {}
+    for find in (_mixed_hardware, _outliers, _edges, _too_little_test_data):
+        for section in sections:
+            places.setdefault(find(section), []).append(str(section.sweep or ""))
+    return [f"{', '.join(own)}: {sentence}".removeprefix(": ") for sentence, own in places.items() if sentence]
 
 
 def basis(sections: Sequence[SectionSummary]) -> str:
@@ -85,8 +84,11 @@ def _outliers(section: SectionSummary) -> str:
 
 
 def _edges(section: SectionSummary) -> str:
-    edges = {arm.label: own for arm in section.arms if arm.search and (own := arm.search.at_edge)}
-    found = "; ".join(f"{settings_text(edge)} for {label}" for label, edge in edges.items())
+    edges: dict[str, list[str]] = {}
+    for arm in section.arms:
+        if arm.search and arm.search.at_edge:
+            edges.setdefault(settings_text(arm.search.at_edge), []).append(arm.label)
+    found = "; ".join(f"{edge} for {listed(labels)}" for edge, labels in edges.items())
     return f"Tuning chose the edge of its grid, so a better value may lie beyond: {found}." if found else ""
 
 

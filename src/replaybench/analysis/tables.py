@@ -1,5 +1,6 @@
 """Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
 
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -55,7 +56,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     columns += [] if compact else _published(arms, "train_s", 1, ",g")
     if metric.is_share and not compact:
         columns += [column("GFLOPs", _gigaflops), *_published(arms, "flops", 1e-9, ",g")]
-    columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=1))
+    columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=3))
     columns.append(column("Worst", _worst, spare=1))
     note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
     if section.baseline:
@@ -68,6 +69,8 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     if section.baseline or (compact and any(map(lost_runs, arms))):
         verdicts = [_with_lost_runs(_verdict(arm, section), arm) if compact else _verdict(arm, section) for arm in arms]
         columns.append(Column(f"Verdict on {metric.words}" if section.baseline else "Runs", verdicts, numeric=False))
+    if compact:
+        columns = [replace(own, heading=re.sub("(?<=teady) accuracy", "", own.heading)) for own in columns]
     return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
 
 

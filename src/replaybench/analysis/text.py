@@ -46,7 +46,7 @@ def counted(count: int, noun: str) -> str:
 
 def listed(labels: Sequence[str]) -> str:
     if len(labels) > 3:
-        return f"{len(labels)} strategies"
+        return f"{len(labels)} arms"
     *others, last = (f'"{label}"' if "," in label else label for label in labels)
     return f"{', '.join(others)} and {last}" if others else last
 

@@ -27,14 +27,12 @@ def watched() -> Iterator[Watch]:
     def describe(width: int | None) -> list[str]:
         assert latest
         plan = latest.plan.early_look(latest.ended)
-        begun = [own for own in plan.tables() if Plan(title="", sections=own).run_ids()]
-        if not begun:
-            return []
+        begun = [own for own in plan.tables() if Plan(title="", sections=own).run_ids()] or plan.tables()[:1]
         [sections] = summarise_tables(Plan(title="", sections=begun[-1]), latest.results)
         if width is None:
             return [line for section in sections for line in _decided(section)]
         table = _main_table(sections)
-        return _fitted(replace(table, columns=[column for column in table.columns if column.spare < 3]), width)
+        return _fitted(replace(table, columns=[column for column in table.columns if column.spare < 4]), width)
 
     def watch(findings: Findings) -> None:
         nonlocal latest

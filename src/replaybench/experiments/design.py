@@ -13,7 +13,7 @@ from replaybench.training.run import Run
 
 _Run = TypeVar("_Run", Run, OwnRun)
 _FIRST_TUNING_SEED = 2000
-_SEEDS_OF_A_BOUND = 3  # With automatic seeds, which it has no verdict to earn.
+_SEEDS_OF_A_BOUND = 2  # With automatic seeds, which it has no verdict to earn.
 
 
 @dataclass(frozen=True)
