@@ -69,8 +69,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     if section.baseline or (compact and any(map(lost_runs, arms))):
         verdicts = [_with_lost_runs(_verdict(arm, section), arm) if compact else _verdict(arm, section) for arm in arms]
         columns.append(Column(f"Verdict on {metric.words}" if section.baseline else "Runs", verdicts, numeric=False))
-    if compact:
-        columns = [replace(own, heading=re.sub("(?<=teady) accuracy", "", own.heading)) for own in columns]
+    columns = _narrowed(columns) if compact else columns
     return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
 
 
@@ -84,10 +83,11 @@ def paper_table(section: SectionSummary) -> Table:
     else:
         note += f" Seeds: {seeds.pop()}."
     if section.baseline:
+        heading = f"Verdict on {section.metric.words}"
         verdicts = [arm.comparison.short_verdict if arm.comparison else _verdict(arm, section) for arm in arms]
-        columns += [Column("Difference", [_difference(arm) for arm in arms]), Column("Verdict", verdicts, False)]
-        note += f" {_difference_note(section)} Verdicts are on it, and Holm-corrected."
-    return Table(section.title, columns, note + _data_note(section))
+        columns += [Column("Difference", [_difference(arm) for arm in arms]), Column(heading, verdicts, False)]
+        note += f" {_difference_note(section)} Verdicts are Holm-corrected."
+    return Table(section.title, _narrowed(columns), note + _data_note(section))
 
 
 def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
@@ -181,6 +181,10 @@ def holm_p(arm: ArmSummary) -> str:
     return p_value(arm.comparison.holm_p)
 
 
+def _narrowed(columns: list[Column]) -> list[Column]:
+    return [replace(column, heading=re.sub("(?<=teady) accuracy", "", column.heading)) for column in columns]
+
+
 def _measured(section: SectionSummary) -> Mapping[str, Metric]:
     if section.metric.is_share:
         return {name: own for name, own in METRICS.items() if any(name in arm.estimates for arm in section.arms)}
@@ -226,7 +230,7 @@ def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) 
 def _difference_note(section: SectionSummary) -> str:
     assert section.baseline
     metric = section.metric
-    what = f"{metric.unit} above {section.baseline.label}" if metric.is_share else f"minus {section.baseline.label}"
+    what = f"{metric.unit} above {section.baseline.label}" if metric.is_share else f"the arm minus {section.baseline.label}"
     return f"Difference: {what}, paired by seed{'' if metric.higher_is_better else '; lower is better'}."
 
 
