@@ -70,15 +70,20 @@ def false_share(world: World, looks: Looks, trials: int, cover_items: bool = Tru
     return sum(trial() for _ in range(trials)) / trials
 
 
-if __name__ == "__main__":
+def print_table() -> None:
     worlds = {"Seeds alone": {}, "40 items": {"items": 40}, "400 items": {"items": 400}}
-    worlds["400 items, `equal` at the margin"] = {"items": 400, "gain": 0.05}
-    print(f"| Procedure | {' | '.join(worlds)} |\n" + "|---" * (1 + len(worlds)) + "|")
+    worlds["False `equal`"] = {"items": 400, "gain": 0.05}
     rows = [(name, looks, True) for name, looks in PROCEDURES.items()]
-    rows.append(("Not used: 20 seeds, ignoring items", PROCEDURES["20 seeds"], False))
-    rows.append(
-        ("Not used: a t test after every seed, ignoring items", [(seeds, False) for seeds in EVERY_SEED], False)
-    )
+    rows.append(("*Unsound: 20 seeds, ignoring items*", PROCEDURES["20 seeds"], False))
+    rows.append(("*Unsound: that, with a t test after every seed*", [(n, False) for n in range(2, 21)], False))
+    print(f"| Procedure | {' | '.join(worlds)} |\n" + "|---" * (1 + len(worlds)) + "|")
     for name, looks, cover in rows:
-        shares = ([false_share(World(arms, **own), looks, 2000, cover) for arms in (1, 13)] for own in worlds.values())
+        shares = (
+            [false_share(World(arms, **own), looks, 1000 if own else 5000, cover) for arms in (1, 13)]
+            for own in worlds.values()
+        )
         print(f"| {name} | {' | '.join(f'{one:.1%}, {many:.1%}' for one, many in shares)} |", flush=True)
+
+
+if __name__ == "__main__":
+    print_table()

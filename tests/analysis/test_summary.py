@@ -4,6 +4,7 @@ from analysis.synthetic import by_id, comparison, result, summary, with_items
 from scipy import stats
 
 from replaybench.analysis.caveats import basis, cautions
+from replaybench.analysis.exports import arm_records
 from replaybench.analysis.headline import headline
 from replaybench.analysis.plan import Sweep
 from replaybench.analysis.summary import summarise
@@ -254,4 +255,5 @@ def test_runs_from_different_hardware_are_not_paired_silently(changed, named):
         run["versions"] |= {"device_name": "cpu", "instruction_set": "AVX2"}
     results[plan.sections[0].arms[1].runs[2]]["versions"] |= changed
     found = cautions(summarise(plan, results))
+    assert arm_records(*summarise(plan, results))[1]["mixed_hardware"] == bool(named)
     assert [named in sentence and "rule" in sentence for sentence in found] == [True] * bool(named)

@@ -33,11 +33,11 @@ def test_each_arm_is_tuned_alike_on_validation_data_and_seeds_of_its_own(no_repo
     assert "lr=1e+30: diverged" in ran.out and "edge" not in ran.out
 
 
-def test_tuning_follows_the_metric_warns_at_the_edge_and_skips_arms_without_the_setting(no_report):
+def test_tuning_follows_the_metric_warns_at_the_edge_and_skips_arms_without_the_setting(no_report, caplog):
     call = {"method": ["replay", "finetune"], "seeds": 1, "tune": {"replay_batch": [1, 20]}, "metric": "forgetting"}
     records = replaybench.compare(**call, jobs=1, out="out", **TINY_SETTINGS)
     assert [record["replay_batch"] for record in records] == [20, None]
-    assert len(stored("out")) == 2 * 3 + 2
+    assert len(stored("out")) == 2 * 3 + 2 and "replay_batch=20 for random" in caplog.text
     again = ("--method", "replay,finetune", "--seeds", 1, "--tune", "replay-batch=1,20", "--metric", "forgetting")
     printed = " ".join(succeed("compare", *TINY, *again, "--out", "out").out.split())
     assert "edge of its grid, so a better value may lie beyond: replay_batch=20 for random." in printed

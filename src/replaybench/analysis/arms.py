@@ -92,6 +92,18 @@ def difference(
     return paired_difference(first.values(name, seeds), second.values(name, seeds), noise, sequential or is_early)
 
 
+def unlike_hardware(first: ArmRuns, second: ArmRuns) -> set[str]:
+    """The kinds of hardware in those pairs of runs that do not share one."""
+    pairs = ({_hardware(arm.finished[seed]) for arm in (first, second)} for seed in shared_seeds(first, second))
+    return {kind for pair in pairs if len(pair) > 1 for kind in pair}
+
+
+def _hardware(run: Result) -> str:
+    versions = run["versions"]
+    device = str(versions.get("device_name", versions.get("device", "cpu")))
+    return f"cpu with {versions.get('instruction_set', 'unknown instructions')}" if device == "cpu" else device
+
+
 def _figures(run: Result) -> dict[str, float]:
     usage = {name: (run.get("replay") or {}).get(name) for name in ("evenness", "never_replayed")}
     return {name: value for name, value in (usage | run["metrics"] | run["cost"]).items() if value is not None}

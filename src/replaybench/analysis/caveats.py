@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from replaybench.analysis.arms import shared_seeds
-from replaybench.analysis.results import Result
+from replaybench.analysis.arms import unlike_hardware
 from replaybench.analysis.statistics import unseen_share
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import counted, listed, settings_text, single
@@ -53,25 +52,15 @@ def _test_items(sections: Sequence[SectionSummary]) -> str:
 
 
 def _mixed_hardware(section: SectionSummary) -> str:
-    baseline, mixed, kinds = section.baseline, [], set[str]()
-    for arm in section.every_arm if baseline else ():
-        assert baseline
-        pairs = ({_hardware(own.finished[seed]) for own in (arm, baseline)} for seed in shared_seeds(arm, baseline))
-        if unlike := [pair for pair in pairs if len(pair) > 1]:
-            mixed.append(arm.label)
-            kinds.update(*unlike)
+    baseline = section.baseline
+    mixed = {arm.label: own for arm in section.every_arm if baseline and (own := unlike_hardware(arm, baseline))}
     if not mixed:
         return ""
+    kinds = "; ".join(sorted(set.union(*mixed.values())))
     return (
-        f"Runs of {listed(mixed)} are paired with runs from other hardware ({'; '.join(sorted(kinds))}). "
+        f"Runs of {listed(list(mixed))} are paired with runs whose hardware differs, or is not recorded ({kinds}). "
         "Rounding alone can change a run by many points, so repeat them on one machine, in a new folder."
     )
-
-
-def _hardware(run: Result) -> str:
-    versions = run["versions"]
-    device = str(versions.get("device_name", versions.get("device", "cpu")))
-    return f"{device} with {versions.get('instruction_set', 'unrecorded instructions')}" if device == "cpu" else device
 
 
 def _outliers(section: SectionSummary) -> str:

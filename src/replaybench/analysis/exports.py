@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from replaybench.analysis.arms import unlike_hardware
 from replaybench.analysis.averages import replay_shares
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
@@ -88,7 +89,7 @@ def arm_records(section: SectionSummary) -> list[Record]:
         if arm.search and arm.search.chosen:
             record |= {f"tuned_{name}": value for name, value in arm.search.chosen.settings.items()}
         if section.baseline:
-            record |= _comparison(arm)
+            record |= _comparison(arm) | {"mixed_hardware": bool(unlike_hardware(arm, section.baseline))}
         for name, value in arm.estimates.items():
             # A user's metric may be called anything, such as p.
             record |= _interval(name if section.metric.is_share else f"mean_{name}", value)

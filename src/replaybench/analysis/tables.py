@@ -230,7 +230,11 @@ def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) 
 def _difference_note(section: SectionSummary) -> str:
     assert section.baseline
     metric = section.metric
-    what = f"{metric.unit} above {section.baseline.label}" if metric.is_share else f"the arm minus {section.baseline.label}"
+    what = (
+        f"{metric.unit} above {section.baseline.label}"
+        if metric.is_share
+        else f"the arm minus {section.baseline.label}"
+    )
     return f"Difference: {what}, paired by seed{'' if metric.higher_is_better else '; lower is better'}."
 
 

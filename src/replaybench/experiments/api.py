@@ -1,5 +1,6 @@
 """The commands, for Python callers. Any setting can be given as a keyword."""
 
+import logging
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,9 +8,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+from replaybench.analysis.caveats import cautions
 from replaybench.analysis.exports import arm_records
 from replaybench.analysis.results import Result, flat_record
-from replaybench.analysis.summary import summarise
+from replaybench.analysis.summary import summarise, summarise_tables
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments import recommendation
 from replaybench.experiments.comparison import design_comparison
@@ -167,6 +169,9 @@ def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
 
 
 def _records(findings: Findings, report_in: Path | None) -> list[dict[str, Any]]:
+    for sections in summarise_tables(findings.plan, findings.results):
+        for sentence in cautions(sections):
+            logging.getLogger("replaybench").warning("%s", sentence)
     if findings.results and report_in:
         report_on(findings.plan, report_in)
     if findings.failures:
