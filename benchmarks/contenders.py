@@ -39,9 +39,10 @@ class Rival:
 
     def __init__(self, run: Run) -> None:
         inputs, self.spec, self.work = Network(run).inputs, run.spec, Work()
-        self.train = [(inputs.x(task.train), torch.from_numpy(inputs.labels(task.train))) for task in run.tasks]
-        self.test = [(inputs.x(task.test), torch.from_numpy(inputs.labels(task.test))) for task in run.tasks]
-        self.model = initial_model(run)
+        self.train = [inputs.samples(task.train) for task in run.tasks]
+        self.test = [inputs.samples(task.test) for task in run.tasks]
+        self.model = initial_model(run).to(inputs.device)
+        self.device = inputs.device
         self.optimizer = torch.optim.SGD(self.model.parameters(), run.spec.lr)
         work = self.work
 
@@ -55,6 +56,8 @@ class Rival:
 
     @torch.no_grad()
     def finish(self, started: float) -> Work:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
         self.work.seconds = time.perf_counter() - started
         self._hook.remove()
         hits = [(self.model.eval()(x).argmax(1) == y).float().mean().item() for x, y in self.test]
@@ -121,7 +124,7 @@ def _train_in_avalanche(run: Run, online: bool) -> Work:
     rival, spec, datasets = Rival(run), run.spec, []
     for x, y in rival.train:
         columns = [DataAttribute(y.tolist(), "targets"), DataAttribute([0] * len(y), "targets_task_labels", True)]
-        datasets.append(AvalancheDataset(torch.utils.data.TensorDataset(x, y), data_attributes=columns))
+        datasets.append(AvalancheDataset(torch.utils.data.TensorDataset(x.cpu(), y.cpu()), data_attributes=columns))
     if spec.select == "mir":
         plugin = MIRPlugin(spec.replay_batch, spec.memory, spec.candidates)
     else:
@@ -132,6 +135,7 @@ def _train_in_avalanche(run: Run, online: bool) -> Work:
         criterion=nn.CrossEntropyLoss(),
         train_mb_size=spec.batch,
         plugins=[plugin],
+        device=rival.device,
         evaluator=EvaluationPlugin(loggers=[]),
     )
     stream, started = benchmark_from_datasets(train=datasets).train_stream, time.perf_counter()

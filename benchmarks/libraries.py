@@ -21,6 +21,7 @@ JOBS = [
     ("MNIST, MIR, online", MNIST | {"select": "mir"}, True, 4, None),
     ("CIFAR-10, random, online", CIFAR | JOINT | EVERYTHING, True, 1.2, None),
     ("CIFAR-10, MIR, online", CIFAR | {"select": "mir"}, True, 1.6, None),
+    ("CIFAR-10, MIR, online, ours in bf16", CIFAR | {"select": "mir", "precision": "bf16"}, True, 2, None),
 ]
 
 

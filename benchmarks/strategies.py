@@ -2,8 +2,11 @@
 
 from statistics import median
 
+import torch
+
 from benchmarks.libraries import CIFAR
 from benchmarks.timing import show
+from replaybench.models.precision import emulates_bfloat16
 from replaybench.running.maker import RunMaker
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
@@ -24,6 +27,11 @@ def run_mnist(repeats: int) -> None:
 
 def run_cifar10(repeats: int) -> None:
     _show_ratio("CIFAR-10", _costs(CIFAR, ["entropy", "bald"], repeats), "bald", "entropy", 1.15)
+    full, low = (_costs(CIFAR | {"precision": own}, ["random", "mir"], repeats) for own in ("float32", "bf16"))
+    emulated = ", emulated" * emulates_bfloat16(torch.device("cpu"))
+    for select in full:
+        figures = f"{full[select][1]:.2f} s / {low[select][1]:.2f} s"
+        show(f"CIFAR-10, training {select}: float32 / bf16{emulated}", figures, full[select][1] / low[select][1], 1.4)
 
 
 def _costs(settings: dict, selects: list[str], repeats: int) -> dict[str, tuple[float, float]]:

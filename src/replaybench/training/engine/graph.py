@@ -57,7 +57,6 @@ class GraphEngine:
         self._task = -1
         self._graphs: dict[object, _Graph] = {}
         self._last_inputs: dict[object, Tensor] = {}
-        self.replayed_updates = 0
 
     def steps(self, schedule: Schedule, batches: Sequence[np.ndarray]) -> Iterator[None]:
         """Yields after each update is launched, so that other runs can launch theirs."""
@@ -76,7 +75,6 @@ class GraphEngine:
 
     def _update(self, own: PackedPlan, content: Tensor) -> StepOutcome:
         if graph := self._graphs.get(own.shape):
-            self.replayed_updates += 1
             return graph.update(content)
         # A shape's first step runs plainly. That warms its kernels up, and an odd step is never captured.
         if own.shape in self._last_inputs and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
