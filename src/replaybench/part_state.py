@@ -14,6 +14,7 @@ from replaybench.errors import ReplayBenchError
 
 _ARRAY, _SCALAR = "replaybench NumPy array", "replaybench NumPy scalar"
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict, Counter), (list, tuple, set)
+_OF_ANY_MODULE = frozenset(vars(nn.Module()))
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
@@ -78,7 +79,7 @@ def unsaved_name(live: Any, restored: Any) -> str | None:
         if ours is None or theirs is None:
             if not _equal(first, second):
                 return name
-        elif isinstance(first, dict | list | tuple | nn.Module):
+        elif isinstance(first, dict | list | tuple):
             if ours.keys() != theirs.keys():
                 return name
             waiting += [(name, ours[key], theirs[key]) for key in ours]
@@ -86,7 +87,7 @@ def unsaved_name(live: Any, restored: Any) -> str | None:
             for key in ours | theirs:
                 # An attribute that an instance lacks may have a default on its class.
                 pair = ours.get(key, getattr(first, key, None)), theirs.get(key, getattr(second, key, None))
-                waiting.append((name if key[0] == "<" else key, *pair))
+                waiting.append((name if key[0] == "<" or key in _OF_ANY_MODULE else key, *pair))
     return None
 
 
@@ -94,15 +95,15 @@ def _members(value: Any) -> dict[Any, Any] | None:
     """Keys in angle brackets are not names that the user wrote."""
     if isinstance(value, dict | list | tuple):
         return dict(value) if isinstance(value, dict) else dict(enumerate(value))
-    if isinstance(value, nn.Module):
-        return dict(value.state_dict())
     if isinstance(value, CellType):
         return {"<cell>": value.cell_contents}
-    if isinstance(value, MethodType):
-        return {"<self>": value.__self__, "<function>": value.__func__}
+    if isinstance(value, MethodType | staticmethod | classmethod):
+        return {"<self>": getattr(value, "__self__", None), "<function>": value.__func__}
     if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
         return None
     members = dict(vars(value))
+    if isinstance(value, nn.Module):  # Hooks are numbered by the process, and ours belong to one learner.
+        members |= {key: len(part) for key, part in members.items() if key in _OF_ANY_MODULE and "hooks" in key}
     if isinstance(value, FunctionType):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
         members = value.__globals__ | members | cells | {"<defaults>": (value.__defaults__, value.__kwdefaults__)}
@@ -114,7 +115,9 @@ def _members(value: Any) -> dict[Any, Any] | None:
 
 def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
-        return first.shape == second.shape and torch.allclose(first.cpu().double(), second.cpu().double(), 0, 0, True)
+        # A hook on a weight's gradient has no public trace.
+        kinds = {(own.shape, len(own._backward_hooks or ())) for own in (first, second)}
+        return len(kinds) == 1 and torch.allclose(first.cpu().double(), second.cpu().double(), 0, 0, True)
     if isinstance(first, np.ndarray | np.number | float):
         return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f" and second is not None)
     try:

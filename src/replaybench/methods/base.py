@@ -89,12 +89,6 @@ class Part:
     def end_task(self, task: TaskView) -> None:
         pass
 
-    def state_dict(self) -> dict[str, Any]:
-        return {}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        pass
-
     def conflict(self, settings: Spec) -> str | None:
         """Why it cannot work with these settings."""
         return None

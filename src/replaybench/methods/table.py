@@ -113,7 +113,18 @@ def _part(
         if name not in table:
             raise unknown_name(setting, name, table)
         return copy.deepcopy(table[name])
-    given = own[setting]
+    part = _own_part(setting, name, own[setting], kind, hook)
+    for declared in ("reads", "ignores"):
+        if isinstance(names := getattr(part, declared), str):
+            raise ReplayBenchError(
+                f"{declared} of the {setting} {name} must be a tuple of settings, as in ({names!r},)"
+            )
+        for unknown in set(names) - Spec.model_fields.keys():
+            raise unknown_name(f"setting in {declared} of {name}:", unknown, Spec.model_fields)
+    return part
+
+
+def _own_part(setting: str, name: str, given: Any, kind: type[_Part], hook: str) -> _Part:
     if isinstance(given, type) and issubclass(given, kind):
         try:
             return given()

@@ -20,6 +20,7 @@ from replaybench.running.user_modules import is_users, would_be_users
 from replaybench.training.run import UserFunction
 
 _CachedFunction = type(cache(len))
+_NAME_IN_CHECKSUMS = "replaybench.experiments.user_code"  # This module's, in every stored run's id.
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -83,7 +84,10 @@ class _Describer(_Copier):
             raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             frozen = " frozen" * (isinstance(value, torch.nn.Parameter) and not value.requires_grad)
             return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(raw.data).hexdigest()}{frozen}"
-        return ascii(value) if type(value) is str else None  # Whether equal strings are one object is an accident.
+        if type(value) is not str:
+            return None
+        # Whether equal strings are one object is an accident.
+        return ascii(_NAME_IN_CHECKSUMS if value == __name__ else value)
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):

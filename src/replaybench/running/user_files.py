@@ -8,8 +8,10 @@ from typing import Any
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.methods.base import Part
+from replaybench.randomness import Streams
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_modules import users_path
+from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.selection.strategies import SUFFIXES
 from replaybench.training.run import UserFunction
 
@@ -57,7 +59,9 @@ def _run_file(path: Path) -> ModuleType:
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         importlib.invalidate_caches()
-        exec(compile(source, module.__file__, "exec"), vars(module))
+        with kept_random_state():  # A layer that the file makes must be the same each time, as must the run's id.
+            seed_global_generators(Streams(0).at("user's file"))
+            exec(compile(source, module.__file__, "exec"), vars(module))
     except (Exception, SystemExit) as error:
         raise ReplayBenchError(f"{path} failed to load: {one_line(error)}") from error
     finally:

@@ -51,20 +51,22 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     settings["method"] = method_name
     if preset:
         settings |= preset.settings(Spec(**settings | given), dataset)
-    if "loss" in given and method.replays and method.source == "buffer":
-        settings |= _for_loss(loss_of(given["loss"], own), dataset)
-    settings |= given
+    # What a part asks for brings the same further defaults as what the user asks for.
+    chosen = {name: value for name, value in checked(dict(method.defaults)).items() if settings[name] == value} | given
+    if "loss" in chosen and method.replays and method.source == "buffer":
+        chosen |= _for_loss(loss_of(chosen["loss"], own), dataset) | given
+    settings |= chosen
     spec = Spec(**settings)
     if spec.evaluate_on == "validation" or spec.patience != "off":
-        spec.validation = given.get("validation", 0.0 if dataset.has_validation else spec.validation or 0.15)
+        spec.validation = chosen.get("validation", 0.0 if dataset.has_validation else spec.validation or 0.15)
     if "base_lr" not in settings:
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
         spec.weight_decay = 0.01
-    if "lr" not in given and "optimizer" in given and given["optimizer"] != "sgd" and dataset.kind != "puzzles":
+    if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and dataset.kind != "puzzles":
         spec.lr = 0.001
-        spec.base_lr = given.get("base_lr", spec.lr)
-    if "candidates" not in given:
+        spec.base_lr = chosen.get("base_lr", spec.lr)
+    if "candidates" not in chosen:
         # A generator has no whole buffer to draw from.
         strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
         spec.candidates = default_candidates(strategy, spec.replay_batch)

@@ -43,7 +43,7 @@ class Checkpoints:
         if self.path:
             try:
                 with learner.network.cost.timing(None):
-                    write_state(self.path, learner.state())
+                    write_state(self.path, learner.checked_state())
             except UnsavableState as reason:
                 # Any earlier checkpoint was whole, and stays.
                 _warn_once(str(reason))
@@ -75,8 +75,7 @@ class Checkpoints:
     def _leaving_state(self, learner: Learner, path: Path, lock: ExitStack) -> Iterator[None]:
         with lock:
             yield
-            with suppress(UnsavableState):
-                write_state(path, learner.state(weights_only=bool(learner.spec.base_epochs)))
+            write_state(path, learner.state(weights_only=bool(learner.spec.base_epochs)))
 
 
 @cache
@@ -119,7 +118,7 @@ def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
     state["steady"] = {"snapshots": 0, "is_whole": True, "mean": None}
     if "objective" in state:
         # Only regularisers had state there that is not derived now.
-        state["parts"] = {"method": state.pop("objective")}
+        state |= {"parts": {"method": state.pop("objective")}, "resting": [], "frozen": []}
     if memory := state.get("source", {}).get("memory"):
         # DER++'s logits were the third part of a sample.
         state["source"]["columns"] = dict(zip(["logits"], memory["samples"][2:], strict=False))

@@ -1,9 +1,11 @@
 """Seconds and floating-point operations spent by a run."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -46,12 +48,18 @@ class Cost:
         finally:
             self._flops = self.totals
 
-    def watch(self, model: nn.Module) -> None:
+    def watch(self, model: nn.Module, may_repeat_backward: bool) -> None:
         """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
 
         def count_pass(module: nn.Module, inputs: Any, logits: torch.Tensor) -> None:
             if self._is_watching:
                 self.count("training" if logits.requires_grad else "forward", logits.shape[0])
+                if may_repeat_backward and logits.requires_grad:
+                    logits.register_hook(partial(count_backward, itertools.count()))
+
+        def count_backward(earlier: Iterator[int], gradient: torch.Tensor) -> None:
+            if next(earlier):
+                self._flops["flops"] += (self.prices["training"] - self.prices["forward"]) * gradient.shape[0]
 
         model.register_forward_hook(count_pass)
 

@@ -1,5 +1,6 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replaybench.errors import Diverged
+from replaybench.errors import Diverged, one_line
 from replaybench.methods.base import Batch, Loss, Method, TaskView
 from replaybench.methods.table import Parts
 from replaybench.models.building import Build
@@ -120,9 +121,14 @@ class Learner:
             return (network.inputs.batch(rows[start : start + size]) for start in range(0, len(rows), size))
 
         for setting in ("method", "loss"):
+            modes = {module: module.training for module in network.model.modules()}
             with network.cost.watching(), network.blame(setting):
                 task = TaskView(schedule.task, schedule.task + 1 == len(network.tasks), batches)
                 getattr(getattr(self.parts, setting), hook)(task)
+            # What a Fisher estimate usually leaves behind must not reach the next step.
+            network.optimizer.zero_grad()
+            for module, mode in modes.items() if not network.model.training else ():
+                module.training = mode
 
     def model_to_test(self) -> nn.Module:
         model = self.average.model if self.average and not self._in_base_task() else self.network.model
@@ -150,30 +156,52 @@ class Learner:
             return state
         return state | {
             "optimizer": self.network.optimizer.state_dict(),
-            "parts": self.states_of_parts(),
+            "parts": self._states_of_parts(),
+            "resting": [name for name, module in self.network.model.named_modules() if not module.training],
+            "frozen": [name for name, weight in self.network.model.named_parameters() if not weight.requires_grad],
             "source": self.source.state(),
             "average": self.average and self.average.state_dict(),
             "stopping": vars(self.stopping),
         }
 
-    def states_of_parts(self) -> dict[str, Any]:
-        """Each of the user's parts is compared with a fresh copy that loads its state, so that none resumes wrongly."""
-        states: dict[str, Any] = {}
-        fresh = self._attached(self.run.parts).by_setting()
+    def _states_of_parts(self) -> dict[str, Any]:
+        states = {}
         for setting, part in self.parts.by_setting().items():
             try:
-                with self.network.blame(setting), kept_random_state():
+                with self.network.blame(setting):
                     states[setting] = saved_state(part)
-                    if setting in self.run.functions:
-                        load_state(fresh[setting], states[setting])
-                        if name := unsaved_name(part, fresh[setting]):
-                            raise UnsavableState(f"{name} changes, and no state_dict() and load_state_dict() keep it")
             except UnsavableState as reason:
-                part_name = f"{setting}={getattr(self.spec, setting)}"
-                raise UnsavableState(
-                    f"the state of {part_name} cannot be saved: {reason}. An interrupted run will start again"
-                ) from None
+                raise self._unsavable([setting], str(reason)) from None
         return states
+
+    def checked_state(self) -> dict[str, Any]:
+        """The user's parts are compared with fresh copies that load the state, so that none resumes wrongly."""
+        state, own = self.state(), [setting for setting in self.parts.by_setting() if setting in self.run.functions]
+        if not own:
+            return state
+        with kept_random_state():
+            if self.run.has_own_update:  # It may have changed the model or the optimiser too.
+                twin = Learner(self.run)
+                try:
+                    twin.load(copy.deepcopy(state))
+                except Exception as error:
+                    raise self._unsavable(own, f"it does not load ({one_line(error)})") from None
+                fresh = twin.parts
+            else:
+                self._load_parts(fresh := self.run.parts, state["parts"])
+        for setting in own:
+            if name := unsaved_name(self.parts.by_setting()[setting], fresh.by_setting()[setting]):
+                raise self._unsavable([setting], f"{name} changes, and no state_dict() and load_state_dict() keep it")
+        return state
+
+    def _unsavable(self, settings: list[str], reason: str) -> UnsavableState:
+        parts = " and ".join(f"{setting}={getattr(self.spec, setting)}" for setting in settings)
+        return UnsavableState(f"the state of {parts} cannot be saved: {reason}. An interrupted run will start again")
+
+    def _load_parts(self, parts: Parts, states: dict[str, Any]) -> None:
+        for setting, part in parts.by_setting().items():
+            with self.network.blame(setting):
+                load_state(part, states.get(setting))
 
     def load(self, state: dict[str, Any]) -> None:
         self.network.model.load_state_dict(state["model"])
@@ -186,9 +214,11 @@ class Learner:
         if "optimizer" in state:
             self._start_training(self._in_base_task())
             self.network.optimizer.load_state_dict(state["optimizer"])
-            for setting, part in self.parts.by_setting().items():
-                with self.network.blame(setting):
-                    load_state(part, state["parts"].get(setting))
+            self._load_parts(self.parts, state["parts"])
+            for name, module in self.network.model.named_modules():
+                module.training &= name not in state["resting"]
+            for name, weight in self.network.model.named_parameters():
+                weight.requires_grad &= name not in state["frozen"]
             self.source.load(state["source"])
             self.stopping = EarlyStopping(**state["stopping"])
             if self.average:
@@ -202,11 +232,12 @@ class Learner:
         return bool(self.spec.base_epochs) and self.progress.task == 0
 
     def _start_training(self, is_base: bool) -> None:
-        self.network.new_optimizer(is_base)
-        self.average = AveragedWeights(self.network.model, self.spec.average) if self.spec.average else None
-        self._attached(self.parts, self._streaming[0], *self._base[:2])
-
-    def _attached(self, parts: Parts, *others: Method | Loss) -> Parts:
-        for part in (parts.method, parts.loss, *others):
-            part.settings, part.model, part.target = self.spec, self.network.model, self.network.target
-        return parts
+        network = self.network
+        weights: list[Tensor] = []
+        for part in (self.parts.method, self.parts.loss, self._streaming[0], *self._base[:2]):
+            # Not by setattr, which would make the model a layer of a part that is a module.
+            vars(part).update(settings=self.spec, model=network.model, target=network.target)
+            if isinstance(part, nn.Module) and not is_base:
+                weights += part.to(network.device).parameters()
+        network.new_optimizer(is_base, list(dict.fromkeys(weights)))
+        self.average = AveragedWeights(network.model, self.spec.average) if self.spec.average else None

@@ -72,14 +72,14 @@ class Network:
         self.cost.prices = self.cost.prices or prices_of(self.model, self.dataset.x.shape[1:])
         if self.spec.precision == "bf16":
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
-        self.cost.watch(self.model)
+        self.cost.watch(self.model, self.run.has_own_update)
 
-    def new_optimizer(self, is_base: bool) -> None:
+    def new_optimizer(self, is_base: bool, parts_weights: Sequence[Tensor]) -> None:
         spec = self.spec
         if spec.freeze_norm and not is_base:
             for layer in norm_layers(self.model):
                 layer.requires_grad_(False)
-        weights = [weight for weight in self.model.parameters() if weight.requires_grad]
+        weights = [weight for weight in (*self.model.parameters(), *parts_weights) if weight.requires_grad]
         lr = spec.base_lr if is_base else spec.lr
         fused = (spec.fast_paths and self.is_built_in and self.device.type != "mps") or None
         if spec.optimizer == "sgd":

@@ -29,6 +29,7 @@ class Passes:
         self.chosen: list[Array] = []
         self.stepped: Stepped | None = None  # The look-ahead, once the new batch's gradient is at hand.
         self._has_drawn = False
+        self._unused_logits: set[int] = set()  # Batches, by id. Each loss gets a pass of its own.
 
     def gradients(self) -> Tensor:
         with self._network.cost.watching(), self._network.blame("method"):
@@ -61,6 +62,7 @@ class Passes:
 
     def forward(self, *batches: Batch) -> None:
         self._network.forward(batches, self._needs_features)
+        self._unused_logits.update(map(id, batches))
 
     def loss(self) -> Tensor:
         loss = self._of_loss("total")
@@ -98,8 +100,9 @@ class Passes:
 
     def _of_loss(self, hook: str, *batches: Batch) -> Tensor:
         for batch in batches:
-            if batch.logits is None:
+            if id(batch) not in self._unused_logits:
                 self.forward(batch)
+            self._unused_logits.remove(id(batch))
         self._learner.called.add(hook)
         with self._network.blame("loss"):
             return self._checked(getattr(self._loss, hook)(self, *batches), "loss", hook)

@@ -1,13 +1,18 @@
 """A few steps on a throwaway learner, to time them, to price them, or to try the user's parts."""
 
+import itertools
+import logging
+
 from replaybench.errors import ReplayBenchError
+from replaybench.spec import Spec
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
 from replaybench.training.schedule import Schedule
 from replaybench.training.step import step
 
-# Settings that have an effect only if the method asks the step for one of these.
-_ASKED_FOR = {"select": {"replay"}, "loss": {"new", "old", "total"}, "loss_scale": {"total"}, "passes": {"total"}}
+_HOOKS = ("gradients", "apply", "total", "new", "old", "store", "begin_task", "end_task")
+
+log = logging.getLogger("replaybench")
 
 
 def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tuple[Learner, Schedule]:
@@ -32,12 +37,27 @@ def try_own_parts(run: Run) -> None:
     learner, schedule = in_mid_stream(run, first_steps=2)
     for rows in schedule.batches(learner.network, 0)[:2]:
         step(learner, schedule, rows)
-    asked_for = _ASKED_FOR | ({"loss": {"total"}} if learner.parts.loss.overrides("total") else {})
-    for setting, hooks in asked_for.items():
-        is_set = run.settings[setting] not in (None, type(run.spec).model_fields[setting].default)
-        if is_set and not schedule.is_base and not hooks & learner.called:
+    if run.has_own_update and not schedule.is_base:
+        _check_what_is_asked_for(run, learner)
+    learner.checked_state()
+
+
+def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
+    spec, parts = run.spec, learner.parts
+    for part in (parts.method, parts.loss):
+        for name, hook in itertools.product(vars(type(part)), _HOOKS):
+            is_alike = name != hook and set(hook.removesuffix("s").split("_")) <= set(name.removesuffix("s").split("_"))
+            if is_alike and name[0] != "_" and hasattr(part, hook) and not part.overrides(hook):
+                log.warning("%s has %s, which no step calls; did you mean %s?", type(part).__name__, name, hook)
+    if parts.method.replays and "replay" not in learner.called and len(learner.network.tasks) > 1:
+        log.warning(
+            "method %s with loss %s asked for no replay in a trial of the second task; "
+            "if it never does, select, keep, memory and replay_batch have no effect",
+            *(spec.method, spec.loss),
+        )
+    of_loss = {"total"} if parts.loss.overrides("total") else {"new", "old"}
+    for setting, hooks in {"loss": of_loss, "loss_scale": {"total"}, "passes": {"total"}}.items():
+        if run.settings[setting] not in (None, Spec.model_fields[setting].default) and not hooks & learner.called:
             raise ReplayBenchError(
-                f"the setting {setting} has no effect with method {run.spec.method} and loss {run.spec.loss}, "
-                "which never ask the step for it"
+                f"the setting {setting} has no effect with method {spec.method}, which never asks for it"
             )
-    learner.states_of_parts()

@@ -15,6 +15,8 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
 from replaybench.methods.table import Parts, parts_of
 from replaybench.part_state import has_state
+from replaybench.randomness import Streams
+from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.spec import Scope, Spec, settings_in
 
 # Raise this when a change makes the same settings give other numbers, so that old results are not reused.
@@ -84,7 +86,16 @@ class Run:
     @property
     def parts(self) -> Parts:
         """Fresh copies each time, with no state from any training."""
-        return parts_of(self.spec, loaded(self.functions))
+        if not self.has_own_update:
+            return parts_of(self.spec, loaded(self.functions))
+        with kept_random_state():  # A part's constructor may make a layer.
+            seed_global_generators(Streams(self.spec.seed).at("parts"))
+            return parts_of(self.spec, loaded(self.functions))
+
+    @property
+    def has_own_update(self) -> bool:
+        """Whether the loss or the method is the user's, and so can reach the model itself."""
+        return bool(self.functions.keys() & {"loss", "method"})
 
     @cached_property
     def settings(self) -> dict[str, Any]:
@@ -114,7 +125,7 @@ class Run:
         if self.spec.base_epochs:
             return "base-" + self._key(without=_AFTER_BASE)
         parts = self.parts
-        if not (parts.method.replays and parts.method.source == "buffer") or self.functions.keys() & {"method", "loss"}:
+        if not (parts.method.replays and parts.method.source == "buffer") or self.has_own_update:
             return None
         if (
             parts.storage.needs_host
