@@ -3,7 +3,6 @@
 import collections
 import copy
 import io
-import logging
 import runpy
 from pathlib import Path
 
@@ -294,8 +293,8 @@ def test_state_that_cannot_be_saved_is_named_and_never_resumed_wrongly(score, wa
             run, Checkpoints(tmp_path / "c", should_stop=lambda: done[-1] > 2.2, on_step=lambda n, _: done.append(n))
         )
     assert comparable(execute(run, Checkpoints(tmp_path / "c"), True)) == comparable(execute(run, Checkpoints(), True))
-    caplog.clear()
-    with caplog.at_level(logging.WARNING):
+    if isinstance(score, Counting):  # An object is tried before anything trains.
+        caplog.clear()
         Designer().check([run])
     assert [f"select={run.spec.select} cannot be saved" in line and warning in line for line in caplog.messages] == (
         [True] if warning else []

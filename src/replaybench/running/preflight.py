@@ -2,6 +2,8 @@
 
 import logging
 from collections.abc import Collection, Sequence
+from functools import partial
+from types import FunctionType
 
 import torch
 
@@ -35,7 +37,9 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
                 if spec.predict == "ncm":
                     final_features(model, torch.zeros(2, *run.dataset.x.shape[1:]))
             has_norm[key] = bool(norm_layers(model))
-        if runs_here and run.functions.keys() - {"model"} and not spec.control:
+        # A plain score function runs in workers alone, where even a crash costs only its own runs.
+        has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
+        if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):
             _try_own_parts(run)
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):

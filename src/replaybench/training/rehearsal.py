@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+from dataclasses import replace
 
 from replaybench.errors import ReplayBenchError
 from replaybench.spec import Spec
@@ -22,12 +23,13 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
     memory = stream if run.spec.memory == "unbounded" else min(stream, run.spec.memory)
     learner = Learner(run.changed(memory=memory))
     first = learner.begin_task()
-    for rows in first.batches(learner.network, 0)[:first_steps]:
+    stepped = first.batches(learner.network, 0)[:first_steps]
+    for rows in stepped:
         step(learner, first, rows)
-    rest = first.rows[:stored_rows]
-    if not (first.is_base or learner.source.stores_at_task_end):
+    rest = first.rows[sum(map(len, stepped)) : stored_rows]
+    if len(rest) and not (first.is_base or learner.source.stores_at_task_end):
         learner.source.absorb(0, rest, 1)
-    learner.end_task(Schedule(0, rest, 1, first.batch, first.is_base, first.mixes_tasks))
+    learner.end_task(replace(first, rows=first.rows[:stored_rows], epochs=1))
     learner.progress.task = min(1, len(learner.network.tasks) - 1)
     return learner, learner.begin_task()
 
