@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
-from replaybench.analysis.statistics import ALPHA, Estimate, item_noise, paired_difference
+from replaybench.analysis.statistics import ALPHA, Estimate, ItemNoise, item_noise, paired_difference
 from replaybench.analysis.verdicts import decide
 
 Looks = list[tuple[int, bool]]  # The seeds so far, and whether the sequential test is used.
@@ -21,20 +21,26 @@ PROCEDURES: dict[str, Looks] = {
 
 @dataclass(frozen=True)
 class World:
-    """Every arm's true accuracy is `gain` above the baseline's. Without `items`, a run gives a normal number."""
+    """Every arm's true accuracy is `gain` above the baseline's.
+
+    Without `items`, a run gives a normal number, and `luck` is what a test set so large that its error is known adds to
+    all an arm's seeds. Between a third and a half of the seeds' noise, it is hardest on the sequential test.
+    """
 
     arms: int
     items: int = 0
     gain: float = 0
-    spread: float = 0.4  # Of an arm's own skill on an item, beside 1 for the item's difficulty.
+    luck: float = 0
 
     def differences(self, seeds: int, rng: np.random.Generator) -> np.ndarray:
         """By arm, seed and item. All arms share the baseline's runs, and all seeds share the items."""
         arms = 1 + self.arms
         if not self.items:
             values = rng.normal(0, 0.03, (arms, seeds, 1))
+            values += rng.normal(0, 0.03 * self.luck, (arms, 1, 1)) if self.luck else 0
             return values[1:] - values[0] + self.gain
-        noises = {(1, 1, self.items): 1, (arms, 1, self.items): self.spread, (arms, seeds, 1): 0.05}
+        # An item's difficulty, an arm's own skill on it, a seed's luck, and the rest.
+        noises = {(1, 1, self.items): 1, (arms, 1, self.items): 0.4, (arms, seeds, 1): 0.05}
         noises[arms, seeds, self.items] = 0.3
         skill = sum(rng.standard_normal(shape, np.float32) * size for shape, size in noises.items())
         accuracies = np.array([0.7, *[0.7 + self.gain] * self.arms])[:, None, None]
@@ -51,6 +57,8 @@ def false_share(world: World, looks: Looks, trials: int, cover_items: bool = Tru
         if world.items and cover_items:
             deviations = (table - means[:, None]) / np.sqrt(world.items * (world.items - 1))
             noise = item_noise(deviations, np.array([world.items]))
+        elif world.luck and cover_items:
+            noise = ItemNoise(0.03 * world.luck * np.sqrt(2), df=1e9)
         return paired_difference(means, np.zeros_like(means), noise, sequential)
 
     def errs(tables: np.ndarray, means: np.ndarray, sequential: bool) -> bool:
@@ -72,6 +80,7 @@ def false_share(world: World, looks: Looks, trials: int, cover_items: bool = Tru
 
 def print_table() -> None:
     worlds = {"Seeds alone": {}, "40 items": {"items": 40}, "400 items": {"items": 400}}
+    worlds["Very many items"] = {"luck": 0.4}
     worlds["False `equal`"] = {"items": 400, "gain": 0.05}
     rows = [(name, looks, True) for name, looks in PROCEDURES.items()]
     rows.append(("*Unsound: 20 seeds, ignoring items*", PROCEDURES["20 seeds"], False))
@@ -79,7 +88,7 @@ def print_table() -> None:
     print(f"| Procedure | {' | '.join(worlds)} |\n" + "|---" * (1 + len(worlds)) + "|")
     for name, looks, cover in rows:
         shares = (
-            [false_share(World(arms, **own), looks, 1000 if own else 5000, cover) for arms in (1, 13)]
+            [false_share(World(arms, **own), looks, 1000 if "items" in own else 5000, cover) for arms in (1, 13)]
             for own in worlds.values()
         )
         print(f"| {name} | {' | '.join(f'{one:.1%}, {many:.1%}' for one, many in shares)} |", flush=True)

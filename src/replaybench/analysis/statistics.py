@@ -19,6 +19,9 @@ FEWEST_SEEDS = 5  # Fewer say too little about the spread to estimate anything f
 
 # The sequential test mixes over true differences with this variance, in units of the seeds' variance.
 _MIXING = 4.0
+# Items are drawn once, but each look mixes their luck with the seeds' anew. Dividing their level by this covers that,
+# whatever the ratio of the two noises; results/simulation.py has the worst one.
+_ITEMS_UNDER_LOOKS = 3
 # Items added to those observed, so that a few items which all agree do not pass for certainty.
 _PSEUDO_ITEMS = 2
 _OUTLIER_LEVEL = 0.01
@@ -76,8 +79,8 @@ class Estimate:
         return replace(self, mean=self.mean * factor, sd=self.sd * abs(factor), items=items)
 
     def margin_at(self, level: float) -> float:
-        # Items are drawn once, so their part pays nothing for repeated looks.
-        of_items = -stdtrit(self.items.df, level / 2) * self.items.error if self.items else 0
+        tail = level / 2 / (_ITEMS_UNDER_LOOKS if self.sequential else 1)
+        of_items = -stdtrit(self.items.df, tail) * self.items.error if self.items else 0
         return math.hypot(self._margin_of_seeds(level), of_items)
 
     def _margin_of_seeds(self, level: float) -> float:
