@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from replaybench.memory.buffer import ReplayBuffer
     from replaybench.methods.base import Loss, Method
 
+__version__ = "0.1.0"
 __all__ = [
     "Loss",
     "Method",
@@ -41,8 +42,6 @@ def __getattr__(name: str) -> Any:
         return getattr(import_module(f"replaybench.{_HOMES[name]}"), name)
     if name in __all__:
         return import_module(f"replaybench.{name}")
-    if name == "__version__":
-        return import_module("importlib.metadata").version("replaybench")
     raise AttributeError(f"module 'replaybench' has no attribute {name!r}")
 
 

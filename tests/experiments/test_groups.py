@@ -70,6 +70,21 @@ def test_one_runs_failure_spares_its_group(here):
     assert list(ended.results) == [runs[1].id] and "ZeroDivisionError" in ended.failures[runs[0].id]
 
 
+def test_a_lost_group_is_tried_again_run_by_run(here, monkeypatch):
+    runs, sizes = [run_for(engine="graph", seed=seed) for seed in range(3)], []
+
+    def dying_with_the_second(own, *arguments):
+        sizes.append(len(own))
+        if runs[1].id in [run.id for run, _ in own]:
+            return [worker.Reply(status="lost", reason="its worker process died")] * len(own)
+        return worker.train(own, *arguments)
+
+    monkeypatch.setattr(executors, "train", dying_with_the_second)
+    with Runner(Execution(here / "out", jobs=1)) as runner:
+        assert list(runner.train(runs).failures) == [runs[1].id]
+    assert sizes == [3, 1, 1, 1]
+
+
 def test_a_group_shrinks_after_running_out_of_memory(here, monkeypatch):
     live, most, executing = set(), [], worker.executing
 

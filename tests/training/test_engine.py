@@ -184,9 +184,9 @@ def test_runs_share_one_copy_of_the_data():
     assert first.network.inputs._resident is second.network.inputs._resident
 
 
-def test_shapes_that_keep_changing_are_not_all_captured(monkeypatch):
+def test_shapes_that_keep_changing_are_not_captured(monkeypatch):
     captures = itertools.count()
     monkeypatch.setitem(graph.CAPTURES, "cpu", lambda work: (next(captures), recorded(work))[1])
     growing = {"select": "loss", "candidates": "all", "memory": "unbounded", "exclude_current": False, "tasks": 1}
     plain, replayed = plain_and_graph(OWN | growing | {"replay_first_task": True, "updates": 3})
-    assert replayed == plain and next(captures) == 8
+    assert replayed == plain and next(captures) == 0

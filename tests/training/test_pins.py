@@ -1,11 +1,14 @@
 import json
+import shutil
 import zipfile
 
 import numpy as np
 import pytest
 import torch
+from streams import run_for
 from training.pinned import CASES, CHECKPOINTED, FILES, arithmetic, identity, observed
 
+from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints, read_state, write_state
 
 PINS = json.loads((FILES / "pins.json").read_text())
@@ -56,3 +59,13 @@ def test_the_pins_notice_what_a_checkpoint_lost_on_any_machine(lost, tmp_path, m
     write_state(path, state)
     with pytest.raises(AssertionError):
         assert_pinned("replay", observed("replay", Checkpoints(path)), resumed=True)
+
+
+def test_a_format_2_checkpoint_resumes_to_the_pin_with_its_items_and_steady_weights(tmp_path):
+    case, done = "after a base", []
+    copies = [shutil.copy(FILES.with_name("format2") / "after-a-base.ckpt", tmp_path / name) for name in "ab"]
+    found = observed(case, Checkpoints(copies[0], on_step=lambda tasks, _: done.append(tasks)))
+    assert done == [3]
+    assert_pinned(case, found, resumed=True)
+    result = execute(run_for(**CASES[case]), Checkpoints(copies[1])).result
+    assert "steady_accuracy" in result["items"]

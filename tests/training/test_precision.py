@@ -38,6 +38,14 @@ def test_bf16_costs_the_same_flops_and_learns_the_same_within_rounding(settings)
     torch.testing.assert_close(low.network.model.state_dict(), full.network.model.state_dict(), rtol=0, atol=0.05)
 
 
+@pytest.mark.parametrize(
+    "settings", [{"select": "bald", "predict": "ncm"}, {"loss": "scr", "crop": 1, "replay_batch": 4}]
+)
+def test_what_reads_the_heads_input_works_on_a_convolutional_trunk(settings):
+    small = {"data": COLOUR, "tasks": 2, "samples_per_task": 6, "test_per_task": 4}
+    assert result_of(precision="bf16", **small, **settings)["status"] == "finished"
+
+
 def test_precision_names_a_run_and_its_shared_work():
     low, full = run_for(precision="bf16", base_epochs=1), run_for(base_epochs=1)
     assert low.id != full.id and low.first_task_key() != full.first_task_key()

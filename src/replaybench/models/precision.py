@@ -24,7 +24,11 @@ class _Cast:
     def __call__(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor:
         # Cached casts of the weights would outlive a look-ahead or a capture.
         with torch.autocast(x.device.type, torch.bfloat16, self.is_low, cache_enabled=False):
-            return self.method(x if self.is_low else x.float(), *others, **keywords).float()
+            return self.method(x, *others, **keywords).float()
+
+
+def _in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return inputs[0].float(), *inputs[1:]
 
 
 def use_bfloat16(model: nn.Module, sample: Tensor) -> None:
@@ -32,6 +36,7 @@ def use_bfloat16(model: nn.Module, sample: Tensor) -> None:
         # With 8 bits of precision in the logits, many scores would tie.
         head = through_head(model, partial(model, sample), remedy="").head
         head.forward = _Cast(head.forward, is_low=False)  # type: ignore[method-assign, assignment]
+        head.register_forward_pre_hook(_in_float32)  # In a hook, so that its features are float32 to all who look.
     for name in ("forward", "replay_features"):
         if hasattr(model, name):
             setattr(model, name, _Cast(getattr(model, name), is_low=True))

@@ -70,9 +70,11 @@ class LocalProcesses:
 
     def submit(self, group: Group) -> Future[list[Reply]]:
         for pool in [pool for pool, last in self._pools.items() if last.done()]:
-            # A worker that a signal has stopped would refuse every later run.
+            # A worker that a signal has stopped would refuse every later run, and a CUDA fault may outlast its run.
             last = self._pools.pop(pool)
-            if not last.exception() and all(reply.status != "stopped" for reply in last.result()):
+            if not last.exception() and not any(
+                own.status == "stopped" or "CUDA" in own.reason for own in last.result()
+            ):
                 with suppress(BrokenExecutor):
                     return self._start(pool, group)
             pool.shutdown(kill_workers=True)

@@ -9,13 +9,13 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from importlib.metadata import version
 from platform import python_version
 from typing import Any
 
 import numpy as np
 import torch
 
+from replaybench import __version__
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import ReplayBenchError
 from replaybench.running.process_state import own_process_state
@@ -74,7 +74,7 @@ class OwnRun:
             "cost": {"train_s": time.perf_counter() - start},
             "files": {},
             "versions": {
-                "replaybench": version("replaybench"),
+                "replaybench": __version__,
                 "torch": str(torch.__version__),
                 "numpy": np.__version__,
                 "python": python_version(),

@@ -4,13 +4,12 @@ import io
 import platform
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
 
-from replaybench import metrics
+from replaybench import __version__, metrics
 from replaybench.analysis import items
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import Diverged
@@ -93,7 +92,7 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
         "replay": usage.summary() if usage and status == "finished" else None,
         "files": {name: f"files/{run.id}/{name}" for name in files},
         "versions": {
-            "replaybench": version("replaybench"),
+            "replaybench": __version__,
             "torch": str(torch.__version__),
             "numpy": np.__version__,
             "python": platform.python_version(),

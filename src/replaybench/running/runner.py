@@ -153,7 +153,7 @@ class Runner:
         if not self._should_stop() or reply.status == "failed":
             tries[run.id] += 1
             if reply.status in ("lost", "stopped") and tries[run.id] < _TRIES:
-                return attempt
+                return replace(attempt, goes_alone=True)
             ended.failures[run.id] = reply.reason or "its worker was told to stop"
         return None
 
@@ -182,7 +182,7 @@ class Runner:
 
 def _next_group(queue: deque[tuple[AnyRun, Attempt]], size: int) -> Group:
     group = [queue.popleft()]
-    while queue and len(group) < size and (key := group_key(group[0][0])) and key == group_key(queue[0][0]):
+    while queue and len(group) < size and (key := group_key(*group[0])) and key == group_key(*queue[0]):
         group.append(queue.popleft())
     return group
 

@@ -33,6 +33,7 @@ class Attempt:
     checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
     with_steady: bool = False
     waits: bool = False  # For another process that is on the same run.
+    goes_alone: bool = False  # It may be the run that took its group's process down.
     sends_data: bool = False  # The worker cannot see our cache.
 
 
@@ -49,9 +50,9 @@ class Reply:
 Group = list[tuple[AnyRun, Attempt]]  # Runs that take turns in one process. Most runs are a group of one.
 
 
-def group_key(run: AnyRun) -> object:
+def group_key(run: AnyRun, attempt: Attempt) -> object:
     """Equal for runs that can be in one group; None for a run that goes alone."""
-    if isinstance(run, OwnRun) or run.spec.engine != "graph":
+    if isinstance(run, OwnRun) or run.spec.engine != "graph" or attempt.goes_alone:
         return None
     return run.spec.device, run.spec.threads, run.data.checksum
 
@@ -60,7 +61,7 @@ def train(
     group: Group, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None, raises: bool = False
 ) -> list[Reply]:
     first, replies = group[0][0], {}
-    device = device_of("cpu" if isinstance(first, OwnRun) or not group_key(first) else first.spec.device)
+    device = device_of("cpu" if isinstance(first, OwnRun) or first.spec.engine != "graph" else first.spec.device)
     starts = [partial(_attempting, run, attempt, should_stop, on_step) for run, attempt in group]
     with own_process_state(first.spec.threads):
         for position, reply in in_turns(starts, device):

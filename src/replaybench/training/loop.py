@@ -11,7 +11,8 @@ from replaybench.training.schedule import Schedule
 from replaybench.training.steady import snapshot_steps
 from replaybench.training.step import step
 
-_BLOCK = 50  # Steps that the graph engine prepares at once.
+# Looking at the loss makes the host wait for the device, so it is done once in a block. The graph engine prepares one.
+_BLOCK = 50
 
 
 def train(learner: Learner, checkpoints: Checkpoints) -> None:
@@ -55,6 +56,8 @@ def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engin
             else:
                 step(learner, schedule, (block := batches[progress.batch : progress.batch + 1])[0])
             progress.batch, done = progress.batch + len(block), done + len(block)
+            if progress.steps % _BLOCK == 0:
+                learner.refuse_non_finite_loss()
             if done in snapshots:
                 with network.cost.timing("eval_s"):
                     learner.steady.add_snapshot(snapshots.index(done))

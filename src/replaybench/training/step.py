@@ -11,8 +11,6 @@ from replaybench.training.passes import Passes
 from replaybench.training.plan import StepOutcome, StepPlan
 from replaybench.training.schedule import Schedule
 
-_STEPS_BETWEEN_LOSS_CHECKS = 50
-
 
 def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
     """All the updates on one batch, each finished before the next is prepared."""
@@ -58,6 +56,3 @@ def account(learner: Learner, plan: StepPlan, outcome: StepOutcome) -> None:
     learner.network.cost.add(outcome.flops)
     for draw, positions in zip(plan.draws, outcome.chosen, strict=False):
         learner.source.account(plan.task, draw, positions)
-    # Looking at the loss makes the host wait for the device.
-    if plan.is_last_update and learner.progress.steps % _STEPS_BETWEEN_LOSS_CHECKS == 0:
-        learner.refuse_non_finite_loss()

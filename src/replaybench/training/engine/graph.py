@@ -1,6 +1,8 @@
 """The graph engine: `prepare` runs a block ahead, and `update` is captured once for each shape and replayed."""
 
 import logging
+import warnings
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -9,6 +11,7 @@ import torch
 from torch import Tensor
 
 from replaybench.errors import one_line
+from replaybench.training.engine.group import is_out_of_memory
 from replaybench.training.engine.packing import PackedPlan, packed, unpacked
 from replaybench.training.learner import Learner
 from replaybench.training.plan import StepOutcome
@@ -26,7 +29,14 @@ def _cuda_graph(work: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     # On the run's own stream, since graphs that were captured on one stream share a cuBLAS workspace.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        outcome = work()
+        # A wait that torch notices then raises before CUDA sees it, which would leave the process in a bad state.
+        mode = torch.cuda.get_sync_debug_mode()
+        try:
+            with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+                torch.cuda.set_sync_debug_mode("error")
+            outcome = work()
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
 
     def replay() -> StepOutcome:
         graph.replay()
@@ -56,13 +66,15 @@ class GraphEngine:
         self._learner, self._capture = learner, CAPTURES.get(learner.network.device.type)
         self._task = -1
         self._graphs: dict[object, _Graph] = {}
-        self._last_inputs: dict[object, Tensor] = {}
+        self._recent: deque[tuple[object, Tensor]] = deque(maxlen=2 * learner.spec.updates)  # Plain steps' inputs.
 
     def steps(self, schedule: Schedule, batches: Sequence[np.ndarray]) -> Iterator[None]:
         """Yields after each update is launched, so that other runs can launch theirs."""
         learner = self._learner
         if schedule.task != self._task:  # A new task may bring another optimiser, teacher or network.
-            self._task, self._graphs, self._last_inputs = schedule.task, {}, {}
+            # All at once, since the graphs of a stream share a cuBLAS workspace, which goes with any of them.
+            self._task, self._graphs = schedule.task, {}
+            self._recent.clear()
         block = [packed(plan) for rows in batches for plan in prepare(learner, schedule, rows)]
         on_host = torch.frombuffer(bytearray().join(own.content for own in block), dtype=torch.uint8)
         contents = on_host.to(learner.network.device).split([len(own.content) for own in block])
@@ -76,13 +88,17 @@ class GraphEngine:
     def _update(self, own: PackedPlan, content: Tensor) -> StepOutcome:
         if graph := self._graphs.get(own.shape):
             return graph.update(content)
-        # A shape's first step runs plainly. That warms its kernels up, and an odd step is never captured.
-        if own.shape in self._last_inputs and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
-            return self._checked_capture(own, content, self._capture)
-        self._last_inputs = dict(list(self._last_inputs.items())[-_MOST_GRAPHS_IN_A_TASK:]) | {own.shape: content}
+        # A shape's first batch runs plainly. That warms its kernels up, and an odd step is never captured.
+        earlier = [inputs for shape, inputs in self._recent if shape == own.shape]
+        is_usual = len(earlier) >= (1 if own.plan.is_last_update else self._learner.spec.updates - 1)
+        if is_usual and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
+            return self._checked_capture(own, content, earlier[0], self._capture)
+        self._recent.append((own.shape, content))
         return update(self._learner, unpacked(own.plan, content))
 
-    def _checked_capture(self, own: PackedPlan, content: Tensor, capture: Callable[[Work], Work]) -> StepOutcome:
+    def _checked_capture(
+        self, own: PackedPlan, content: Tensor, earlier: Tensor, capture: Callable[[Work], Work]
+    ) -> StepOutcome:
         """Takes the step plainly and through a new graph, and keeps the graph only if the two agree."""
         learner = self._learner
         before = _copies(learner)
@@ -90,7 +106,7 @@ class GraphEngine:
         if len(after) != len(before):  # Some state has only now come to be.
             return expected
         # Captured on an earlier step's inputs, so that a value frozen from them shows.
-        inputs = self._last_inputs[own.shape].clone()
+        inputs = earlier.clone()
         plan = unpacked(own.plan, inputs)
         try:
             graph = _Graph(inputs, capture(lambda: update(learner, plan)))
@@ -99,9 +115,9 @@ class GraphEngine:
             if not _agree(found, expected, _copies(learner), after, before):
                 raise RuntimeError("its first replay differs from a plain step")
             self._graphs[own.shape] = graph
-        except torch.OutOfMemoryError:
-            raise
         except Exception as error:
+            if is_out_of_memory(error):
+                raise
             logging.getLogger("replaybench").warning(
                 "%s goes on without graphs, since a capture failed: %s", learner.run.id, one_line(error)
             )

@@ -4,7 +4,7 @@ import gc
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +38,7 @@ def in_turns(starts: Sequence[Callable[[], Turns[Any]]], device: torch.device) -
                 except (Exception, SystemExit) as error:
                     value = error
                 del active[position]
-                all_wait, is_crowded_out = False, isinstance(value, torch.OutOfMemoryError) and bool(active)
+                all_wait, is_crowded_out = False, is_out_of_memory(value) and bool(active)
                 if is_crowded_out:
                     width, value = len(active), None
                     waiting.appendleft(position)
@@ -60,12 +60,18 @@ def alone(turns: Turns[_Value], device: torch.device) -> _Value:
     return value
 
 
+def is_out_of_memory(error: object) -> bool:
+    """CUDA's libraries have errors of their own for it."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
+
+
 def has_room_for_another(device: torch.device, runs: int) -> bool:
     """Twice what each holds now, since replay and testing come later than the first steps."""
     return device.type != "cuda" or torch.cuda.mem_get_info(device)[0] > 2 * torch.cuda.memory_reserved(device) / runs
 
 
 def _release_memory(stream: Any) -> None:
-    stream.synchronize()
     gc.collect()  # A learner's parts refer to each other.
-    torch.cuda.empty_cache()
+    with suppress(RuntimeError):  # After a CUDA fault, each run that it reaches reports it.
+        stream.synchronize()
+        torch.cuda.empty_cache()
