@@ -1,7 +1,7 @@
 """Which table stands where. A page marks each place as `<!-- table NAME -->` ... `<!-- end -->`."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from replaybench.analysis.summary import SectionSummary
@@ -71,8 +71,8 @@ def _raven_six_seeds() -> str:
     return f"{tables.results(own, _TRANSFER, 'Learner')}\n\n{transfer}"
 
 
-def _ablation(folder: str) -> str:
-    return f"{tables.command(folder)}\n\n{tables.results(section(folder), ['accuracy'], first='Arm')}"
+def _own_table(folder: str, metrics: Sequence[str] = ("accuracy",), first: str = "Arm") -> str:
+    return f"{tables.command(folder)}\n\n{tables.results(section(folder), metrics, first)}"
 
 
 TABLES: dict[str, Callable[[], str]] = {
@@ -80,6 +80,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "mnist": lambda: _study("mnist-strategies", "mnist"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
+    "mnist-steady": lambda: _own_table("mnist-steady", ["accuracy", "steady_accuracy"], "Strategy"),
     "generative": lambda: _study("mnist-generative", "mnist", first="Learner"),
     "cifar10": lambda: _study("cifar10-update", "cifar10"),
     "cifar10-pairs": lambda: _pairs(
@@ -100,6 +101,6 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "raven-six-seeds": _raven_six_seeds,
     "best": _best,
-    "mnist-ablation": lambda: _ablation("mnist-ablation"),
-    "cifar10-ablation": lambda: _ablation("cifar10-ablation"),
+    "mnist-ablation": lambda: _own_table("mnist-ablation"),
+    "cifar10-ablation": lambda: _own_table("cifar10-ablation"),
 }

@@ -62,6 +62,8 @@ def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "
     """`levels`, and each arm against the baseline."""
     columns, arms, baseline = _level_columns(own, metrics, first), _ranked(own), own.baseline
     assert baseline is not None
+    if len({len(each.runs) for each in arms if each.runs}) > 1:
+        columns["Seeds"] = [str(len(each.runs)) for each in arms]
     columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
     columns["Difference"] = [difference(each) for each in arms]
     if len(baseline.runs) > 1:
@@ -129,7 +131,7 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
 
 def _ranked(own: SectionSummary) -> list[ArmSummary]:
     """The baseline, then the rest from best to worst."""
-    return sorted(own.arms, key=lambda each: (each.comparison is not None, -_mean(each, "accuracy")))
+    return sorted(own.arms, key=lambda each: (each.comparison is not None, -_mean(each, own.metric.name)))
 
 
 def _mean(own: ArmSummary, name: str) -> float:
