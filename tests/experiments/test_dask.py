@@ -112,7 +112,7 @@ def test_a_users_own_training_runs_on_the_workers(cluster):
 
 
 def test_a_failing_run_on_a_worker_is_listed(cluster):
-    with pytest.raises(replaybench.ReplayBenchError, match=r"1 run failed: ZeroDivisionError.*lambda.*seed0"):
+    with pytest.raises(replaybench.ReplayBenchError, match=r"1 run failed: <lambda> failed with ZeroDivision.*seed0"):
         address = cluster.scheduler.address
         replaybench.compare(lambda pool, view, rng: 1 / 0, seeds=1, dask=address, out="out", **TINY_SETTINGS)
     assert len(stored("out")) == 1

@@ -54,7 +54,7 @@ def test_bald_is_the_entropy_of_the_mean_less_the_mean_entropy():
             return torch.tensor([[[1, 0], [0, 1]], [[0.5, 0.5], [0.5, 0.5]], [[1, 0], [0.5, 0.5]]]).log()
 
     third = 2 * LN2 - 0.75 * math.log(3) - LN2 / 2
-    assert values("bald", range(3), TwoNetworks()) == pytest.approx([LN2, 0, third], abs=1e-6)
+    assert values("bald", pool_of(torch.zeros(3)), TwoNetworks()) == pytest.approx([LN2, 0, third], abs=1e-6)
 
 
 def test_mir_by_hand():
