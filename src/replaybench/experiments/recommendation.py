@@ -97,14 +97,14 @@ def shortlist(run: Run) -> list[str]:
 def _contenders(
     designer: Designer, shared: Mapping[str, Any], selects: list[Any], with_recipe: bool
 ) -> dict[str, dict[str, Any]]:
-    """By label, with random replay first."""
+    """By label. Random replay and the likeliest winner come first, in case the budget ends early."""
     runs = [designer.run_for(shared, {"select": select}) for select in ("random", *selects)]
     own = {
         numbered_label(run, runs): {"select": select} for run, select in zip(runs, ("random", *selects), strict=True)
     }
     if not with_recipe and len(own) < 2:
         raise ReplayBenchError("select needs a strategy other than random")
-    return own | ({_BEST: {"preset": "best"}} if with_recipe else {})
+    return {"random": own["random"], _BEST: {"preset": "best"}} | own if with_recipe else own
 
 
 def _race(
