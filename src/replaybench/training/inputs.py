@@ -28,6 +28,7 @@ class Inputs:
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or bool(spec.crop or spec.flip)
         self._labels, self._targets = dataset.y.astype(np.int64), targets
+        self._learns_labels = np.array_equal(self._labels, targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
         self.is_on_device = False
         self._moments = None
@@ -80,7 +81,8 @@ class Inputs:
         return self.x(rows), self.on_device(self.targets(rows))
 
     def batch(self, rows: Array, augmentation: Augmentation | None = None) -> Batch:
-        batch = Batch(*self.samples(rows), self.on_device(self.labels(rows)), rows=rows)
+        x, y = self.samples(rows)
+        batch = Batch(x, y, y if self._learns_labels else self.on_device(self.labels(rows)), rows=rows)
         return self.augmented(batch, augmentation) if augmentation else batch
 
     def pool(self, rows: Array, **columns: Array) -> Pool:

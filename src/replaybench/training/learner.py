@@ -126,7 +126,7 @@ class Learner:
                 task = TaskView(schedule.task, schedule.task + 1 == len(network.tasks), batches)
                 getattr(getattr(self.parts, setting), hook)(task)
             # What a Fisher estimate usually leaves behind must not reach the next step.
-            network.optimizer.zero_grad()
+            network.clear_gradients()
             for module, mode in modes.items() if not network.model.training else ():
                 module.training = mode
 

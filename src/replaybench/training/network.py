@@ -94,6 +94,12 @@ class Network:
             }
             self.optimizer = kind(weights, lr, weight_decay=spec.weight_decay, **options)
 
+    def clear_gradients(self) -> None:
+        """The optimiser's own zero_grad would take a twentieth of a small network's step."""
+        for group in self.optimizer.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
+
     def forward(self, batches: Sequence[Batch], with_features: bool) -> None:
         """One training pass over all the batches, which sets their logits."""
         sizes = [len(batch) for batch in batches]

@@ -45,7 +45,7 @@ def update(learner: Learner, plan: StepPlan) -> StepOutcome:
         # Stored scores and columns are those of the weights that the batch was trained with.
         passes.source.learn(plan, passes.new, passes.replayed)
         passes.apply()
-        network.optimizer.zero_grad()
+        network.clear_gradients()
         if learner.average and plan.average_share is not None:
             blend(learner.average.model, network.model, plan.average_share)
     return StepOutcome(passes.chosen, flops)

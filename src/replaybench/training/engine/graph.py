@@ -122,7 +122,7 @@ class GraphEngine:
                 "%s goes on without graphs, since a capture failed: %s", learner.run.id, one_line(error)
             )
             self._capture, self._graphs = None, {}
-            learner.network.optimizer.zero_grad()
+            learner.network.clear_gradients()
         _restore(learner, after)
         return expected
 
