@@ -46,4 +46,10 @@ class Classification:
         return functional.cross_entropy(logits, targets, reduction=reduction)
 
 
+def are_probabilities(targets: Any) -> bool:
+    """One-hot and soft labels are. Multi-label and regression targets are not."""
+    rows = targets.double()
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.02).all())
+
+
 CLASSIFICATION = Classification()

@@ -258,4 +258,5 @@ def test_importing_the_buffer_loads_no_data_training_or_experiment_code():
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     packages = {name.split(".")[1] for name in loaded if name.startswith("replaybench.")}
     assert "memory" in packages
-    assert not packages & {"data", "training", "experiments"}
+    assert not packages & {"data", "training", "experiments", "integrations"}
+    assert not {"transformers", "lightning"} & set(loaded)

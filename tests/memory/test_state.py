@@ -70,7 +70,7 @@ def test_another_strategy_does_not_inherit_cached_scores():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(format=2), "format 2"),
+        (lambda state: state.update(format=3), "format 3"),
         (lambda state: state.update(capacity=7), "capacity=7"),
         (lambda state: state.update(keep="ring"), "keep='ring'"),
         (lambda state: state.pop("seen"), "not a whole buffer state"),

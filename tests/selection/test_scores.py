@@ -49,12 +49,12 @@ def test_the_three_margins_differ():
 
 
 def test_bald_is_the_entropy_of_the_mean_less_the_mean_entropy():
-    class TwoNetworks:
+    class TwoNetworks(ModelView):
         def dropout_logits(self, pool, rng):
             return torch.tensor([[[1, 0], [0, 1]], [[0.5, 0.5], [0.5, 0.5]], [[1, 0], [0.5, 0.5]]]).log()
 
     third = 2 * LN2 - 0.75 * math.log(3) - LN2 / 2
-    assert values("bald", pool_of(torch.zeros(3)), TwoNetworks()) == pytest.approx([LN2, 0, third], abs=1e-6)
+    assert values("bald", pool_of(torch.zeros(3)), TwoNetworks(None)) == pytest.approx([LN2, 0, third], abs=1e-6)
 
 
 def test_mir_by_hand():

@@ -2,6 +2,7 @@
 
 import logging
 import operator
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, get_args
@@ -12,21 +13,27 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.memory import samples
 from replaybench.memory.drawing import Candidates
+from replaybench.memory.folder import FiledRecords, Folder
+from replaybench.memory.ids import IdSet, checked_ids
 from replaybench.memory.memory import Memory, check_logits, loose_pool
+from replaybench.memory.packed import PackedContents, empty_contents
+from replaybench.memory.padding import Padding, Side
 from replaybench.memory.policies import policy_of
 from replaybench.part_state import UnsavableState, has_state, load_state, saved_state
 from replaybench.selection import strategies
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, outside_inference_mode
 from replaybench.selection.pool import Pool
-from replaybench.selection.scores import Score
+from replaybench.selection.scores import Score, checked_scores
+from replaybench.selection.scores import loss as loss_score
 from replaybench.selection.view import ModelView
 
 
 @dataclass(frozen=True)
 class Draw:
-    """Replayed samples, with their slots and their positions in the stream."""
+    """Replayed samples, with their slots and their ids: those given to `add`, or else positions in the stream."""
 
     samples: Any
     slots: np.ndarray
@@ -47,6 +54,10 @@ class ReplayBuffer:
         features: A layer's name, or `features(model, samples)`. By default, the last linear layer's input.
         labels: The key or position of the labels in a batch, or `labels(samples)`.
         transform: Applied to samples on their way out, to the caller and to the model. Not applied to `incoming`.
+        loss: `loss(model, samples)` gives one loss per item. By default, the cross-entropy of the logits.
+        pad: For each key or position whose samples differ in length, the value that pads them.
+        pad_side: The side on which batches are padded, coming in and going out.
+        storage: A folder to keep the samples in. If it holds a saved buffer, this one carries on from there.
     """
 
     def __init__(
@@ -62,34 +73,93 @@ class ReplayBuffer:
         features: str | Callable[[nn.Module, Any], Tensor] | None = None,
         labels: str | int | Callable[[Any], Tensor] | None = None,
         transform: Callable[[Any], Any] | None = None,
+        loss: Callable[[nn.Module, Any], Tensor] | None = None,
+        pad: Mapping[Any, float] | None = None,
+        pad_side: Side = "right",
+        storage: str | os.PathLike[str] | None = None,
     ) -> None:
+        if loss is not None and not (callable(loss) and strategies.takes(loss, 2)):
+            raise ReplayBenchError(f"loss must be a function of (model, samples), not {loss!r}")
         policy = policy_of(keep)
         if scoring_norm not in get_args(Norm):
             raise unknown_name("scoring_norm", scoring_norm, get_args(Norm))
         if capacity is None and keep != "reservoir":
             raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={policy.name!r} would do nothing")
-        self._access, self._norm = Access(forward, features, labels), scoring_norm
+        self._norm = scoring_norm
         self._memory = Memory(
             None if capacity is None else _whole("capacity", capacity, 1),
             strategies.parse(select),
             _whole("seed", seed, 0),
             candidates if candidates in (None, "all") else _whole("candidates", candidates, 1),
             policy,
-            self._access,
+            Access(forward, features, labels, loss),
             transform or (lambda batch: batch),
         )
+        padding, folder = Padding.checked(pad, pad_side), None if storage is None else Folder(storage)
+        self._memory.contents = empty_contents(self._memory.contents.capacity, padding, folder)
+        if folder:
+            try:
+                if (state := folder.last_save()) is not None:
+                    self._load(state)
+            except ReplayBenchError as error:
+                folder.close()  # The traceback would keep it locked.
+                raise ReplayBenchError(f"cannot open {folder.index}: {error}") from error
+            self._filed_records().mark_saved()
 
     def __len__(self) -> int:
         return len(self._memory)
 
     @outside_inference_mode()
     def add(
-        self, batch: Any, *, task: int = 0, model: nn.Module | None = None, logits: Tensor | None = None, uses: int = 1
+        self,
+        batch: Any,
+        *,
+        task: int = 0,
+        model: nn.Module | None = None,
+        logits: Tensor | None = None,
+        uses: int = 1,
+        ids: Any = None,
+        scores: Any = None,
     ) -> None:
-        """Offer a batch. A cached strategy scores it from `logits` or `model`, or else at the next `sample`."""
-        needs = self._memory.strategy.needs
-        can_score = "incoming" not in needs and (model is not None or (logits is not None and "features" not in needs))
-        self._memory.add(batch, self._view(model), _whole("task", task, 0), _whole("uses", uses, 0), logits, can_score)
+        """Offer a batch, less any sample whose id has been offered before.
+
+        A cached strategy takes `scores`, or scores the batch from `logits` or `model`, or else at the next `sample`.
+        """
+        memory, task, uses, given = self._memory, _whole("task", task, 0), _whole("uses", uses, 0), {}
+        if memory.contents.seen and (ids is not None) != memory.contents.takes_ids:
+            raise ReplayBenchError(
+                "give ids= with every batch or with none, since a sample without one has its position"
+            )
+        if ids is None and not memory.contents.seen:
+            memory.contents.removed = IdSet()  # They were barred as ids, and are no positions.
+        if ids is not None or scores is not None:
+            structure, tensors = memory.contents.unpack(batch)
+            n = len(tensors[0])
+            given = {} if scores is None else self._given_scores(scores, logits, n)
+        if ids is not None:
+            given["own_id"] = ids = checked_ids(ids)
+            if len(ids) != n:
+                raise ReplayBenchError(f"ids= gives {len(ids)} ids for {n} samples")
+            if logits is not None:
+                check_logits(logits, n)
+            new = memory.first_offers(ids)
+            batch, logits = samples.read(structure, tensors, new), None if logits is None else logits[new]
+            given = {name: values[new] for name, values in given.items()}
+        has_source = model is not None or (logits is not None and self._scores_from_logits())
+        can_score = has_source and scores is None and "incoming" not in memory.strategy.needs
+        if ids is None or len(new):
+            memory.add(batch, self._view(model), task, uses, logits, can_score, given)
+        if ids is not None:
+            memory.contents.offered.add(given["own_id"].tolist())
+
+    @outside_inference_mode()
+    def remove(self, ids: Any) -> int:
+        """Delete these samples, and never store them again. Returns how many were held. A folder is saved."""
+        count = self._memory.remove(checked_ids(ids))
+        if folder := self._memory.contents.folder:
+            self.save()
+            folder.wipe_free_cells()
+        return count
 
     def sample(
         self,
@@ -120,23 +190,31 @@ class ReplayBuffer:
         excluded = None if exclude_task is None else _whole("exclude_task", exclude_task, 0)
         pool = self._memory.propose(_whole("k", k, 0), view, excluded)
         # The caller's copy is not the one that is scored, since a model may change its input in place.
-        draw = Draw(pool[:].samples, pool.slots, pool.ids)
+        draw = Draw(pool[:].samples, pool.slots, self._memory.contents.ids_of(pool.slots))
         if model is not None:
             self._memory.rescore(pool, view)
         self._memory.record(pool)
         return draw
 
-    def update(self, draw: Draw, logits: Tensor) -> None:
-        """Refresh a draw's cached scores from the logits of your own forward pass. Replaced items are skipped."""
+    def update(self, draw: Draw, logits: Tensor | None = None, *, scores: Any = None) -> None:
+        """Refresh a draw's cached scores from your own pass: its logits, or its losses. Replaced items are skipped."""
         if not isinstance(draw, Draw):
             raise ReplayBenchError("update takes the result of draw(), not that of sample()")
-        check_logits(logits, len(draw.slots))
-        strategy = self._memory.strategy
-        if strategy.cached_score and strategy.needs & {"features", "incoming"}:
-            raise ReplayBenchError(f"{strategy.name} cannot be scored from logits alone; pass model=... to draw()")
         held = draw.slots < len(self)
-        held[held] = self._memory.stored(draw.slots[held]).ids == draw.ids[held]
-        self._memory.rescore(self._memory.stored(draw.slots[held]), self._view(None), logits[torch.from_numpy(held)])
+        held[held] = self._memory.contents.ids_of(draw.slots[held]) == draw.ids[held]
+        pool, strategy = self._memory.stored(draw.slots[held]), self._memory.strategy
+        if scores is not None:
+            for name, values in self._given_scores(scores, logits, len(held)).items():
+                if len(pool):
+                    pool.set_column(name, values[held])
+            return
+        if logits is None:
+            raise ReplayBenchError("update needs the draw's logits, or its losses as scores=...")
+        check_logits(logits, len(held))
+        if strategy.cached_score and not self._scores_from_logits():
+            remedy = "scores=... to update()" if strategy.cached_score is loss_score else "model=... to draw()"
+            raise ReplayBenchError(f"{strategy.name} cannot be scored from logits alone; pass {remedy}")
+        self._memory.rescore(pool, self._view(None), logits[torch.from_numpy(held)])
 
     def samples(self) -> Any:
         """A copy of everything held. This does not count as replay."""
@@ -145,22 +223,57 @@ class ReplayBuffer:
         return self._memory.stored().samples
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain data, which torch.load reads with weights_only=True."""
+        """Plain data, which torch.load reads with weights_only=True. With a folder, it saves that and refers to it."""
         state = self._memory.state()
         for setting, part in self._stateful_parts().items():
             try:
                 state[f"{setting} state"] = saved_state(part)
             except UnsavableState as reason:
                 logging.getLogger("replaybench").warning("the state of %s is left out: %s", state[setting], reason)
+        if folder := self._memory.contents.folder:
+            folder.save(state)
+            self._filed_records().mark_saved()
         return state
 
-    @outside_inference_mode()
+    def save(self) -> None:
+        """Make the folder open at this point, whatever happens to the process afterwards."""
+        if not self._memory.contents.folder:
+            raise ReplayBenchError("save() needs ReplayBuffer(storage=FOLDER); otherwise save the state_dict()")
+        self.state_dict()
+
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was."""
+        self._load(state)
+        if self._memory.contents.folder:
+            self.save()
+
+    @outside_inference_mode()
+    def _load(self, state: Mapping[str, Any]) -> None:
         self._memory.load(state)
         for setting, part in self._stateful_parts().items():
             if setting == "keep" or state["select"] == self._memory.strategy.name:
                 load_state(part, state.get(f"{setting} state"))
+
+    def _filed_records(self) -> FiledRecords:
+        contents = self._memory.contents
+        assert isinstance(contents, PackedContents) and isinstance(contents.records, FiledRecords)
+        return contents.records
+
+    def _scores_from_logits(self) -> bool:
+        strategy = self._memory.strategy
+        return not (
+            strategy.needs & {"features", "incoming"} or (self._memory.access.loss and strategy.score is loss_score)
+        )
+
+    def _given_scores(self, scores: Any, logits: Tensor | None, n: int) -> dict[str, np.ndarray]:
+        strategy, values = self._memory.strategy, checked_scores(scores, n, "scores= must give")
+        if logits is not None:
+            raise ReplayBenchError("give logits or scores, not both")
+        if not np.isfinite(values).all():
+            raise ReplayBenchError("scores= holds NaN or infinity")
+        if strategy.cached_score not in (None, loss_score) and "own" not in strategy.needs:
+            raise ReplayBenchError(f"{strategy.name} does not rank by loss, so it takes logits and not scores=")
+        return {"score": values} if strategy.cached_score else {}
 
     def _stateful_parts(self) -> dict[str, Any]:
         parts = {"select": self._memory.strategy.score, "keep": self._memory.policy.rule}
@@ -172,10 +285,12 @@ class ReplayBuffer:
         if optimizer is not None and not isinstance(optimizer, Optimizer):
             raise ReplayBenchError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
         new = None if incoming is None else lambda: self._incoming_pool(incoming)
-        return ModelView(model, self._access, self._norm, new, optimizer)
+        return ModelView(model, self._memory.access, self._norm, new, optimizer)
 
     def _incoming_pool(self, incoming: Any) -> Pool:
-        pool = loose_pool(incoming, self._access)
+        if not isinstance(self._memory.contents.structure, list):
+            samples.outline_of_batch(incoming)
+        pool = loose_pool(incoming, self._memory.access, self._memory.contents.padding)
         if not len(pool):
             raise ReplayBenchError("incoming holds no samples")
         return pool

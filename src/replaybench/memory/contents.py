@@ -9,12 +9,22 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
+from replaybench.memory.folder import Folder
+from replaybench.memory.ids import IdSet
+from replaybench.memory.padding import NO_PADDING, check_shapes
 from replaybench.memory.policies import DROP
 
 _FIRST_ROOM = 1024
+_COLUMNS = {"id", "task", "uses", "last_used", "score", "priority"}
+_OPTIONAL_COLUMNS = {"label", "own_id"}
 
 
 class Contents:
+    """Each part of the samples is one tensor, with a row for each slot."""
+
+    padding = NO_PADDING
+    folder: Folder | None = None
+
     def __init__(self, capacity: int | None) -> None:
         self.capacity = capacity
         self.size = 0
@@ -25,16 +35,31 @@ class Contents:
         self.tensors: list[Tensor] = []
         self.columns: dict[str, np.ndarray] = {name: np.empty(0, np.int64) for name in ("id", "label", "priority")}
         self.notes: dict[int, list[int]] = {}
+        self.offered, self.removed = IdSet(), IdSet()  # Only users' own ids are noted as offered.
+
+    @property
+    def takes_ids(self) -> bool:
+        return bool(self.offered) or not self.seen
+
+    def ids_of(self, slots: np.ndarray) -> np.ndarray:
+        """The user's ids, or else positions in the stream."""
+        return self.columns["own_id" if "own_id" in self.columns else "id"][slots]
 
     def unpack(self, batch: Any) -> tuple[Any, list[Tensor]]:
         """The batch's structure and tensors, or an error if they do not fit those already stored."""
-        structure = self.structure if self.tensors else samples.outline(batch)
+        structure = self.structure if self.tensors else samples.outline_of_batch(batch)
         tensors = samples.leaves(batch, structure)
-        for stored, new in zip(self.tensors, tensors, strict=False):
-            if stored.dtype != new.dtype or stored.shape[1:] != new.shape[1:]:
+        if not self.tensors:
+            self.padding.check(structure, tensors)
+        for part, (stored, new) in enumerate(zip(self.tensors, tensors, strict=False)):
+            if stored.dtype != new.dtype:
                 raise ReplayBenchError(
                     f"the buffer holds {stored.dtype} samples of shape {tuple(stored.shape[1:])}, "
-                    f"but this batch has {new.dtype} of shape {tuple(new.shape[1:])}"
+                    f"but {samples.name_of(samples.paths(structure)[part])} is {new.dtype}"
+                )
+            if stored.shape[1:] != new.shape[1:]:
+                check_shapes(
+                    samples.paths(structure)[part], stored, new, self.padding.fills(structure)[part] is not None
                 )
         return structure, tensors
 
@@ -44,57 +69,90 @@ class Contents:
         if places:
             taken, rows = (np.fromiter(part, np.int64) for part in (places.keys(), places.values()))
             if not self.tensors:
-                self.structure, self.tensors = structure, [tensor[:0] for tensor in tensors]
+                self.structure, self.tensors = structure, [own.new_empty((0, *own.shape[1:])) for own in tensors]
                 self.columns = {name: values[:0] for name, values in columns.items()}
-            self._grow_to(max(self.size, max(places) + 1))
-            for stored, new in zip(self.tensors, samples.rows_of(tensors, rows), strict=True):
-                samples.write(stored, taken, new)
+            size = max(self.size, max(places) + 1)
+            if size > len(self.columns["id"]):
+                room = self.capacity or max(_FIRST_ROOM, 2 * size)
+                self._make_room(room)
+                self.columns = {name: np.resize(values, room) for name, values in self.columns.items()}
+            self._write(taken, list(samples.rows_of(tensors, rows)))
+            self.size = size
             for name, values in self.columns.items():
                 values[taken] = columns[name][rows]
             self.may_lack_scores |= bool(np.isnan(columns["score"][0]))
         self.seen += len(slots)
 
     def read(self, slots: np.ndarray) -> Any:
-        return samples.read(self.structure, self.tensors, slots)
+        return samples.assemble(self.structure, iter(self._read(slots)))
 
-    def _grow_to(self, size: int) -> None:
-        if size > len(self.columns["id"]):
-            room = self.capacity or max(_FIRST_ROOM, 2 * size)
-            grown = [tensor.new_empty((room, *tensor.shape[1:])) for tensor in self.tensors]
-            for new, old in zip(grown, self.tensors, strict=True):
-                new[: self.size] = old[: self.size]
-            self.tensors = grown
-            self.columns = {name: np.resize(values, room) for name, values in self.columns.items()}
+    def remove(self, slots: np.ndarray) -> None:
+        """The last items move into the gaps."""
+        size = self.size - len(slots)
+        kept = np.arange(size)
+        kept[slots[slots < size]] = np.setdiff1d(np.arange(size, self.size), slots)
+        self._keep(kept)
+        for values in self.columns.values():
+            values[:size], values[size:] = values[kept], 0
         self.size = size
 
     def state(self) -> dict[str, Any]:
+        ids = {"offered": self.offered.state(), "removed": self.removed.state()} if self.offered or self.removed else {}
         return {
             "seen": self.seen,
             "draws": self.draws,
             "structure": samples.to_plain(self.structure),
-            "samples": [tensor[: self.size].clone() for tensor in self.tensors],
+            **self._sample_state(),
             "columns": {name: torch.tensor(values[: self.size]) for name, values in self.columns.items()},
             "notes": {label: list(note) for label, note in self.notes.items()},
+            **ids,
         }
 
-    @classmethod
-    def from_state(cls, capacity: int | None, state: Mapping[str, Any]) -> "Contents":
-        contents = cls(capacity)
-        contents.seen, contents.draws = int(state["seen"]), int(state["draws"])
-        contents.notes = {int(label): list(note) for label, note in state["notes"].items()}
+    def load(self, state: Mapping[str, Any]) -> None:
+        """For contents that are still empty."""
+        self.seen, self.draws = int(state["seen"]), int(state["draws"])
+        self.notes = {int(label): list(note) for label, note in state["notes"].items()}
+        self.offered, self.removed = IdSet(state.get("offered")), IdSet(state.get("removed"))
         if state["samples"]:
-            contents.structure = samples.from_plain(state["structure"])
-            contents.tensors = [tensor.clone() for tensor in state["samples"]]
-            contents.columns = {name: values.cpu().numpy().copy() for name, values in state["columns"].items()}
-            contents.size = len(contents.columns["id"])
-        if contents.size != min(contents.seen, capacity or contents.seen) or not contents._is_whole():
+            self.structure = samples.from_plain(state["structure"])
+            self.columns = {name: values.cpu().numpy().copy() for name, values in state["columns"].items()}
+            self.size = len(self.columns["id"])
+            if len(samples.paths(self.structure)) == len(state["samples"]):
+                self._load_samples(state)
+        most = min(self.seen, self.capacity or self.seen)
+        if self.size > most or (self.size < most and not self.removed) or (state["samples"] and not self._is_whole()):
             raise ReplayBenchError("this buffer state is damaged: its parts do not fit together")
-        return contents
 
     def _is_whole(self) -> bool:
-        lengths = {tensor.shape[0] for tensor in self.tensors} | {len(values) for values in self.columns.values()}
-        return not self.tensors or (
-            lengths == {self.size}
-            and self.columns.keys() - {"label"} == {"id", "task", "uses", "last_used", "score", "priority"}
-            and samples.count_leaves(self.structure) == len(self.tensors)
-        )
+        lengths = self._sample_counts() | {len(values) for values in self.columns.values()}
+        return bool(self.tensors) and lengths == {self.size} and self.columns.keys() - _OPTIONAL_COLUMNS == _COLUMNS
+
+    # How the samples themselves are held.
+
+    def _write(self, slots: np.ndarray, tensors: list[Tensor]) -> None:
+        for stored, new in zip(self.tensors, tensors, strict=True):
+            samples.write(stored, slots, new)
+
+    def _read(self, slots: np.ndarray) -> list[Tensor]:
+        return list(samples.rows_of(self.tensors, slots))
+
+    def _make_room(self, room: int) -> None:
+        grown = [tensor.new_empty((room, *tensor.shape[1:])) for tensor in self.tensors]
+        for new, old in zip(grown, self.tensors, strict=True):
+            new[: self.size] = old[: self.size]
+        self.tensors = grown
+
+    def _keep(self, slots: np.ndarray) -> None:
+        gaps = np.flatnonzero(slots != np.arange(len(slots)))
+        self._write(gaps, self._read(slots[gaps]))
+        for tensor in self.tensors:
+            tensor[len(slots) : self.size].zero_()
+
+    def _sample_state(self) -> dict[str, Any]:
+        return {"samples": [tensor[: self.size].clone() for tensor in self.tensors]}
+
+    def _load_samples(self, state: Mapping[str, Any]) -> None:
+        self.tensors = [tensor.clone() for tensor in state["samples"]]
+
+    def _sample_counts(self) -> set[int]:
+        return {tensor.shape[0] for tensor in self.tensors}

@@ -11,15 +11,17 @@ from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.contents import Contents
 from replaybench.memory.drawing import Candidates, Drawing, default_candidates
-from replaybench.memory.policies import Arrival, Policy
+from replaybench.memory.packed import contents_like
+from replaybench.memory.padding import NO_PADDING, Padding
+from replaybench.memory.policies import Arrival, Policy, note_removals, reservoir
 from replaybench.randomness import Streams
 from replaybench.selection import scores
-from replaybench.selection.access import Access
+from replaybench.selection.access import Access, usual_target_key
 from replaybench.selection.pool import Items, Pool
 from replaybench.selection.strategies import Strategy
 from replaybench.selection.view import ModelView
 
-FORMAT = 1
+FORMAT = 2  # A state with no ids, removals, padding or folder is still written as format 1.
 
 
 class Memory:
@@ -37,33 +39,62 @@ class Memory:
         self.strategy, self.candidates, self.policy = strategy, candidates, policy
         self.access, self.transform, self.targets = access, transform, targets
         self.contents, self.streams = Contents(capacity), Streams(seed)
+        self.drawer = ""  # Copies of one buffer that differ in this keep the same items, but draw different ones.
 
     def __len__(self) -> int:
         return self.contents.size
 
     def add(
-        self, batch: Any, view: ModelView, task: int, uses: int, logits: Tensor | None = None, score: bool = True
+        self,
+        batch: Any,
+        view: ModelView,
+        task: int,
+        uses: int,
+        logits: Tensor | None = None,
+        score: bool = True,
+        given: Mapping[str, np.ndarray] | None = None,
     ) -> np.ndarray:
-        """Returns the slot that each item was given, or DROP."""
+        """Returns the slot that each item was given, or DROP. `given` holds columns that the caller knows."""
         contents = self.contents
         structure, tensors = contents.unpack(batch)
         n = tensors[0].shape[0]
         if logits is not None:
             check_logits(logits, n)
         starts = {"task": task, "uses": uses, "last_used": contents.draws, "score": np.nan, "priority": np.nan}
-        columns = {name: np.full(n, start) for name, start in starts.items()} | _label_column(batch, self.access, n)
-        if n and contents.size and ("label" in columns) != ("label" in contents.columns):
+        columns = {name: np.full(n, start) for name, start in starts.items()}
+        columns |= _label_column(batch, self.access, n, contents.padding) | dict(given or ())
+        if n and contents.tensors and ("label" in columns) != ("label" in contents.columns):
             raise ReplayBenchError("this buffer's labels= differs from that of the buffer whose state it loaded")
-        slots = columns["id"] = np.arange(contents.seen, contents.seen + n)
+        columns["id"], slots = np.arange(contents.seen, contents.seen + n), np.arange(contents.size, contents.size + n)
         new = Pool(self._items(partial(samples.read, structure, tensors), columns, contents.draws), np.arange(n))
         if score:
             self.rescore(new, view, logits)
         if n and contents.capacity is not None:
             rng = self.streams.at("storage", contents.seen)
-            arrival = Arrival(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng)
-            slots = self.policy.place(arrival)
+            slots = self.policy.place(
+                Arrival(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng, contents.padding)
+            )
         contents.put(slots, structure, tensors, columns)
         return slots
+
+    def first_offers(self, ids: np.ndarray) -> np.ndarray:
+        """The positions of the ids that are new."""
+        firsts = np.sort(np.unique(ids, return_index=True)[1])
+        return firsts[~self.contents.offered.holds(ids[firsts]) & ~self.contents.removed.holds(ids[firsts])]
+
+    def remove(self, ids: np.ndarray) -> int:
+        """Returns how many of them were held."""
+        contents, ids = self.contents, np.unique(ids)
+        ids = ids[~contents.removed.holds(ids)]
+        were_offered = contents.offered.holds(ids) if contents.takes_ids else (ids >= 0) & (ids < contents.seen)
+        slots = np.flatnonzero(np.isin(contents.ids_of(np.arange(len(self))), ids))
+        if len(slots):
+            contents.remove(slots)
+        if were_offered.any() and self.policy.place is reservoir:
+            note_removals(contents.notes, len(slots), int(were_offered.sum()) - len(slots))
+        # An id of the user's may be barred before it is offered. A position that is still to come names nothing.
+        contents.removed.add((ids if contents.takes_ids else ids[were_offered]).tolist())
+        return len(slots)
 
     def choose(self, k: int, view: ModelView, exclude_task: int | None = None) -> Pool:
         pool = self.propose(k, view, exclude_task)
@@ -86,7 +117,7 @@ class Memory:
     def next_drawing(self) -> Drawing:
         contents, step = self.contents, self.contents.draws + 1
         items = self._items(contents.read, contents.columns, step)
-        return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use, step))
+        return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use + self.drawer, step))
 
     def record(self, pool: Pool) -> None:
         self.contents.draws = pool.items.step
@@ -109,33 +140,43 @@ class Memory:
 
     def state(self) -> dict[str, Any]:
         settings = {"capacity": self.contents.capacity, "keep": self.policy.name, "select": self.strategy.name}
-        return {"format": FORMAT, "seed": self.streams.seed, **settings, **self.contents.state()}
+        contents = self.contents.state()
+        version = FORMAT if contents.keys() & {"offered", "records"} else 1
+        return {"format": version, "seed": self.streams.seed, **settings, **contents}
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
-            if state["format"] != FORMAT:
-                raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads {FORMAT}")
+            if state["format"] not in (1, FORMAT):
+                raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads 1 and 2")
             for name, own in (("capacity", self.contents.capacity), ("keep", self.policy.name)):
                 if state[name] != own:
                     raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {own!r}")
-            contents, streams = Contents.from_state(self.contents.capacity, state), Streams(int(state["seed"]))
+            contents, streams = contents_like(self.contents, state), Streams(int(state["seed"]))
+            contents.load(state)
             if contents.size and state["select"] != self.strategy.name:
                 contents.columns["score"][:] = np.nan  # Another strategy's scores mean nothing to this one.
         except (LookupError, TypeError, AttributeError) as error:
             raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
         self.contents, self.streams = contents, streams
 
+    def start_padding(self, padding: Padding) -> None:
+        """Samples that are in a folder already stay as they are."""
+        if not (self.contents.folder and self.contents.tensors):
+            state = self.state() | {"pad": {"values": padding.values, "side": padding.side}}
+            state.pop("records", None)
+            self.load(state)
+
     def _items(self, read: Callable[[np.ndarray], Any], columns: dict[str, np.ndarray], step: int) -> Items:
         targets = self.targets
         return Items(lambda slots: self.transform(read(slots)), columns, step, targets and (lambda s: targets(read(s))))
 
 
-def loose_pool(batch: Any, access: Access) -> Pool:
+def loose_pool(batch: Any, access: Access, padding: Padding = NO_PADDING) -> Pool:
     """A pool over samples that are in no buffer: the incoming batch, or generated candidates."""
     structure = samples.outline(batch)
     tensors = samples.leaves(batch, structure)
     n = tensors[0].shape[0]
-    items = Items(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access, n))
+    items = Items(lambda rows: samples.read(structure, tensors, rows), _label_column(batch, access, n, padding))
     return Pool(items, np.arange(n))
 
 
@@ -145,7 +186,9 @@ def check_logits(logits: Any, n: int) -> None:
         raise ReplayBenchError(f"logits must be a tensor shaped ({n}, classes), not {found}")
 
 
-def _label_column(batch: Any, access: Access, n: int) -> dict[str, np.ndarray]:
+def _label_column(batch: Any, access: Access, n: int, padding: Padding) -> dict[str, np.ndarray]:
+    if padding and access.labels is None and usual_target_key(batch) in padding.values:
+        return {}  # A sequence is no class label, even in a batch that is one position wide.
     labels = access.labels_of(batch)
     if labels is not None and labels.shape[0] != n:
         raise ReplayBenchError(f"labels= gives {len(labels)} labels for {n} samples")

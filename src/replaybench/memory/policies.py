@@ -16,6 +16,7 @@ from torch.nn.functional import normalize
 
 from replaybench.errors import Diverged, unknown_name
 from replaybench.memory import samples
+from replaybench.memory.padding import NO_PADDING, Padding
 from replaybench.selection import scores
 from replaybench.selection.pool import Items, Pool
 from replaybench.selection.scores import Score
@@ -36,13 +37,37 @@ class Arrival:
     notes: dict[int, list[int]]  # Whatever the policy remembers about each class. It is saved with the buffer.
     view: ModelView
     rng: Generator
+    padding: Padding = NO_PADDING
 
 
 def reservoir(arrival: Arrival) -> np.ndarray:
     """Every item of the stream is equally likely to be held."""
+    if arrival.notes:
+        return _reservoir_after_removals(arrival)
     positions = arrival.new.ids
     slots = np.where(positions < arrival.capacity, positions, arrival.rng.integers(0, positions + 1))
     return np.where(slots < arrival.capacity, slots, DROP)
+
+
+def note_removals(notes: dict[int, list[int]], held: int, not_held: int) -> None:
+    """For the reservoir: the held and the other removed items that no new one has made up for, and all removed."""
+    notes[0] = np.add(notes.get(0, 0), [held, not_held, held + not_held]).tolist()
+
+
+def _reservoir_after_removals(arrival: Arrival) -> np.ndarray:
+    """Random pairing (Gemulla, Lehner and Haas): a new item takes a removed one's place, in the buffer or out of it."""
+    held, not_held, removed = arrival.notes[0]
+    size, slots = arrival.size, []
+    for position in arrival.new.ids.tolist():
+        if held + not_held:
+            is_kept = int(arrival.rng.integers(held + not_held) < held)
+            held, not_held, slot = held - is_kept, not_held - (1 - is_kept), size if is_kept else DROP
+        else:
+            slot = size if size < arrival.capacity else int(arrival.rng.integers(position - removed + 1))
+        slots.append(slot if slot < arrival.capacity else DROP)
+        size += slots[-1] == size
+    arrival.notes[0] = [held, not_held, removed]
+    return np.array(slots)
 
 
 def class_balanced(arrival: Arrival) -> np.ndarray:
@@ -166,7 +191,8 @@ def highest_stay(rule: Score) -> Callable[[Arrival], np.ndarray]:
     """A user's rule scores the stored and the new items together. Of equal ones, the stored stay."""
 
     def place(arrival: Arrival) -> np.ndarray:
-        ranks = -scores.evaluate(rule, _joined(arrival.stored(), arrival.new), arrival.view, arrival.rng)
+        pool = _joined(arrival.stored(), arrival.new, arrival.padding)
+        ranks = -scores.evaluate(rule, pool, arrival.view, arrival.rng)
         return _best_ranked_stay(ranks, arrival)
 
     return place
@@ -181,7 +207,7 @@ def _best_ranked_stay(ranks: np.ndarray, arrival: Arrival) -> np.ndarray:
     return slots
 
 
-def _joined(stored: Pool, new: Pool) -> Pool:
+def _joined(stored: Pool, new: Pool, padding: Padding) -> Pool:
     if not len(stored):
         return new
 
@@ -190,7 +216,7 @@ def _joined(stored: Pool, new: Pool) -> Pool:
             is_new = positions >= len(stored)
             pools = stored[positions[~is_new]], new[positions[is_new] - len(stored)]
             parts = [read(pool) for pool in pools if len(pool)] or [read(new[:0])]
-            return samples.merged(parts, np.argsort(np.argsort(is_new, kind="stable")))
+            return samples.part_of(padding.joined(parts), np.argsort(np.argsort(is_new, kind="stable")))
 
         return gather
 

@@ -1,7 +1,10 @@
 """Taking apart and rebuilding batches that are tensors, or tuples, lists and dicts of them."""
 
+import logging
 from collections import namedtuple
 from collections.abc import Iterator, Mapping
+from functools import reduce
+from operator import getitem
 from typing import Any
 
 import numpy as np
@@ -10,6 +13,8 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 
+Path = tuple[Any, ...]  # The keys and positions that lead to a tensor.
+_COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
 # Torch cannot index these types, but can move the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -19,6 +24,29 @@ def outline(batch: Any) -> Any:
     if isinstance(batch, Mapping):
         return {key: outline(part) for key, part in batch.items()}
     return _like(batch, [outline(part) for part in batch]) if isinstance(batch, tuple | list) else None
+
+
+def outline_of_batch(batch: Any) -> Any:
+    """As `outline`, but a list of single samples is not taken for the parts of one batch."""
+    structure = outline(batch)
+    if type(batch) is list and batch and all(part == structure[0] for part in structure):
+        rows = [[reduce(getitem, path, row) for path in paths(structure[0])] for row in batch]
+        kinds = {tuple((getattr(part, "dtype", None), getattr(part, "ndim", 0)) for part in row) for row in rows}
+        if len(kinds) == 1 and rows[0]:
+            dimensions = [ndim for _, ndim in kinds.pop()]
+            # A loader gives a batch of a few parts as a list too, and those parts may be alike.
+            if not min(dimensions) or (max(dimensions) == 1 and (structure[0] is not None or len(batch) > 3)):
+                raise ReplayBenchError(
+                    f"this is a list of single samples, not a batch; {_COLLATE} (or pass a batch's parts as a tuple)"
+                )
+            if len(batch) > 1:
+                logging.getLogger("replaybench").warning(
+                    "a list of %d alike entries is taken for the parts of one batch; if they are single samples, %s; "
+                    "if they are parts, pass a tuple",
+                    len(batch),
+                    _COLLATE,
+                )
+    return structure
 
 
 def to_plain(structure: Any) -> Any:
@@ -42,10 +70,15 @@ def from_plain(plain: Any) -> Any:
     return None if plain is None else _like(plain, [from_plain(part) for part in plain])
 
 
-def count_leaves(structure: Any) -> int:
+def paths(structure: Any) -> list[Path]:
     if structure is None:
-        return 1
-    return sum(map(count_leaves, structure.values() if isinstance(structure, dict) else structure))
+        return [()]
+    parts = structure.items() if isinstance(structure, dict) else enumerate(structure)
+    return [(key, *path) for key, part in parts for path in paths(part)]
+
+
+def name_of(path: Path) -> str:
+    return "samples" + "".join(f"[{key!r}]" for key in path)
 
 
 def leaves(batch: Any, structure: Any) -> list[Tensor]:
@@ -55,27 +88,26 @@ def leaves(batch: Any, structure: Any) -> list[Tensor]:
         raise ReplayBenchError("the batch holds no tensor")
     lengths = [tensor.shape[0] for tensor in found]
     if len(set(lengths)) > 1:
-        raise ReplayBenchError(f"all parts of a batch need the same first dimension, not {lengths}")
+        remedy = f"; if these are single samples, {_COLLATE}" if isinstance(batch, list) else ""
+        raise ReplayBenchError(f"all parts of a batch need the same first dimension, not {lengths}{remedy}")
     return found
 
 
 def read(structure: Any, tensors: list[Tensor], rows: np.ndarray) -> Any:
-    return _assemble(structure, rows_of(tensors, rows))
+    return assemble(structure, rows_of(tensors, rows))
 
 
-def merged(batches: list[Any], order: np.ndarray) -> Any:
-    """The rows of all the batches, in this order."""
-    structure = outline(batches[0])
-    parts = zip(*(leaves(batch, structure) for batch in batches), strict=True)
-    return read(structure, [torch.cat([tensor.to(own[0].device) for tensor in own]) for own in parts], order)
+def part_of(batch: Any, positions: np.ndarray) -> Any:
+    structure = outline(batch)
+    return read(structure, leaves(batch, structure), positions)
 
 
-def _assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
+def assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
     if structure is None:
         return next(tensors)
     if isinstance(structure, dict):
-        return {key: _assemble(part, tensors) for key, part in structure.items()}
-    return _like(structure, [_assemble(part, tensors) for part in structure])
+        return {key: assemble(part, tensors) for key, part in structure.items()}
+    return _like(structure, [assemble(part, tensors) for part in structure])
 
 
 def rows_of(tensors: list[Tensor], rows: np.ndarray) -> Iterator[Tensor]:

@@ -34,8 +34,8 @@ def _in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, .
 def use_bfloat16(model: nn.Module, sample: Tensor) -> None:
     with suppress(ReplayBenchError), isolated(model), torch.no_grad():  # It may have no linear layer.
         # With 8 bits of precision in the logits, many scores would tie.
-        head = through_head(model, partial(model, sample), remedy="").head
-        head.forward = _Cast(head.forward, is_low=False)  # type: ignore[method-assign, assignment]
+        for head in through_head(model, partial(model, sample), remedy="").heads:
+            head.forward = _Cast(head.forward, is_low=False)  # type: ignore[method-assign, assignment]
         head.register_forward_pre_hook(_in_float32)  # In a hook, so that its features are float32 to all who look.
     for name in ("forward", "replay_features"):
         if hasattr(model, name):

@@ -11,6 +11,7 @@ from replaybench.errors import ReplayBenchError
 
 _INPUT_KEYS = ("x", "input", "inputs", "image", "images")
 _LABEL_KEYS = ("y", "label", "labels", "target", "targets")
+OTHER_OBJECTIVES = "or for a model that is no classifier, select by loss and pass loss=..."
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,18 @@ class Access:
     forward: Callable[[nn.Module, Any], Tensor] | None = None
     features: str | Callable[[nn.Module, Any], Tensor] | None = None
     labels: str | int | Callable[[Any], Tensor] | None = None
+    loss: Callable[[nn.Module, Any], Tensor] | None = None
+
+    def losses_of(self, model: nn.Module, samples: Any, n: int) -> Tensor:
+        assert self.loss is not None
+        losses = self.loss(model, samples)
+        if not isinstance(losses, Tensor) or losses.shape != (n,):
+            found = f"shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else type(losses).__name__
+            raise ReplayBenchError(
+                f"loss= must give one loss per item, shape ({n},), not {found}; "
+                'use reduction="none", and reduce every dimension but the first'
+            )
+        return losses
 
     def logits_of(self, model: nn.Module, samples: Any) -> Tensor:
         logits = self.forward(model, samples) if self.forward else self.call(model, model, samples)
@@ -25,7 +38,7 @@ class Access:
             found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else type(logits).__name__
             raise ReplayBenchError(
                 f"the model must give logits shaped (samples, classes), not {found}; "
-                "say how to get them with ReplayBuffer(forward=lambda model, samples: ...)"
+                f"say how to get them with ReplayBuffer(forward=lambda model, samples: ...), {OTHER_OBJECTIVES}"
             )
         return logits
 
@@ -35,7 +48,7 @@ class Access:
         if not isinstance(inputs, Tensor):
             raise ReplayBenchError(
                 "cannot tell which part of a sample is the model's input; "
-                "say how to call the model with ReplayBuffer(forward=lambda model, samples: ...)"
+                f"say how to call the model with ReplayBuffer(forward=lambda model, samples: ...), {OTHER_OBJECTIVES}"
             )
         weight = next(model.parameters(), None)
         try:
@@ -51,7 +64,7 @@ class Access:
     def labels_of(self, samples: Any) -> Tensor | None:
         """One integer per sample, or None if the samples have no such part."""
         if self.labels is None:
-            return _as_labels(_usual_part(samples, 1, _LABEL_KEYS))
+            return _as_labels(usual_target(samples))
         try:
             labels = _as_labels(self.labels(samples) if callable(self.labels) else samples[self.labels])
         except (KeyError, IndexError, TypeError) as error:
@@ -61,11 +74,24 @@ class Access:
         return labels
 
 
+def usual_target(samples: Any) -> Any:
+    return _usual_part(samples, 1, _LABEL_KEYS)
+
+
+def usual_target_key(samples: Any) -> str | int | None:
+    return _usual_key(samples, 1, _LABEL_KEYS)
+
+
 def _usual_part(samples: Any, position: int, keys: tuple[str, ...]) -> Any:
+    key = _usual_key(samples, position, keys)
+    return None if key is None else samples[key]
+
+
+def _usual_key(samples: Any, position: int, keys: tuple[str, ...]) -> str | int | None:
     if isinstance(samples, Mapping):
-        found = [samples[key] for key in keys if key in samples]
+        found = [key for key in keys if key in samples]
         return found[0] if len(found) == 1 else None
-    return samples[position] if isinstance(samples, tuple | list) and len(samples) > position else None
+    return position if isinstance(samples, tuple | list) and len(samples) > position else None
 
 
 def _as_labels(part: Any) -> Tensor | None:

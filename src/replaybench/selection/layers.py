@@ -1,47 +1,89 @@
 """Reading the inside of a model during one forward pass."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
+import torch
 from torch import Tensor, nn
 
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.selection.tracing import HeadTrace
+
+# Models whose last linear layer has given the logits themselves, and so need no tracing.
+_PLAIN: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass
 class HeadPass:
-    """A forward pass, as seen from the last linear layer that ran."""
+    """A forward pass, as seen from the linear layers that its logits came from."""
 
-    head: nn.Linear
-    features: Tensor
+    heads: list[nn.Linear]
+    inputs: list[Tensor]  # Each that differs.
     logits: Tensor
     head_gives_logits: bool
+    remedy: str
+
+    @property
+    def features(self) -> Tensor:
+        features, n = self.inputs[0], len(self.logits)
+        if len(self.inputs) > 1:
+            raise ReplayBenchError(f"the model's heads take different inputs, so none is its last layer; {self.remedy}")
+        if n and not (self.head_gives_logits or len(features) == n or (features.ndim == 2 and len(features) % n == 0)):
+            raise ReplayBenchError(f"the model's last layer saw {len(features)} rows for {n} samples; {self.remedy}")
+        return features
+
+    @property
+    def width(self) -> int:
+        if len({features.shape[-1] for features in self.inputs}) > 1:
+            raise ReplayBenchError(f"the model's heads differ in width, so none is its last layer; {self.remedy}")
+        return self.inputs[0].shape[-1]
 
 
 def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -> HeadPass:
     last: list[Any] = []
+    trace = None if model in _PLAIN else HeadTrace()
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         last[:] = layer, inputs[0], output, None if output.is_inference() else output._version
+        if trace:
+            trace.record(layer, inputs[0], output)
 
-    hooks = [layer.register_forward_hook(record) for layer in model.modules() if isinstance(layer, nn.Linear)]
-    try:
+    linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
+    with _hooked(layer.register_forward_hook(record) for layer in linear), trace or nullcontext():
         logits = forward()
-    finally:
-        for hook in hooks:
-            hook.remove()
-    if not last:
+    if last:
+        head, features, output, version = last
+        same = logits.data_ptr() == output.data_ptr() and logits.numel() == output.numel() and logits.is_contiguous()
+        if same and version is not None and version == output._version:
+            _PLAIN.add(model)
+            return HeadPass([head], [features], logits, True, remedy)
+    if trace is None:
+        _PLAIN.discard(model)
+        return through_head(model, forward, remedy)
+    heads, inputs = trace.heads_of(logits)
+    if not heads:
         raise ReplayBenchError(f"the model has no nn.Linear as its last layer; {remedy}")
-    head, features, output, version = last
-    untouched = version is not None and version == output._version
-    same = logits.data_ptr() == output.data_ptr() and logits.numel() == output.numel() and logits.is_contiguous()
-    return HeadPass(head, features, logits, untouched and same)
+    return HeadPass(heads, inputs, logits, False, remedy)
+
+
+@contextmanager
+def _hooked(hooks: Iterator[AbstractContextManager[Any]]) -> Iterator[None]:
+    """Compiled code ignores hooks that are added later, so the pass runs uncompiled."""
+    with ExitStack() as stack:
+        for hook in hooks:
+            stack.enter_context(hook)
+        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        yield
 
 
 def head_under_scales(seen: HeadPass, scales: Tensor) -> Tensor:
     """The logits, shaped (samples, scales, classes), if the head's input were multiplied by each row of `scales`."""
-    head, features, n = seen.head, seen.features.flatten(0, -2), len(scales)
+    head, features, n = seen.heads[0], seen.features.flatten(0, -2), len(scales)
     is_plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
     if is_plain and head.out_features < len(features):
         # The weights are the smaller thing to scale, and then all the masks take one product.
@@ -52,23 +94,35 @@ def head_under_scales(seen: HeadPass, scales: Tensor) -> Tensor:
     return outputs.view(len(seen.logits), -1, n, head.out_features).transpose(1, 2).flatten(2)
 
 
-def with_head_input_scaled(head: nn.Module, scale: Tensor, forward: Callable[[], Tensor]) -> Tensor:
-    with head.register_forward_pre_hook(lambda _, inputs: (inputs[0] * scale, *inputs[1:])):
+def with_input_scaled(heads: list[nn.Linear], scale: Tensor, forward: Callable[[], Tensor]) -> Tensor:
+    def scaled(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        return inputs[0] * scale, *inputs[1:]
+
+    with _hooked(head.register_forward_pre_hook(scaled) for head in heads):
         return forward()
 
 
-def layer_output(model: nn.Module, name: str, forward: Callable[[], Tensor]) -> Tensor:
-    layers = dict(model.named_modules())
-    if name not in layers:
+def layer_output(model: nn.Module, name: str, forward: Callable[[], Tensor], n: int) -> Tensor:
+    layers = {_uncompiled(own): layer for own, layer in model.named_modules()}
+    if _uncompiled(name) not in layers:
         raise unknown_name("layer", name, filter(None, layers))
     outputs: list[Any] = []
 
     def record(layer: nn.Module, inputs: Any, output: Any) -> None:
         # A copy, since an in-place activation may follow.
-        outputs.append(output.clone() if isinstance(output, Tensor) else output)
+        outputs[:] = [output.clone() if isinstance(output, Tensor) else output]
 
-    with layers[name].register_forward_hook(record):
+    with _hooked(iter([layers[_uncompiled(name)].register_forward_hook(record)])):
         forward()
-    if not outputs or not isinstance(outputs[-1], Tensor):
+    if not outputs or not isinstance(outputs[0], Tensor):
         raise ReplayBenchError(f"layer {name!r} gave no tensor during the model's forward pass")
-    return outputs[-1]
+    if outputs[0].shape[:1] != (n,):
+        raise ReplayBenchError(
+            f"layer {name!r} gave shape {tuple(outputs[0].shape)} for {n} samples; name one that sees them all at once"
+        )
+    return outputs[0]
+
+
+def _uncompiled(name: str) -> str:
+    """A layer keeps its name when the model is compiled."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -1,7 +1,7 @@
 """The weights that an optimiser's next step would give, without taking it."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -15,6 +15,12 @@ Stepped = Callable[[], dict[Tensor, Tensor]]  # Gives each weight's value after 
 
 def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
     return [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
+
+
+def as_vector(gradients: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Tensor:
+    """Every weight has its place, whether its gradient is missing, sparse or dense."""
+    pairs = zip(gradients, weights, strict=True)
+    return torch.cat([(torch.zeros_like(weight) if own is None else own.to_dense()).flatten() for own, weight in pairs])
 
 
 @torch.no_grad()

@@ -69,7 +69,7 @@ class Pool:
             if name == "label":
                 raise ReplayBenchError(
                     "this strategy needs one integer label per sample: add (inputs, labels), "
-                    "or say where they are with ReplayBuffer(labels=...)"
+                    "or say where they are with ReplayBuffer(labels=...); for losses on other targets, pass loss=..."
                 )
             raise ReplayBenchError(f"this strategy needs each item's {name!r}, which only stored items have")
         return self.items.columns[name][self.slots]

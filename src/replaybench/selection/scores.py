@@ -9,6 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.errors import Blame, ReplayBenchError
+from replaybench.selection.access import OTHER_OBJECTIVES
 from replaybench.selection.arrays import Array
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import DROPOUT_SAMPLES, ModelView
@@ -18,25 +19,25 @@ Score = Callable[[Pool, ModelView, Generator], Any]
 
 
 def entropy(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    return _entropy(_probabilities(view.logits(pool)))
+    return _entropy(_probabilities(view.logits(pool), pool, view))
 
 
 def confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    return -_probabilities(view.logits(pool)).amax(-1)
+    return -_probabilities(view.logits(pool), pool, view).amax(-1)
 
 
 def margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    probabilities = _probabilities(view.logits(pool))
+    probabilities = _probabilities(view.logits(pool), pool, view)
     return probabilities.amin(-1) - probabilities.amax(-1)
 
 
 def top_two_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    best, second = _probabilities(view.logits(pool)).topk(2).values.unbind(-1)
+    best, second = _probabilities(view.logits(pool), pool, view).topk(2).values.unbind(-1)
     return second - best
 
 
 def bald(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    probabilities = _probabilities(view.dropout_logits(pool, rng))
+    probabilities = _probabilities(view.dropout_logits(pool, rng), pool, view)
     return _entropy(probabilities.mean(1)) - _entropy(probabilities).mean(1)
 
 
@@ -59,7 +60,8 @@ def logit_distance(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
 
 
 def true_confidence(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
-    return -(-view.losses(pool)).exp()
+    logits = view.logits(pool)
+    return -(-CLASSIFICATION.losses(logits, CLASSIFICATION.beside(logits, pool.targets))).exp()
 
 
 def true_margin(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
@@ -113,24 +115,30 @@ def evaluate(score: Score, pool: Pool, view: ModelView, rng: Generator) -> Array
     if pool.is_on_device:
         view.watch(result)
         return result
-    try:
-        values = np.asarray(result.detach().cpu().double() if isinstance(result, Tensor) else result, np.float64)
-    except (TypeError, ValueError) as error:
-        raise ReplayBenchError(f"{name} must return numbers, not {type(result).__name__}") from error
-    if values.shape != (len(pool),):
-        raise ReplayBenchError(f"{name} must return one number per item, shape ({len(pool)},), not {values.shape}")
+    values = checked_scores(result, len(pool), f"{name} must return")
     if not np.isfinite(values).all():
         view.refuse_non_finite()
         raise ReplayBenchError(f"{name} returned NaN or infinity")
     return values
 
 
-def _probabilities(logits: Tensor) -> Tensor:
+def checked_scores(result: Any, n: int, demand: str) -> np.ndarray:
+    try:
+        values = np.asarray(result.detach().cpu().double() if isinstance(result, Tensor) else result, np.float64)
+    except (TypeError, ValueError) as error:
+        raise ReplayBenchError(f"{demand} numbers, not {type(result).__name__}") from error
+    if values.shape != (n,):
+        raise ReplayBenchError(f"{demand} one number per item, shape ({n},), not {values.shape}")
+    return values
+
+
+def _probabilities(logits: Tensor, pool: Pool, view: ModelView) -> Tensor:
     if logits.shape[-1] < 2:
         raise ReplayBenchError(
             "this strategy needs a logit for each class, but the model gives only one; "
-            "add a column of zeros with ReplayBuffer(forward=lambda model, samples: ...)"
+            f"add a column of zeros with ReplayBuffer(forward=lambda model, samples: ...), {OTHER_OBJECTIVES}"
         )
+    view.refuse_other_targets(pool, logits.shape[-1])
     return logits.softmax(-1)
 
 

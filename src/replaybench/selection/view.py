@@ -13,15 +13,15 @@ from torch.optim import Optimizer
 
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.selection import layers
-from replaybench.selection.access import Access
+from replaybench.selection.access import Access, usual_target
 from replaybench.selection.isolation import Norm, isolated
-from replaybench.selection.lookahead import Stepped, stepped_weights, trained_parameters, weights_replaced
+from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
-from replaybench.targets import CLASSIFICATION, Classification
+from replaybench.targets import CLASSIFICATION, Classification, are_probabilities
 
 _LARGEST_PASS = 256
 DROPOUT_SAMPLES = 10
-DROPOUT_REMEDY = "bald puts its dropout before that layer"
+DROPOUT_REMEDY = "bald puts its dropout before that layer, so choose another score"
 
 
 class ModelView:
@@ -56,10 +56,12 @@ class ModelView:
         """Shaped (items, classes)."""
         if pool.known_logits is not None and self._weights is None:
             return self._exported(pool.known_logits.detach(), pool)
-        return self._passes(pool, "forward", self._forward)
+        return self._passes(pool, "forward", lambda part: self._forward(part.samples))
 
     def losses(self, pool: Pool) -> Tensor:
         """Each item's loss."""
+        if self._access.loss:
+            return self._passes(pool, "forward", self._own_losses)
         logits = self.logits(pool)
         return self._target.losses(logits, self._target.beside(logits, pool.targets))
 
@@ -67,24 +69,24 @@ class ModelView:
         """Shaped (items, features). `final` asks for the last layer's input even if the model offers an embedding."""
         embeds = not final and self._access.features is None and self._access.forward is None
         if embeds and hasattr(self._network, "replay_features"):
-            return self._passes(pool, "embedding", lambda samples: _flat(self._embedding(samples)))
+            return self._passes(pool, "embedding", lambda part: _flat(self._embedding(part.samples)))
         return self._passes(pool, "forward", self._named_or_final_features)
 
     def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = DROPOUT_SAMPLES, p: float = 0.5) -> Tensor:
         """Shaped (items, n, classes). Each of n dropout masks before the last layer is one network for all items."""
         scales: list[Tensor] = []
 
-        def sample(samples: Any) -> Tensor:
-            forward = partial(self._forward, samples)
+        def sample(part: Pool) -> Tensor:
+            forward = partial(self._forward, part.samples)
             seen = layers.through_head(self._network, forward, DROPOUT_REMEDY)
             if not scales:
-                kept = rng.random((n, seen.features.shape[-1]), np.float32) >= p
-                scales.append(torch.as_tensor(kept).to(seen.features) / (1 - p))
+                kept = rng.random((n, seen.width), np.float32) >= p
+                scales.append(torch.as_tensor(kept).to(seen.inputs[0]) / (1 - p))
             if seen.head_gives_logits:
                 return layers.head_under_scales(seen, scales[0])
             self._count("forward", n * len(seen.logits))
             with isolated(self._network, "as-is"):
-                return torch.stack([layers.with_head_input_scaled(seen.head, s, forward) for s in scales[0]], dim=1)
+                return torch.stack([layers.with_input_scaled(seen.heads, s, forward) for s in scales[0]], dim=1)
 
         return self._passes(pool, "forward", sample)
 
@@ -115,7 +117,21 @@ class ModelView:
         """The gradient of the pool's mean loss, as one vector in the model's own type and device."""
         weights = [weight for weight in self._network.parameters() if weight.requires_grad]
         with isolated(self._network):
-            return torch.cat([part.flatten() for part in self._gradients(pool, weights) if part is not None])
+            return as_vector(self._gradients(pool, weights), weights)
+
+    def refuse_other_targets(self, pool: Pool, classes: int) -> None:
+        """A softmax means nothing unless each sample is of one class."""
+        if pool.items.targets or "label" in pool.items.columns or pool.is_on_device:
+            return
+        some = (pool if len(pool) <= _LARGEST_PASS else pool[:_LARGEST_PASS]).samples
+        targets = usual_target(some)
+        is_like_logits = isinstance(targets, Tensor) and targets.shape[1:] == (classes,)
+        may_be_other = self._access.loss is not None and self._access.labels_of(some) is None
+        if not are_probabilities(targets) if is_like_logits else may_be_other:
+            raise ReplayBenchError(
+                "this strategy needs class probabilities, but the targets are not classes; select by loss, with "
+                "loss=..., or if the model is a classifier, give each sample's class with labels=..."
+            )
 
     def refuse_non_finite(self) -> None:
         if not all(output.isfinite().all() for output in self._outputs):
@@ -130,30 +146,38 @@ class ModelView:
     def _forward(self, samples: Any) -> Tensor:
         return self._access.logits_of(self._network, samples)
 
+    def _own_losses(self, pool: Pool) -> Tensor:
+        return self._access.losses_of(self._network, pool.samples, len(pool))
+
     def _embedding(self, samples: Any) -> Tensor:
         model: Any = self._network
         return self._access.call(model.replay_features, model, samples)
 
-    def _named_or_final_features(self, samples: Any) -> Tensor:
-        where, forward = self._access.features, partial(self._forward, samples)
+    def _named_or_final_features(self, pool: Pool) -> Tensor:
+        where, samples = self._access.features, pool.samples
+        forward = partial(self._forward, samples)
         if callable(where):
             return _flat(where(self._network, samples))
         if where is not None:
-            return _flat(layers.layer_output(self._network, where, forward))
+            run = partial(self._own_losses, pool) if self._access.loss and not self._access.forward else forward
+            return _flat(layers.layer_output(self._network, where, run, len(pool)))
         seen = layers.through_head(self._network, forward, "say where its features are with features=...")
         return seen.features.reshape(len(seen.logits), -1)
 
     def _gradients(self, pool: Pool, weights: Sequence[Tensor]) -> list[Tensor | None]:
         self._count("training", len(pool))
         with torch.enable_grad():
-            logits = self._forward(pool.samples)
-            loss = self._target.loss(logits, self._target.beside(logits, pool.targets))
+            if self._access.loss:
+                loss = self._own_losses(pool).mean()
+            else:
+                logits = self._forward(pool.samples)
+                loss = self._target.loss(logits, self._target.beside(logits, pool.targets))
             gradients = torch.autograd.grad(loss, weights, allow_unused=True) if weights and loss.requires_grad else ()
         if all(gradient is None for gradient in gradients):
             raise ReplayBenchError("the loss reaches no trained weight: the model is frozen, or not the optimizer's")
         return list(gradients)
 
-    def _passes(self, pool: Pool, kind: str, compute: Callable[[Any], Tensor]) -> Tensor:
+    def _passes(self, pool: Pool, kind: str, compute: Callable[[Pool], Tensor]) -> Tensor:
         count = -(-len(pool) // _LARGEST_PASS)
         parts = (
             [pool]
@@ -166,7 +190,7 @@ class ModelView:
         replaced = weights_replaced(self._weights) if self._weights else nullcontext()
         isolation = nullcontext() if self._is_stateless else isolated(self._network, mode)
         with isolation, replaced, torch.no_grad():
-            outputs = [compute(part.samples) for part in parts]
+            outputs = [compute(part) for part in parts]
             output = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
         if len(output) != len(pool):
             raise ReplayBenchError(f"the model gave {len(output)} rows for {len(pool)} samples")

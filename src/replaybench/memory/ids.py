@@ -1,0 +1,50 @@
+"""The ids that users give their samples."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from replaybench.errors import ReplayBenchError
+
+
+def checked_ids(ids: Any) -> np.ndarray:
+    ids = ids.cpu() if isinstance(ids, Tensor) else list(ids) if isinstance(ids, set | frozenset) else ids
+    try:
+        values = np.asarray(ids)
+        if values.ndim == 1 and (not values.size or (values.dtype.kind in "iu" and values.max() < 2**63)):
+            return values.astype(np.int64)
+    except (TypeError, ValueError):
+        pass
+    raise ReplayBenchError("ids must be a sequence of 64-bit integers, such as the samples' row numbers")
+
+
+class IdSet:
+    """A bit for each id, in words of 64, so that a data set's row numbers take two bytes each."""
+
+    def __init__(self, state: Tensor | None = None) -> None:
+        self._words: dict[int, int] = {}
+        if state is not None:
+            places, words = state.cpu().numpy()
+            self._words = dict(zip(places.tolist(), words.astype(np.uint64).tolist(), strict=True))
+
+    def __bool__(self) -> bool:
+        return bool(self._words)
+
+    def holds(self, ids: np.ndarray) -> np.ndarray:
+        return np.array([self._words.get(one >> 6, 0) >> (one & 63) & 1 for one in ids.tolist()], bool)
+
+    def add(self, ids: Iterable[int]) -> None:
+        for one in ids:
+            self._words[one >> 6] = self._words.get(one >> 6, 0) | 1 << (one & 63)
+
+    def first_free_block(self, bits: int) -> int:
+        """The start of the first run of 2**bits ids, from 0 upwards, that holds none of these."""
+        used = {place >> (bits - 6) for place in self._words}
+        return min(set(range(len(used) + 1)) - used) << bits
+
+    def state(self) -> Tensor:
+        places, words = np.fromiter(self._words, np.int64), np.fromiter(self._words.values(), np.uint64)
+        return torch.from_numpy(np.stack([places, words.astype(np.int64)]))
