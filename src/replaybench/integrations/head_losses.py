@@ -1,0 +1,59 @@
+"""Each sample's loss from the outputs of a Hugging Face model, which itself gives only their mean."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+IGNORED = -100
+# From logits and labels: each sample's summed loss, and the number of terms in that sum.
+Formula = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def _classes(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    losses = functional.cross_entropy(logits.flatten(0, -2), labels.flatten(), reduction="none", ignore_index=IGNORED)
+    return losses.view(len(labels), -1).sum(1), (labels != IGNORED).reshape(len(labels), -1).sum(1)
+
+
+def _next_tokens(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    return _classes(logits, functional.pad(labels[:, 1:], (0, 1), value=IGNORED))
+
+
+def _elementwise(loss: Callable[..., Tensor]) -> Formula:
+    def formula(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        losses = loss(logits, labels.view_as(logits).float(), reduction="none").view(len(labels), -1)
+        return losses.sum(1), losses.new_full((len(labels),), losses.shape[1])
+
+    return formula
+
+
+def formula_of(outputs: Any, labels: Tensor) -> Formula | None:
+    """The one that gives the model's own loss, if any does. A class's name would not tell whether it shifts labels."""
+    logits, loss = (outputs.get(key) if isinstance(outputs, Mapping) else None for key in ("logits", "loss"))
+    if not (isinstance(logits, Tensor) and isinstance(loss, Tensor)):
+        return None
+    formulas: list[Formula] = []
+    if labels.numel() == logits.numel():
+        formulas += [_elementwise(functional.mse_loss), _elementwise(functional.binary_cross_entropy_with_logits)]
+    elif labels.dtype == torch.int64 and labels.numel() == logits.shape[:-1].numel():
+        formulas += [_classes, _next_tokens] if logits.ndim == 3 and labels.ndim == 2 else [_classes]
+    errors = []
+    for formula in formulas:
+        sums, terms = formula(logits.float(), labels)
+        errors.append((sums.sum() / terms.sum() - loss).abs().nan_to_num(torch.inf).item())
+    tolerance = 1e-4 if loss.dtype == torch.float32 and not torch.is_autocast_enabled(loss.device.type) else 1e-2
+    return formulas[errors.index(min(errors))] if errors and min(errors) <= tolerance * abs(loss.item()) else None
+
+
+def last_rows_losses(outputs: Any, labels: Tensor, formula: Formula) -> tuple[Tensor, Tensor] | None:
+    """For as many of the batch's last rows as there are labels; None if the outputs do not tell."""
+    k, parts = len(labels), outputs if isinstance(outputs, Mapping) else {}
+    if formula is _next_tokens and "log_probs" in parts and "label_mask" in parts:  # TRL's head makes no logits.
+        mask = parts["label_mask"][-k:]
+        return -(parts["log_probs"][-k:] * mask).sum(1), mask.sum(1)
+    logits = parts.get("logits")
+    if not isinstance(logits, Tensor) or (logits.ndim == 3 and logits.shape[1] != labels.shape[-1]):
+        return None
+    return formula(logits[-k:].float(), labels.to(logits.device))

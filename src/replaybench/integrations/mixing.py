@@ -1,0 +1,213 @@
+"""Adding replayed samples to a framework's batches. Nothing here knows a framework."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import islice
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import IterableDataset
+
+from replaybench.errors import ReplayBenchError
+from replaybench.memory import samples
+from replaybench.memory.buffer import ReplayBuffer
+from replaybench.memory.padding import Padding
+from replaybench.randomness import Streams
+from replaybench.selection import strategies
+from replaybench.selection.isolation import kept_random_state, seed_global_generators
+
+FORMAT = 1
+_ID_BITS = 40  # Row r of a buffer's n-th fine-tuning has the id n * 2**40 + r.
+_ROWS_AT_ONCE = 64
+
+
+@dataclass(frozen=True)
+class Host:
+    """What a framework tells of one training run."""
+
+    new_dataset: Any
+    collate: Callable[[list[Any]], Any]
+    prepare: Callable[[Any], Any]  # Does to a collated batch what the framework has done to a new one.
+    seed: int
+    rank: int
+    processes: int
+    loss: Callable[[nn.Module, Any], Tensor] | None = None
+    forward: Callable[[nn.Module, Any], Tensor] | None = None
+
+
+class Mixer:
+    host: Host  # Given to `start`.
+
+    def __init__(self, dataset: Any, buffer: ReplayBuffer | None, share: Any, select: strategies.Select | None) -> None:
+        if (dataset is None) == (buffer is None):
+            raise ReplayBenchError("give either replay_dataset or replay_buffer")
+        if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
+            raise ReplayBenchError(f"replay_share must be at least 0 and less than 1, not {share!r}")
+        if buffer is not None and not isinstance(buffer, ReplayBuffer):
+            raise ReplayBenchError(f"replay_buffer must be a ReplayBuffer, not {type(buffer).__name__}")
+        if dataset is not None and (_is_stream(dataset) or isinstance(dataset, str | Mapping) or not len(dataset)):
+            raise ReplayBenchError("replay_dataset must have rows and a length; put a stream into a replay_buffer")
+        self.select = "random" if select is None else select
+        name = strategies.parse(self.select).name
+        if buffer is not None and select is not None and name != buffer._memory.strategy.name:
+            raise ReplayBenchError("a replay_buffer has its own strategy; pass ReplayBuffer(select=...) instead")
+        self.dataset, self.share = dataset, float(share)
+        self.buffer = ReplayBuffer(None) if buffer is None else buffer
+        self._stored_dataset: Any = None
+        self._first_batch: Any = None
+        self.new = self.old = 0
+        self._owed = 0.0
+
+    @property
+    def replayed_share(self) -> float:
+        return self.old / max(1, self.old + self.new)
+
+    def start(self, host: Host) -> None:
+        self.host, self._streams, self._first_batch = host, Streams(host.seed), None
+        self.new, self.old, self._owed = 0, 0, 0.0
+        if self.dataset is not None:
+            # Row numbers stand for the samples, which are read and collated only when drawn.
+            self.buffer = ReplayBuffer(None, self.select, seed=host.seed)
+            self.buffer.add(torch.arange(len(self.dataset)))
+
+    def pad_buffer(self, padding: Padding) -> None:
+        """A buffer that was given no padding takes the framework's."""
+        if self.dataset is None and padding and not self.buffer._memory.contents.padding:
+            self.buffer._memory.start_padding(padding)
+
+    def check_storable(self) -> None:
+        """Finds out before training whether the buffer will take the new samples after it."""
+        if self.dataset is None:
+            with self._own_randomness("storing"):
+                for _, batch in islice(self._new_batches(2), 1):
+                    self.buffer._memory.contents.unpack(batch)
+
+    def draw(self, batch: Any, model: nn.Module, optimizer: Optimizer | None) -> list[Any]:
+        """The batches to replay beside this one: several if the buffer is too small, none if no sample is due."""
+        n = count(batch)
+        self.new += n
+        if not len(self.buffer):
+            return []
+        owed = self._owed + n * self.share / (1 - self.share)
+        k = int(owed + 1e-9)
+        self._owed, self.old = owed - k, self.old + k
+        drawn: list[Any] = []
+        if k:
+            buffer = self._buffer_for_host()
+            with self._own_randomness("drawing"):
+                while wanted := k - sum(map(count, drawn)):
+                    drawn.append(buffer.sample(wanted, model, incoming=batch, optimizer=optimizer))
+                    if not count(drawn[-1]):
+                        raise ReplayBenchError(f"the strategy chose nothing when asked for {wanted} samples")
+        return drawn
+
+    def joined(self, batch: Any, drawn: list[Any], padding: Padding) -> Any:
+        """The new rows, and then the replayed ones."""
+        for old in drawn:
+            ours, theirs = (sorted(map(samples.name_of, samples.paths(samples.outline(b)))) for b in (batch, old))
+            if ours != theirs:
+                raise ReplayBenchError(f"a new batch has {', '.join(ours)}, but a replayed one {', '.join(theirs)}")
+        try:
+            if not len(self.buffer):
+                # Batches that cannot be joined could not be stored after training either.
+                self._first_batch = _no_rows(batch) if self._first_batch is None else self._first_batch
+                padding.joined([self._first_batch, _no_rows(batch)])
+            return padding.joined([batch, *drawn]) if drawn else batch
+        except ReplayBenchError as error:
+            raise ReplayBenchError(str(error).replace(" pad=", " replay_pad=")) from None
+
+    def store_new_samples(self) -> None:
+        """After training, so that they neither push out nor pass for the old ones during it.
+
+        Every process offers the same samples, and so ends with the same buffer.
+        """
+        if self.dataset is not None or self._stored_dataset is self.host.new_dataset:
+            return
+        memory = self.buffer._memory
+        task = int(memory.stored().tasks.max()) + 1 if len(memory) else 0
+        first_id = memory.contents.offered.first_free_block(_ID_BITS) if memory.contents.takes_ids else None
+        with self._own_randomness("storing"):
+            for rows, batch in self._new_batches(self.new * self.host.processes):
+                self.buffer.add(batch, task=task, ids=None if first_id is None else first_id + rows)
+        self._stored_dataset = self.host.new_dataset
+        if memory.contents.folder:
+            self.buffer.save()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "format": FORMAT,
+            "rows": self._rows,
+            "counts": [self.new, self.old, self._owed],
+            "has_stored": self._stored_dataset is self.host.new_dataset,
+            "buffer": self.buffer.state_dict(),
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("format") != FORMAT:
+            raise ReplayBenchError(f"this replay state has format {state.get('format')}; this release reads {FORMAT}")
+        if state["rows"] != self._rows:
+            then, now = (
+                f"a replay_dataset of {n} rows" if n else "a replay_buffer" for n in (state["rows"], self._rows)
+            )
+            raise ReplayBenchError(f"the checkpoint was saved with {then}, not {now}")
+        self.buffer.load_state_dict(state["buffer"])
+        self.new, self.old, self._owed = state["counts"]
+        self._stored_dataset = self.host.new_dataset if state["has_stored"] else None
+
+    @property
+    def _rows(self) -> int | None:
+        return None if self.dataset is None else len(self.dataset)
+
+    def _buffer_for_host(self) -> ReplayBuffer:
+        """The same contents, used in this run's way. The user's own object keeps nothing of the run."""
+        host, own = self.host, self.buffer._memory
+        buffer, memory = copy.copy(self.buffer), copy.copy(own)
+        read = own.transform if self.dataset is None else lambda rows: self._collated(self.dataset, rows.tolist())
+        memory.transform, memory.drawer = lambda stored: host.prepare(read(stored)), f"/{host.rank}"
+        # A buffer that was told how to get logits, and no loss, means their cross-entropy.
+        if not own.access.forward:
+            memory.access = replace(own.access, forward=host.forward, loss=own.access.loss or host.loss)
+        buffer._memory = memory
+        return buffer
+
+    def _new_batches(self, trained: int) -> Iterator[tuple[np.ndarray, Any]]:
+        """Each sample once, and no more of them than were trained on."""
+        dataset = self.host.new_dataset
+        if _is_stream(dataset):
+            stream = enumerate(islice(dataset, trained))
+            while part := list(islice(stream, _ROWS_AT_ONCE)):
+                yield np.array([row for row, _ in part]), self.host.collate([sample for _, sample in part])
+        else:
+            rows = np.sort(self._streams.at("rows").choice(len(dataset), min(trained, len(dataset)), replace=False))
+            for start in range(0, len(rows), _ROWS_AT_ONCE):
+                yield (chosen := rows[start : start + _ROWS_AT_ONCE]), self._collated(dataset, chosen.tolist())
+
+    def _collated(self, dataset: Any, rows: list[int]) -> Any:
+        fetch = getattr(dataset, "__getitems__", None)
+        return self.host.collate(fetch(rows) if fetch else [dataset[row] for row in rows])
+
+    @contextmanager
+    def _own_randomness(self, purpose: str) -> Iterator[None]:
+        """A collator may draw on the global generators, which a resumed Trainer restores only after its first batch."""
+        with kept_random_state():
+            is_drawing = purpose == "drawing"
+            seed_global_generators(self._streams.at(f"{purpose}/{self.host.rank * is_drawing}", self.new * is_drawing))
+            yield
+
+
+def count(batch: Any) -> int:
+    return len(samples.leaves(batch, samples.outline(batch))[0])
+
+
+def _no_rows(batch: Any) -> Any:
+    return samples.part_of(batch, np.empty(0, np.int64))
+
+
+def _is_stream(dataset: Any) -> bool:
+    return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))
