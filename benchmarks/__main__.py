@@ -7,13 +7,15 @@ from functools import partial
 
 import torch
 
-from benchmarks import commands, libraries, scaling, strategies
+from benchmarks import commands, finetuning, libraries, scaling, strategies
 from replaybench.allocator import keep_freed_memory
 
 GROUPS = {
     "mnist": [partial(libraries.run, "mnist"), strategies.run_mnist],
     "cifar10": [partial(libraries.run, "cifar10"), strategies.run_cifar10],
     "scaling": [scaling.run],
+    "trainer": [finetuning.run_trainer],
+    "storage": [finetuning.run_storage],
     "help": [commands.run_help],
     "jobs": [commands.run_jobs],
 }
