@@ -18,6 +18,7 @@ from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import acquiring, write_atomically
 from replaybench.part_state import UnsavableState
 from replaybench.training.learner import Learner
+from replaybench.training.state import checked_state, restore, state_of
 
 FORMAT = 2
 _MAGIC = b"replaybench checkpoint"
@@ -37,13 +38,13 @@ class Checkpoints:
 
     def resume(self, learner: Learner) -> None:
         if self.path and (state := read_state(self.path, learner.network.device)):
-            learner.load(state)
+            restore(learner, state)
 
     def save(self, learner: Learner) -> None:
         if self.path:
             try:
                 with learner.network.cost.timing(None):
-                    write_state(self.path, learner.checked_state())
+                    write_state(self.path, checked_state(learner))
             except UnsavableState as reason:
                 # Any earlier checkpoint was whole, and stays.
                 _warn_once(str(reason))
@@ -68,14 +69,14 @@ class Checkpoints:
             lock.callback((yield from acquiring(self.shared_path, self.should_stop)).release)
             if (state := read_state(self.shared_path, learner.network.device)) is None:
                 return self._leaving_state(learner, self.shared_path, lock.pop_all())
-        learner.load(state)
+        restore(learner, state)
         return nullcontext()
 
     @contextmanager
     def _leaving_state(self, learner: Learner, path: Path, lock: ExitStack) -> Iterator[None]:
         with lock:
             yield
-            write_state(path, learner.state(weights_only=bool(learner.spec.base_epochs)))
+            write_state(path, state_of(learner, weights_only=bool(learner.spec.base_epochs)))
 
 
 @cache

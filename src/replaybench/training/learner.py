@@ -1,6 +1,5 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
-import copy
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,13 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replaybench.errors import Diverged, one_line
+from replaybench.errors import Diverged
 from replaybench.methods.base import Batch, Loss, Method, TaskView
-from replaybench.methods.table import Parts
 from replaybench.models.building import Build
-from replaybench.part_state import UnsavableState, load_state, saved_state, unsaved_name
 from replaybench.parts import AveragedWeights
-from replaybench.selection.isolation import kept_random_state, seed_global_generators
+from replaybench.selection.isolation import seed_global_generators
 from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
 from replaybench.training.generative import GeneratorSource
@@ -59,7 +56,7 @@ class Learner:
         self.progress, self.stopping, self.steady = Progress(), EarlyStopping(), SteadyWeights(network)
         self.seen_classes = np.zeros(len(network.dataset.class_names), bool)
         self.called: set[str] = set()  # What the method has asked of the step.
-        self._start_training(is_base=bool(self.spec.base_epochs))
+        self.start_training(is_base=bool(self.spec.base_epochs))
 
     def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
         return self._base if is_base else self._streaming
@@ -88,7 +85,7 @@ class Learner:
         is_new = not (progress.epoch or progress.batch)
         if is_new and method.restarts and progress.task:
             network.new_model()
-            self._start_training(is_base=False)
+            self.start_training(is_base=False)
         if is_new and method.schedule == "buffer":
             self.source.absorb(progress.task, network.tasks[progress.task].train, 1)
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
@@ -108,7 +105,7 @@ class Learner:
         self.stopping = EarlyStopping()
         seed_global_generators(self.network.streams.at("task end", schedule.task))
         if schedule.is_base:
-            self._start_training(is_base=False)
+            self.start_training(is_base=False)
         if schedule.is_base or self.source.stores_at_task_end:
             self.source.absorb(schedule.task, schedule.rows, schedule.epochs)
         self._tell_parts("end_task", schedule)
@@ -131,7 +128,7 @@ class Learner:
                 module.training = mode
 
     def model_to_test(self) -> nn.Module:
-        model = self.average.model if self.average and not self._in_base_task() else self.network.model
+        model = self.average.model if self.average and not self.in_base_task() else self.network.model
         return evaluation.model_to_test(self.network, model, self.source.stored_rows())
 
     def test(self, n_tasks: int, is_steady: bool = False) -> list[np.ndarray]:
@@ -143,95 +140,14 @@ class Learner:
             tasks, stored = network.tasks[:n_tasks], self.source.stored_rows()
             return [] if model is None else evaluation.outcomes(network, model, stored, tasks, self.progress.task)
 
-    def state(self, weights_only: bool = False) -> dict[str, Any]:
-        """Plain data. `weights_only` is what base initialisation leaves, whatever the method."""
-        state = {
-            "model": self.network.model.state_dict(),
-            "progress": vars(self.progress),
-            "cost": dict(self.network.cost.totals),
-            "loss_total": self.network.loss_total,
-            "steady": self.steady.state(),
-        }
-        if weights_only:
-            return state
-        return state | {
-            "optimizer": self.network.optimizer.state_dict(),
-            "parts": self._states_of_parts(),
-            "resting": [name for name, module in self.network.model.named_modules() if not module.training],
-            "frozen": [name for name, weight in self.network.model.named_parameters() if not weight.requires_grad],
-            "source": self.source.state(),
-            "average": self.average and self.average.state_dict(),
-            "stopping": vars(self.stopping),
-        }
-
-    def _states_of_parts(self) -> dict[str, Any]:
-        states = {}
-        for setting, part in self.parts.by_setting().items():
-            try:
-                with self.network.blame(setting):
-                    states[setting] = saved_state(part)
-            except UnsavableState as reason:
-                raise self._unsavable([setting], str(reason)) from None
-        return states
-
-    def checked_state(self) -> dict[str, Any]:
-        """The user's parts are compared with fresh copies that load the state, so that none resumes wrongly."""
-        state, own = self.state(), [setting for setting in self.parts.by_setting() if setting in self.run.functions]
-        if not own:
-            return state
-        with kept_random_state():
-            if self.run.has_own_update:  # It may have changed the model or the optimiser too.
-                twin = Learner(self.run)
-                try:
-                    twin.load(copy.deepcopy(state))
-                except Exception as error:
-                    raise self._unsavable(own, f"it does not load ({one_line(error)})") from None
-                fresh = twin.parts
-            else:
-                self._load_parts(fresh := self.run.parts, state["parts"])
-        for setting in own:
-            if name := unsaved_name(self.parts.by_setting()[setting], fresh.by_setting()[setting]):
-                raise self._unsavable([setting], f"{name} changes, and no state_dict() and load_state_dict() keep it")
-        return state
-
-    def _unsavable(self, settings: list[str], reason: str) -> UnsavableState:
-        parts = " and ".join(f"{setting}={getattr(self.spec, setting)}" for setting in settings)
-        return UnsavableState(f"the state of {parts} cannot be saved: {reason}. An interrupted run will start again")
-
-    def _load_parts(self, parts: Parts, states: dict[str, Any]) -> None:
-        for setting, part in parts.by_setting().items():
-            with self.network.blame(setting):
-                load_state(part, states.get(setting))
-
-    def load(self, state: dict[str, Any]) -> None:
-        self.network.model.load_state_dict(state["model"])
-        self.progress, self.network.loss_total = (
-            Progress(**state["progress"]),
-            state["loss_total"].to(self.network.device),
-        )
-        self.network.cost.totals.update(state["cost"])
-        self.steady.load(state["steady"])
-        if "optimizer" in state:
-            self._start_training(self._in_base_task())
-            self.network.optimizer.load_state_dict(state["optimizer"])
-            self._load_parts(self.parts, state["parts"])
-            for name, module in self.network.model.named_modules():
-                module.training &= name not in state["resting"]
-            for name, weight in self.network.model.named_parameters():
-                weight.requires_grad &= name not in state["frozen"]
-            self.source.load(state["source"])
-            self.stopping = EarlyStopping(**state["stopping"])
-            if self.average:
-                self.average.load_state_dict(state["average"])
-
     def refuse_non_finite_loss(self) -> None:
         if not self.network.loss_total.isfinite():
             raise Diverged("the loss is NaN or infinite")
 
-    def _in_base_task(self) -> bool:
+    def in_base_task(self) -> bool:
         return bool(self.spec.base_epochs) and self.progress.task == 0
 
-    def _start_training(self, is_base: bool) -> None:
+    def start_training(self, is_base: bool) -> None:
         network = self.network
         weights: list[Tensor] = []
         for part in (self.parts.method, self.parts.loss, self._streaming[0], *self._base[:2]):

@@ -9,6 +9,7 @@ from replaybench.spec import Spec
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
 from replaybench.training.schedule import Schedule
+from replaybench.training.state import checked_state
 from replaybench.training.step import step
 
 _HOOKS = ("gradients", "apply", "total", "new", "old", "store", "begin_task", "end_task")
@@ -41,7 +42,7 @@ def try_own_parts(run: Run) -> None:
         step(learner, schedule, rows)
     if run.has_own_update and not schedule.is_base:
         _check_what_is_asked_for(run, learner)
-    learner.checked_state()
+    checked_state(learner)
 
 
 def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
