@@ -69,6 +69,8 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     if section.baseline or (compact and any(map(lost_runs, arms))):
         verdicts = [_with_lost_runs(_verdict(arm, section), arm) if compact else _verdict(arm, section) for arm in arms]
         columns.append(Column(f"Verdict on {metric.words}" if section.baseline else "Runs", verdicts, numeric=False))
+    if any(run["spec"].get("engine") == "graph" for arm in arms for run in arm.runs):
+        note += " Under the graph engine runs take turns, so their times do not compare; their FLOPs do."
     columns = _narrowed(columns) if compact else columns
     return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
 
