@@ -209,6 +209,7 @@ def flattened(rows):
         ({"replay_dataset": None}, "either"),
         ({"replay_dataset": iter(OLD)}, "a length"),
         ({"replay_select": "los"}, "did you mean 'loss'"),
+        ({"replay_select": "class-balanced"}, "use a replay_buffer"),
         ({"replay_select": "entropy"}, "select by loss"),
         ({"replay_buffer": ReplayBuffer(5), "replay_select": "loss"}, "its own strategy"),
         ({"collator": flattened}, "padding_free"),

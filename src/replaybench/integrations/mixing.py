@@ -21,6 +21,7 @@ from replaybench.memory.padding import Padding
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
+from replaybench.selection.pool import NoLabels
 
 FORMAT = 1
 _ID_BITS = 40  # Row r of a buffer's n-th fine-tuning has the id n * 2**40 + r.
@@ -102,7 +103,13 @@ class Mixer:
             buffer = self._buffer_for_host()
             with self._own_randomness("drawing"):
                 while wanted := k - sum(map(count, drawn)):
-                    drawn.append(buffer.sample(wanted, model, incoming=batch, optimizer=optimizer))
+                    try:
+                        drawn.append(buffer.sample(wanted, model, incoming=batch, optimizer=optimizer))
+                    except NoLabels:
+                        if self.dataset is None:
+                            raise
+                        remedy = "use a replay_buffer" + ("" if self.host.loss else ", or for a loss, replay_loss=")
+                        raise ReplayBenchError(f"this strategy needs stored class labels; {remedy}") from None
                     if not count(drawn[-1]):
                         raise ReplayBenchError(f"the strategy chose nothing when asked for {wanted} samples")
         return drawn

@@ -13,6 +13,7 @@ import zlib
 from array import array
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -69,18 +70,19 @@ class Folder:
                 is_free[places[places[:, 0] == size, 1]] = False
                 self._free[size] = array("q", np.flatnonzero(is_free)[::-1].tobytes())
 
-    def write(self, record: bytes) -> tuple[int, int, int, int]:
-        """Returns its place: the cell's size and number, and the record's length and stamp."""
-        # Sizes go up in steps of at most 6%, so that there are few files and a freed cell soon fits another record.
-        step = max(16, 1 << (len(record) + _STAMP).bit_length() >> 5)
-        size, stamp = -(-(len(record) + _STAMP) // step) * step, _stamp_of(record)
-        free, path = self._free.get(size), self._file(size)
-        # A full disk is an error here, where writing through a map would kill the process.
-        with self._in_words(), path.open("r+b" if path.exists() else "wb") as file:
-            cell = free.pop() if free else file.seek(0, os.SEEK_END) // size
-            file.seek(cell * size)
-            file.write((stamp.to_bytes(_STAMP, "little") + record).ljust(size, b"\0"))
-        return size, cell, len(record), stamp
+    def write(self, records: list[bytes]) -> np.ndarray:
+        """Returns each one's place: its cell's size and number, and its own length and stamp."""
+        places = np.array([(_cell_size(len(record)), 0, len(record), _stamp_of(record)) for record in records])
+        for size in np.unique(places[:, 0]).tolist():
+            free, path = self._free.get(size), self._file(size)
+            # A full disk is an error here, where writing through a map would kill the process.
+            with self._in_words(), path.open("r+b" if path.exists() else "wb") as file:
+                new_cells = count(file.seek(0, os.SEEK_END) // size)
+                for row in np.flatnonzero(places[:, 0] == size).tolist():
+                    places[row, 1] = cell = free.pop() if free else next(new_cells)
+                    file.seek(cell * size)
+                    file.write((int(places[row, 3]).to_bytes(_STAMP, "little") + records[row]).ljust(size, b"\0"))
+        return places
 
     def release(self, size: int, cell: int) -> None:
         self._free.setdefault(size, array("q")).append(cell)
@@ -112,9 +114,9 @@ class Folder:
                     file.truncate(len(stamps) * size)  # A killed process may have left part of a cell.
                     for start in (cell * size for cell in free if stamps[cell]):
                         # The stamp goes last, so that an interrupted wipe is taken up again.
-                        for offset, count in ((_STAMP, size - _STAMP), (0, _STAMP)):
+                        for offset, length in ((_STAMP, size - _STAMP), (0, _STAMP)):
                             file.seek(start + offset)
-                            file.write(bytes(count))
+                            file.write(bytes(length))
             for leftover in self.path.glob(f".{self.index.name}.*.partial"):
                 leftover.unlink()
         self._flush()
@@ -161,6 +163,12 @@ class Folder:
             raise ReplayBenchError(f"cannot use {error.filename or self.path}: {error.strerror}") from error
 
 
+def _cell_size(length: int) -> int:
+    """Sizes go up in steps of about 6%, so that there are few files and a freed cell soon fits another record."""
+    step = max(16, 1 << (length + _STAMP).bit_length() >> 5)
+    return -(-(length + _STAMP) // step) * step
+
+
 def _stamp_of(record: bytes) -> int:
     return 1 << 32 | zlib.crc32(record)
 
@@ -185,7 +193,7 @@ class FiledRecords:
         return self.folder.read(self._places[slots])
 
     def put(self, slots: np.ndarray, records: list[bytes]) -> None:
-        places = [self.folder.write(record) for record in records]  # First, since the disk may be full.
+        places = self.folder.write(records)  # First, since the disk may be full.
         replaced = slots[slots < self._size]
         for size, cell in self._places[replaced[~self._is_saved[replaced]], :2].tolist():
             self.folder.release(size, cell)

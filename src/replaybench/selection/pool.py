@@ -11,6 +11,10 @@ from torch import Tensor
 from replaybench.errors import ReplayBenchError
 
 
+class NoLabels(ReplayBenchError):
+    pass
+
+
 @dataclass
 class Items:
     """Where a pool's slots point: the buffer, a batch on its way in, or generated samples."""
@@ -67,7 +71,7 @@ class Pool:
     def column(self, name: str) -> np.ndarray:
         if name not in self.items.columns:
             if name == "label":
-                raise ReplayBenchError(
+                raise NoLabels(
                     "this strategy needs one integer label per sample: add (inputs, labels), "
                     "or say where they are with ReplayBuffer(labels=...); for losses on other targets, pass loss=..."
                 )
