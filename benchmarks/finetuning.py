@@ -32,7 +32,7 @@ def run_trainer(repeats: int) -> None:
 
     def step_seconds(kind, batch: int) -> float:
         with tempfile.TemporaryDirectory() as folder:
-            # The weights stay as they are, since the time of a backward pass depends on their values.
+            # The weights stay as they are, so that both are timed on the same ones.
             quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "learning_rate": 0.0}
             args = TrainingArguments(folder, per_device_train_batch_size=batch, max_steps=_STEPS, **quiet)
             trainer = kind(model, args, train_dataset=rows, callbacks=[clock := Clock()])
