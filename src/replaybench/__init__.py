@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from replaybench.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from replaybench import metrics, parts
     from replaybench.analysis.results import load_results
@@ -11,7 +13,6 @@ if TYPE_CHECKING:
     from replaybench.memory.buffer import ReplayBuffer
     from replaybench.methods.base import Loss, Method
 
-__version__ = "0.1.0"
 __all__ = [
     "Loss",
     "Method",

@@ -51,7 +51,7 @@ class ElasticWeights(Method):
                 loss = self.target.loss(logits, logits.argmax(1))
                 gradients = torch.autograd.grad(loss, list(weights.values()), materialize_grads=True)
                 for name, gradient in zip(weights, gradients, strict=True):
-                    self.importance[name] = gradient.square() + self.importance.get(name, 0)
+                    self.importance[name] = gradient.to_dense().square() + self.importance.get(name, 0)
         self.anchor = {name: weight.detach().clone() for name, weight in weights.items()}
 
     def state_dict(self) -> dict[str, Any]:

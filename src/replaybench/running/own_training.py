@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybench import __version__
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import ReplayBenchError
 from replaybench.running.process_state import own_process_state
 from replaybench.training.run import Run, UserFunction
+from replaybench.version import __version__
 
 # A run's flat record uses these names itself.
 RESERVED = ("id", "status", "arm", "seed", "train_s", "train_checksum")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybench import __version__, metrics
+from replaybench import metrics
 from replaybench.analysis import items
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import Diverged
@@ -23,6 +23,7 @@ from replaybench.training.learner import Learner, Progress
 from replaybench.training.loop import training
 from replaybench.training.matching import compute_matched
 from replaybench.training.run import Run
+from replaybench.version import __version__
 
 
 @dataclass(frozen=True)
