@@ -57,12 +57,25 @@ def test_losses_that_the_caller_has_need_no_model():
 
 
 @pytest.mark.parametrize("select", ["entropy", "confidence", "margin", "top-two-margin", "bald", "min-confidence"])
-@pytest.mark.parametrize("targets", [TAGS, TAGS.long(), VALUES])
+@pytest.mark.parametrize("targets", [TAGS, TAGS.long()])
 def test_scores_of_class_probabilities_refuse_other_targets(select, targets):
     buffer = ReplayBuffer(20, select)
     buffer.add((X, targets))
     with pytest.raises(ReplayBenchError, match="loss="):
         buffer.sample(2, MODEL)
+
+
+@pytest.mark.parametrize("select", ["entropy", "confidence", "margin", "top-two-margin", "bald"])
+def test_real_targets_are_refused_beside_a_loss_and_may_be_stored_logits_without_one(select):
+    with_loss, without = (
+        ReplayBuffer(20, select, loss=lambda model, own: model(own[0]).sum(1)),
+        ReplayBuffer(20, select),
+    )
+    with_loss.add((X, VALUES)), without.add((X, VALUES))
+    with pytest.raises(ReplayBenchError, match="loss="):
+        with_loss.sample(2, MODEL)
+    with pytest.warns(UserWarning, match="for regression, select by loss"):
+        assert len(without.sample(2, MODEL)[0]) == 2
 
 
 @pytest.mark.parametrize("targets", [one_hot(Y), VALUES.softmax(1).bfloat16(), Y.float()])

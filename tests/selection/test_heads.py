@@ -112,3 +112,22 @@ def test_sparse_gradients_keep_and_draw_what_dense_ones_do():
         return buffer.draw(4, model, incoming=own, optimizer=torch.optim.SGD(model.parameters(), 0.5)).ids.tolist()
 
     assert outcome(sparse=True) == outcome(sparse=False)
+
+
+class Masked(nn.Module):
+    """Two heads on equal inputs, and then a fixed map of classes."""
+
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Linear(4, 2), nn.Linear(4, 2)
+
+    def forward(self, x):
+        return torch.cat([self.first(x.relu()), self.second(x.relu())], 1) @ torch.eye(4)[:, :3]
+
+
+@pytest.mark.filterwarnings("ignore:this strategy takes a softmax")
+@pytest.mark.parametrize("select", ["kmeans", "bald", "entropy"])
+def test_equal_inputs_a_fixed_map_and_stored_logits_are_not_refused(select):
+    buffer = ReplayBuffer(20, select)
+    buffer.add((torch.randn(12, 4), torch.randn(12, 3)))
+    assert len(buffer.sample(3, Masked())[0]) == 3

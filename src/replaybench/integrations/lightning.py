@@ -74,6 +74,7 @@ class ReplayCallback(Callback):
                 raise ReplayBenchError(f"the checkpoint was saved by {len(self._loaded)} processes, not {processes}")
             self._mixer.load_state_dict(self._loaded[trainer.global_rank])
         self._mixer.pad_buffer(self._padding)
+        self._mixer.check_sampled_whole(loader)
         self._mixer.check_storable()
         self._has_started, self._loaded, self._latest = True, None, []
 

@@ -1,7 +1,7 @@
 """Adding replayed samples to a framework's batches. Nothing here knows a framework."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -84,10 +84,28 @@ class Mixer:
 
     def check_storable(self) -> None:
         """Finds out before training whether the buffer will take the new samples after it."""
-        if self.dataset is None:
-            with self._own_randomness("storing"):
-                for _, batch in islice(self._new_batches(2), 1):
-                    self.buffer._memory.contents.unpack(batch)
+        if self.dataset is not None:
+            return
+        memory = self.buffer._memory
+        if {"logits", "features"} & set(memory.policy.needs):
+            raise ReplayBenchError(f"keep={memory.policy.name} needs the model, so it cannot fill a replay_buffer")
+        with self._own_randomness("storing"):
+            for _, batch in islice(self._new_batches(2), 1):
+                memory.contents.unpack(batch)
+                if "classes" in memory.policy.needs and memory.access.labels_of(batch) is None:
+                    raise ReplayBenchError(f"keep={memory.policy.name} needs a class for each sample; give labels=")
+
+    def check_sampled_whole(self, loader: Any) -> None:
+        """Rows that a sampler leaves out may be held-out data, and must not be stored."""
+        if self.dataset is not None or _is_stream(loader.dataset):
+            return
+        sampler = getattr(loader.batch_sampler, "sampler", None) if loader.batch_sampler else loader.sampler
+        is_whole = isinstance(sampler, Sized) and len(sampler) * self.host.processes >= len(loader.dataset)
+        if not is_whole or not torch.as_tensor(getattr(sampler, "weights", 1)).all():
+            raise ReplayBenchError(
+                "a replay_buffer stores the loader's whole data set, which this sampler may not cover; "
+                "choose the rows with torch.utils.data.Subset"
+            )
 
     def draw(self, batch: Any, model: nn.Module, optimizer: Optimizer | None) -> list[Any]:
         """The batches to replay beside this one: several if the buffer is too small, none if no sample is due."""
@@ -163,7 +181,12 @@ class Mixer:
                 f"a replay_dataset of {n} rows" if n else "a replay_buffer" for n in (state["rows"], self._rows)
             )
             raise ReplayBenchError(f"the checkpoint was saved with {then}, not {now}")
-        self.buffer.load_state_dict(state["buffer"])
+        contents, saved = self.buffer._memory.contents, state["buffer"]
+        if contents.folder and (contents.seen, -contents.size) > (saved["seen"], -len(saved["columns"]["id"])):
+            raise ReplayBenchError(
+                "the replay_buffer's folder has changed since this checkpoint, and resuming would undo that"
+            )
+        self.buffer.load_state_dict(saved)
         self.new, self.old, self._owed = state["counts"]
         self._stored_dataset = self.host.new_dataset if state["has_stored"] else None
 

@@ -35,7 +35,9 @@ class HeadTrace(TorchFunctionMode):
         if not all(call in self._inputs for call in calls):
             return [], []
         inputs = {(own.data_ptr(), own.shape, own.stride()): own for own in map(self._inputs.__getitem__, calls)}
-        return list(dict.fromkeys(self._layers[call] for call in calls)), list(inputs.values())
+        distinct = list(inputs.values())
+        distinct[1:] = [own for own in distinct[1:] if not own.equal(distinct[0])]
+        return list(dict.fromkeys(self._layers[call] for call in calls)), distinct
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -45,12 +47,13 @@ class HeadTrace(TorchFunctionMode):
             read = list(_tensors(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs)))
             takes_no_values = name.startswith("new_") or name.endswith("_like")
             sources = frozenset().union(*(() if takes_no_values else map(self._sources_of, read)))
+            # A product with a fixed matrix, such as a mask or a map of classes, is no layer.
+            is_fixed = name in ("matmul", "__matmul__", "mm") and sum(map(bool, map(self._sources_of, read))) == 1
+            is_layer = name in _PRODUCTS and not (is_fixed and ((read[-1] == 0) | (read[-1] == 1)).all())
             for tensor in written:
                 # Whole numbers and masks only route values, as a gate or a task's number does.
                 carries = tensor.is_floating_point()
-                self._sources[_key(tensor)] = (
-                    sources | {_OTHER} if name in _PRODUCTS else sources if carries else frozenset()
-                )
+                self._sources[_key(tensor)] = sources | {_OTHER} if is_layer else sources if carries else frozenset()
         return result
 
     def _sources_of(self, tensor: Tensor) -> frozenset[int]:

@@ -1,6 +1,7 @@
 """The read-only view of a model that scores, rules and storage policies get."""
 
 import copy
+import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -127,10 +128,18 @@ class ModelView:
         targets = usual_target(some)
         is_like_logits = isinstance(targets, Tensor) and targets.shape[1:] == (classes,)
         may_be_other = self._access.loss is not None and self._access.labels_of(some) is None
-        if not are_probabilities(targets) if is_like_logits else may_be_other:
+        if is_like_logits and are_probabilities(targets):
+            return
+        # Without a loss, other real values may be a classifier's stored logits.
+        if may_be_other or (is_like_logits and ((targets == 0) | (targets == 1)).all()):
             raise ReplayBenchError(
                 "this strategy needs class probabilities, but the targets are not classes; select by loss, with "
                 "loss=..., or if the model is a classifier, give each sample's class with labels=..."
+            )
+        if is_like_logits:
+            warnings.warn(
+                "this strategy takes a softmax, but the targets are real numbers; for regression, select by loss",
+                stacklevel=1,
             )
 
     def refuse_non_finite(self) -> None:
