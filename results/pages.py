@@ -11,7 +11,12 @@ from results import tables
 from results.tables import arm, beside_paper, section
 
 ROOT = tables.HERE.parent
-PAGES = [ROOT / "README.md", ROOT / "docs" / "results.md", ROOT / "docs" / "recipe.md"]
+PAGES = [
+    ROOT / "README.md",
+    ROOT / "docs" / "results.md",
+    ROOT / "docs" / "recipe.md",
+    ROOT / "docs" / "performance.md",
+]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 _TRANSFER = ("accuracy", "omega", "backward_transfer", "forward_transfer")
 _HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
@@ -75,6 +80,16 @@ def _own_table(folder: str, metrics: Sequence[str] = ("accuracy",), first: str =
     return f"{tables.command(folder)}\n\n{tables.results(section(folder), metrics, first)}"
 
 
+def _bf16() -> str:
+    rows = []
+    for own in (section("bf16", number) for number in range(3)):
+        low, full = arm(own, "bf16"), arm(own, "float32")
+        levels = [percent(each.estimates["accuracy"]) for each in (full, low)]
+        rows.append([own.title, str(len(low.finished)), *levels, tables.difference(low), tables.verdict(low)])
+    header = ["Stream", "Seeds", "Accuracy %, float32", "bf16", "Steady accuracy, bf16 minus float32", "Verdict"]
+    return tables.grid(header, rows)
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
     "mnist": lambda: _study("mnist-strategies", "mnist"),
@@ -101,6 +116,7 @@ TABLES: dict[str, Callable[[], str]] = {
     ),
     "raven-six-seeds": _raven_six_seeds,
     "best": _best,
+    "bf16": _bf16,
     "mnist-ablation": lambda: _own_table("mnist-ablation"),
     "cifar10-ablation": lambda: _own_table("cifar10-ablation"),
 }
