@@ -112,7 +112,7 @@ class BufferSource(Source):
         if self._columns.are_wanted or self._scores is not None:
             # Of two writes to one slot a device may keep either, so the earlier item is dropped here.
             last = {slot: position for position, slot in enumerate(slots.tolist())}
-            slots = np.where(np.isin(np.arange(len(slots)), list(last.values())), slots, DROP)
+            slots = np.array([slot if last[slot] == position else DROP for position, slot in enumerate(slots.tolist())])
         return slots
 
     def account(self, task: int, draw: PlannedDraw, positions: np.ndarray) -> None:
