@@ -1,7 +1,7 @@
 """Replay from a buffer. It holds row numbers, so it stays small however large the samples are."""
 
 from collections.abc import Iterator
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from replaybench.methods.base import Batch
 from replaybench.methods.table import Parts
 from replaybench.selection import scores
 from replaybench.selection.access import Access
+from replaybench.selection.arrays import library_of
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import ModelView
@@ -145,33 +146,41 @@ class BufferSource(Source):
 
     def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
         slots = plan.slots
-        if self.needs_host or self._scores is not None:
+        if self._scores is not None:
+            new.slots = slots
+            with self.network.cost.selecting:
+                self._rescore(old if slots is None else [*old, new], self._scores)
+        elif self.needs_host:
             view = self.network.view(partial(self.inputs.pool_of, new))
             for batch in old if self.strategy.cached_score else ():
-                self._rescore(batch.slots, batch, view)
-            if self.needs_host and plan.is_last_update and not self.stores_at_task_end:
+                with self.network.cost.selecting:
+                    self.memory.rescore(self.memory.stored(batch.slots), view, self._exact_logits(batch))
+            if plan.is_last_update and not self.stores_at_task_end:
                 slots = self._store(plan.task, new.rows, view, logits=self._exact_logits(new))
-            elif slots is not None:
-                self._rescore(slots, new, view)
         if slots is not None and self._columns.are_wanted:
             self._columns.write(slots, new)
 
-    def _rescore(self, slots: Array, batch: Batch, view: ModelView) -> None:
-        with self.network.cost.selecting:
-            if self._scores is None:
-                self.memory.rescore(self.memory.stored(slots), view, self._exact_logits(batch))
-            elif self.strategy.cached_score:
-                pool = self.inputs.pool(batch.rows)
-                pool.known_logits = self._exact_logits(batch)
-                self._scores[slots] = scores.evaluate(self.strategy.cached_score, pool, view, None)  # type: ignore[arg-type]
+    def _rescore(self, batches: list[Batch], cached: Array) -> None:
+        score: Any = self.strategy.cached_score
+        view = self.network.view(None)
+        # Known logits are scored in one call. A pass may depend on its batch, so each then gets its own.
+        for own in [batches] if batches and self._has_exact_logits else ([batch] for batch in batches):
+            pool, start = self.inputs.pool(library_of(cached).concatenate([batch.rows for batch in own])), 0
+            if self._has_exact_logits:
+                pool.known_logits = torch.cat([in_stored_order(batch, batch.logits) for batch in own])
+            values = scores.evaluate(score, pool, view, None)  # type: ignore[arg-type]
+            for batch in own:
+                cached[batch.slots] = values[start : (start := start + len(batch))]
 
     def _exact_logits(self, batch: Batch) -> Tensor | None:
-        """The training pass's logits, where an evaluation pass would give the same."""
-        if not (self.strategy.cached_score and self.network.treats_samples_alike) or self.spec.crop or self.spec.flip:
-            return None
-        if self._parts.method.overrides("gradients") or self._parts.loss.overrides("total"):
-            return None
-        return in_stored_order(batch, batch.logits.detach())
+        return in_stored_order(batch, batch.logits.detach()) if self._has_exact_logits else None
+
+    @cached_property
+    def _has_exact_logits(self) -> bool:
+        """Whether a cached score can take the training pass's logits, since an evaluation pass would give the same."""
+        is_plain = not (self._parts.method.overrides("gradients") or self._parts.loss.overrides("total"))
+        is_alike = self.network.treats_samples_alike and not (self.spec.crop or self.spec.flip)
+        return bool(self.strategy.cached_score) and is_plain and is_alike
 
     # Between tasks
 

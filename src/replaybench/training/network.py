@@ -133,7 +133,9 @@ class Network:
             forward = partial(self.model, self.inputs.x(self.tasks[0].train[:1]))
             return through_head(self.model, forward, DROPOUT_REMEDY).features.shape[-1]
 
-    def view(self, incoming: Callable[[], Pool], stepped: Stepped | None = None, norm: Norm | None = None) -> ModelView:
+    def view(
+        self, incoming: Callable[[], Pool] | None, stepped: Stepped | None = None, norm: Norm | None = None
+    ) -> ModelView:
         norm, count, is_stateless = norm or self.spec.scoring_norm, self.cost.count_selection, self.treats_samples_alike
         return ModelView(
             self.model, None, norm, incoming, self.optimizer, stepped, count, is_stateless, self.target, self._watch

@@ -34,7 +34,7 @@ class Passes:
     def gradients(self) -> Tensor:
         with self._network.cost.watching(), self._network.blame("method"):
             loss = self._checked(self._method.gradients(self), "method", "gradients")
-        has_own_rule = self._method.overrides("gradients") and not self._method.overrides("apply")
+        has_own_rule = self._network.run.has_own_update and not self._method.overrides("apply")
         if has_own_rule and all(weight.grad is None for weight in trained_parameters(self.optimizer)):
             raise ReplayBenchError(
                 f"the method {self._network.spec.method} left no gradient; call backward() or step.set_gradient()"
