@@ -22,12 +22,17 @@ def _names(value: Any) -> Any:
     return [str(name).strip() for name in value] if isinstance(value, list | tuple) else value
 
 
+def _is_one_name(value: Any) -> bool:
+    return isinstance(value, int) or (isinstance(value, str) and "," not in value)
+
+
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_flag)]
 Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
 ClassOrder = Annotated[Literal["fixed", "seeded"] | list[str], BeforeValidator(_names)]
+Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: _names([value] if _is_one_name(value) else value))]
 TaskOrder = Annotated[Literal[1, 2, 3, "by-seed"], BeforeValidator(lambda v: int(v) if v in ("1", "2", "3") else v)]
 Control = Literal["placebo", "class-matched", "compute-matched"]
 
@@ -82,6 +87,7 @@ _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.re
 _A_PART_READS_IT = Condition(
     lambda run: run.setting in (*run.method.reads, *run.loss.reads), "with method {spec.method} and loss {spec.loss}"
 )
+_PRETRAINED = Condition(lambda run: run.spec.model.startswith("hf:"), "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
     "with {spec.keep}, which stores at a task's end",
@@ -99,6 +105,20 @@ class Spec(BaseModel):
         None, "first or last, where an array's shape does not tell", _READING
     )
     decimal: Literal["point", "comma"] | None = _setting(None, "point or comma, where a table does not tell", _READING)
+    header: bool | None = _setting(None, "Whether a table's first line names its columns", _READING)
+    missing: Literal["fill", "drop"] | None = _setting(
+        None, "fill a table's missing cells, or drop their rows", _SOURCE
+    )
+    categories: Literal["drop", "one-hot"] | None = _setting(None, "drop a table's text columns, or one-hot", _SOURCE)
+    drop_columns: Names | None = _setting(None, "Columns of a table to leave out, with commas", _SOURCE)
+    text_column: Names | None = _setting(None, "The column or field with the text; several are joined", _SOURCE)
+    task_column: str | None = _setting(None, "The column that names each row's task", _SOURCE)
+    target: Literal["class", "next-token", "regression", "multi-label"] | None = _setting(
+        None, "What is learned: class, next-token, regression or multi-label", _SOURCE
+    )
+    encoder: str | None = _setting(None, "A frozen pretrained encoder, by name or folder", _SOURCE)
+    per_class: Count | None = _setting(None, "Encode at most this many samples of a class in each part", _SOURCE)
+    max_tokens: Count | None = _setting(None, "Cut texts to this many tokens; next-token's sequence length", _SOURCE)
     per_configuration: Count | None = _setting(None, "RAVEN problems per configuration", _SOURCE)
     standardize: bool = _setting(
         True, "Scale features to mean 0 and variance 1 over the training stream", _ALL, _on("features")
@@ -146,7 +166,11 @@ class Spec(BaseModel):
 
     preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
-    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, or my_file.py:build", Scope.CODE)
+    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, hf:NAME, or my_file.py:build", Scope.CODE)
+    adapter: Literal["none", "lora"] = _setting("none", "Train all of an hf: model, or only lora", _ALL, _PRETRAINED)
+    lora_rank: Count = _setting(
+        8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")
+    )
     head: Literal["linear", "cosine"] = _setting(
         "linear",
         "The last layer: linear, or cosine with scale 10",

@@ -14,8 +14,8 @@ from filelock import FileLock
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError
 
-FORMAT = 1
-_COLUMNS = ("y", "part", "task", "level")
+FORMAT = 2
+_COLUMNS = ("y", "part", "task", "level", "targets")
 
 Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 
@@ -55,6 +55,9 @@ def open_entry(folder: Path) -> Dataset:
         x=np.memmap(folder / "x.bin", meta["dtype"], "r", shape=tuple(meta["shape"])),
         class_names=tuple(meta["class_names"]),
         task_names=tuple(meta["task_names"]),
+        target=meta["target"],
+        target_names=tuple(meta["target_names"]),
+        columns=tuple(map(tuple, meta["columns"])),
         notes=tuple(meta["notes"]),
         checksum=meta["checksum"],
         folder=folder,
@@ -94,7 +97,17 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked
         dataset = build(lambda blocks: _write_blocks(folder / "x.bin", blocks))
         columns = {name: getattr(dataset, name) for name in _COLUMNS if getattr(dataset, name) is not None}
         np.savez(folder / "columns.npz", **columns)
-        described = ("name", "kind", "class_names", "task_names", "notes", "checksum")
+        described = (
+            "name",
+            "kind",
+            "class_names",
+            "task_names",
+            "target",
+            "target_names",
+            "columns",
+            "notes",
+            "checksum",
+        )
         meta = {name: getattr(dataset, name) for name in described}
         meta |= {"format": FORMAT, "stamp": stamp, "written": _sizes_and_times(folder)}
         meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}

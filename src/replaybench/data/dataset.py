@@ -24,6 +24,13 @@ class ReadOptions:
     channels: Literal["first", "last"] | None = None
     decimal: Literal["point", "comma"] | None = None
     per_configuration: int | None = None
+    header: bool | None = None
+    missing: Literal["fill", "drop"] | None = None
+    categories: Literal["drop", "one-hot"] | None = None
+    drop_columns: tuple[str, ...] | None = None
+    text_column: tuple[str, ...] | None = None
+    task_column: str | None = None
+    target: Literal["next-token", "regression", "multi-label"] | None = None  # None is classes.
 
 
 @dataclass(eq=False)
@@ -31,11 +38,14 @@ class Dataset:
     """All samples of all parts in one array, so a row number identifies a sample.
 
     `x` is uint8 (N, C, H, W) with C of 1 or 3 for images, float32 (N, D) for features, and uint8 (N, 16, H, W)
-    with a white background for puzzles. `y`, `task` and `level` count from 0; level 0 is the easiest.
+    with a white background for puzzles. Text is (N,) fixed-width UTF-8 bytes, and tokens are int32 (N, L), filled up
+    on the right with -1. `y`, `task` and `level` count from 0; level 0 is the easiest.
+
+    Where the target is not a class, `y` and `class_names` only group the samples, and repeat `task` and `task_names`.
     """
 
     name: str
-    kind: Literal["images", "features", "puzzles"]
+    kind: Literal["images", "features", "puzzles", "text", "tokens"]
     x: np.ndarray
     y: np.ndarray
     part: np.ndarray
@@ -43,6 +53,10 @@ class Dataset:
     task: np.ndarray | None = None
     task_names: tuple[str, ...] = ()
     level: np.ndarray | None = None
+    target: Literal["class", "next-token", "regression", "multi-label"] = "class"
+    targets: np.ndarray | None = None  # Float32 (N, K), for regression and multi-label.
+    target_names: tuple[str, ...] = ()
+    columns: tuple[tuple[str, str], ...] = ()  # Each column of a table, with its role.
     notes: tuple[str, ...] = ()  # What the reader decided on its own, for the user to see.
     checksum: str = ""
     folder: Path | None = field(default=None, repr=False)  # The cache entry that maps `x`, if any.
@@ -68,6 +82,9 @@ class Dataset:
         digest = hashlib.sha256(json.dumps([self.kind, self.x.shape, self.class_names, self.task_names]).encode())
         for column in (self.y, self.part, self.task, self.level):
             digest.update(b"none" if column is None else column.astype("<i8").tobytes())
+        if self.target != "class":
+            digest.update(json.dumps([self.target, self.target_names]).encode())
+            digest.update(b"" if self.targets is None else self.targets.astype("<f4").tobytes())
         block = max(1, _BLOCK_BYTES * len(self.x) // max(1, self.x.nbytes))
         for start in range(0, len(self.x), block):
             digest.update(self.take(slice(start, start + block)).data)

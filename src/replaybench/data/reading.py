@@ -1,8 +1,9 @@
 """What a reader found, and the checks and the split that turn it into a cached Dataset."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
 from replaybench.data.parts import split_by_group
 from replaybench.errors import ReplayBenchError
+
+_LONGEST_TEXT = 4096
 
 
 @dataclass
@@ -23,6 +26,10 @@ class Reading:
     task: np.ndarray | None = None
     task_names: tuple[str, ...] = ()
     level: np.ndarray | None = None
+    target: Literal["class", "regression", "multi-label"] = "class"
+    targets: np.ndarray | None = None
+    target_names: tuple[str, ...] = ()
+    columns: tuple[tuple[str, str], ...] = ()
     linked: list[Path] = field(default_factory=list)  # Files that the source points to.
 
 
@@ -37,6 +44,14 @@ def cached_reading(
         return _assemble(name, reading, store)
 
     return cached((name, identity, replace(options, root=None)), files, build, linked)
+
+
+def text_block(texts: Sequence[str], notes: list[str]) -> np.ndarray:
+    """All the texts as one block. Every row takes the longest one's room, so long ones are cut."""
+    encoded = [text.encode(errors="replace") for text in texts]
+    if cut := sum(len(text) > _LONGEST_TEXT for text in encoded):
+        notes.append(f"{cut:,} texts are cut to their first {_LONGEST_TEXT:,} bytes")
+    return np.array([text[:_LONGEST_TEXT].decode(errors="ignore").encode() for text in encoded], np.bytes_)
 
 
 def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
@@ -55,7 +70,7 @@ def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
     x = store(reading.blocks)
     return Dataset(
         name=name,
-        kind="features" if x.ndim == 2 else "images",
+        kind="text" if x.ndim == 1 else "features" if x.ndim == 2 else "images",
         x=x,
         y=reading.y.astype(np.int64),
         part=reading.part.astype(np.int8),
@@ -63,6 +78,10 @@ def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
         task=reading.task,
         task_names=reading.task_names,
         level=reading.level,
+        target=reading.target,
+        targets=reading.targets,
+        target_names=reading.target_names,
+        columns=reading.columns,
         notes=tuple(reading.notes),
     )
 

@@ -56,6 +56,8 @@ class RunMaker:
         if isinstance(settings.get("root"), os.PathLike):
             named["root"] = os.fspath(settings["root"])
         given = checked(named)
+        if given.get("target") == "class":
+            del given["target"]
         check_device_name(given.get("device", "auto"))
         own = loaded(functions)
         strategy = strategy_of(given.get("select", "random"), own)
