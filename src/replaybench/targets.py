@@ -40,7 +40,7 @@ class Classification:
                     "map labels to output positions with ReplayBuffer(labels=lambda samples: ...)"
                 )
             targets = torch.from_numpy(targets)
-        return targets.to(logits.device)
+        return targets if targets.device == logits.device else targets.to(logits.device)
 
     def _loss(self, logits: Tensor, targets: Tensor, reduction: str) -> Tensor:
         return functional.cross_entropy(logits, targets, reduction=reduction)

@@ -1,5 +1,6 @@
 """What a buffer holds: copies of samples, a few numbers about each, and counters."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -67,7 +68,7 @@ class Contents:
         # A later item replaces an earlier one that was given the same slot.
         places = {slot: row for row, slot in enumerate(slots.tolist()) if slot != DROP}
         if places:
-            taken, rows = (np.fromiter(part, np.int64) for part in (places.keys(), places.values()))
+            taken, rows = np.array([list(places), list(places.values())], np.int64)
             if not self.tensors:
                 self.structure, self.tensors = structure, [own.new_empty((0, *own.shape[1:])) for own in tensors]
                 self.columns = {name: values[:0] for name, values in columns.items()}
@@ -76,11 +77,11 @@ class Contents:
                 room = self.capacity or max(_FIRST_ROOM, 2 * size)
                 self._make_room(room)
                 self.columns = {name: np.resize(values, room) for name, values in self.columns.items()}
-            self._write(taken, list(samples.rows_of(tensors, rows)))
+            self._write(taken, tensors if len(rows) == len(slots) else list(samples.rows_of(tensors, rows)))
             self.size = size
             for name, values in self.columns.items():
                 values[taken] = columns[name][rows]
-            self.may_lack_scores |= bool(np.isnan(columns["score"][0]))
+            self.may_lack_scores |= math.isnan(columns["score"][0])
         self.seen += len(slots)
 
     def read(self, slots: np.ndarray) -> Any:

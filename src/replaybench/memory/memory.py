@@ -60,8 +60,9 @@ class Memory:
         n = tensors[0].shape[0]
         if logits is not None:
             check_logits(logits, n)
-        starts = {"task": task, "uses": uses, "last_used": contents.draws, "score": np.nan, "priority": np.nan}
-        columns = {name: np.full(n, start) for name, start in starts.items()}
+        tasks, counts, draws = np.array([[task], [uses], [contents.draws]]).repeat(n, 1)
+        unknown = np.full((2, n), np.nan)
+        columns = {"task": tasks, "uses": counts, "last_used": draws, "score": unknown[0], "priority": unknown[1]}
         columns |= _label_column(batch, self.access, n, contents.padding) | dict(given or ())
         if n and contents.tensors and ("label" in columns) != ("label" in contents.columns):
             raise ReplayBenchError("this buffer's labels= differs from that of the buffer whose state it loaded")

@@ -38,6 +38,7 @@ class BufferSource(Source):
         self.strategy, self._parts = self._controlled(parts.strategy), parts
         self.stores_at_task_end = storage.at_task_end
         self.needs_host = self.strategy.needs_host or storage.needs_host
+        self._is_blind = self.strategy.is_blind
 
         def load(stored: tuple[Tensor, Tensor]) -> tuple[Tensor, Tensor]:
             return inputs.samples(stored[0].numpy())
@@ -69,7 +70,7 @@ class BufferSource(Source):
         if self.needs_host:
             return []
         with self.network.cost.selecting:
-            return list(self._draws(task, count, rng, _NO_MODEL if self.strategy.is_blind else None))
+            return list(self._draws(task, count, rng, _NO_MODEL if self._is_blind else None))
 
     def _draws(self, task: int, count: int, rng: Generator | None, view: ModelView | None) -> Iterator[PlannedDraw]:
         """Given a view, the strategy chooses here. Without one, the draws hold its candidates."""
@@ -82,7 +83,7 @@ class BufferSource(Source):
             else:
                 drawing = memory.next_drawing()
                 pool = drawing.candidates(self.spec.candidates, excluded)
-                memory.record(pool[:0])
+                memory.contents.draws = pool.items.step
                 arguments = drawing.selection_rng, len(pool), k, lambda: self.network.head_width
                 noise = [draw(*arguments) for draw in self.strategy.noise if len(pool)]
             if wanted := min(k, len(pool)):
@@ -126,7 +127,7 @@ class BufferSource(Source):
     # Device
 
     def draw(self, plan: StepPlan, count: int, new: Batch, stepped: Stepped | None) -> tuple[list[Batch], list[Array]]:
-        view = self.network.view(partial(self.inputs.pool_of, new), stepped)
+        view = _NO_MODEL if self._is_blind else self.network.view(partial(self.inputs.pool_of, new), stepped)
         with self.network.cost.selecting:
             if self.needs_host:
                 plan.draws = list(self._draws(plan.task, count, plan.rng, view))

@@ -39,14 +39,9 @@ class Cost:
         for name, count in flops.items():
             self.totals[name] += count
 
-    @contextmanager
-    def apart(self) -> Iterator[dict[str, float]]:
+    def apart(self) -> "_Swap":
         """FLOPs counted within go to the given dict, for `add`."""
-        self._flops = {"flops": 0, "select_flops": 0}
-        try:
-            yield self._flops
-        finally:
-            self._flops = self.totals
+        return _Swap(self, "_flops", {"flops": 0, "select_flops": 0})
 
     def watch(self, model: nn.Module, may_repeat_backward: bool) -> None:
         """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
@@ -63,13 +58,8 @@ class Cost:
 
         model.register_forward_hook(count_pass)
 
-    @contextmanager
-    def watching(self, is_on: bool = True) -> Iterator[None]:
-        before, self._is_watching = self._is_watching, is_on
-        try:
-            yield
-        finally:
-            self._is_watching = before
+    def watching(self, is_on: bool = True) -> "_Swap":
+        return _Swap(self, "_is_watching", is_on)
 
     @contextmanager
     def timing(self, clock: str | None, waits: bool = True) -> Iterator[None]:
@@ -90,6 +80,20 @@ class Cost:
             self.totals[outer] += now - self._since
         self._clock, self._since = clock, now
         return outer
+
+
+class _Swap:
+    """Sets an attribute for a while. Several are entered in each step, where generators would take too long."""
+
+    def __init__(self, owner: object, name: str, value: Any) -> None:
+        self._attributes, self._name, self._value = vars(owner), name, value
+
+    def __enter__(self) -> Any:
+        self._before, self._attributes[self._name] = self._attributes[self._name], self._value
+        return self._value
+
+    def __exit__(self, *error: object) -> None:
+        self._attributes[self._name] = self._before
 
 
 class _SelectionClock:

@@ -88,7 +88,7 @@ class Inputs:
     def pool(self, rows: Array, **columns: Array) -> Pool:
         """Its slots are positions among the rows."""
         columns["label"] = self.labels(rows)
-        items = Items(lambda at: self.samples(rows[at]), columns, targets=lambda at: self.targets(rows[at]))
+        items = Items(lambda at: self.samples(rows[at]), columns, targets=lambda at: _tensor(self.targets(rows[at])))
         return Pool(items, counting(len(rows), rows))
 
     def pool_of(self, batch: Batch) -> Pool:
@@ -115,6 +115,10 @@ class Inputs:
         candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
         x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == batch.y[:, None]).long().argmax(1)
         return replace(batch, x=x, y=y, labels=y, order=order)
+
+
+def _tensor(values: Array) -> Tensor:
+    return values if isinstance(values, Tensor) else torch.from_numpy(values)
 
 
 def in_stored_order(batch: Batch, logits: Tensor) -> Tensor:

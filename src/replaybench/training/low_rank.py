@@ -62,7 +62,7 @@ class LowRankDescent(Method):
             else:
                 weight.data = stepped
         for layer, errors, inputs in self._pending:
-            layer.weight.addmm_(errors.T, inputs, alpha=-self.settings.lr)
+            layer.weight.addmm_(errors.t(), inputs, alpha=-self.settings.lr)
             layer.bias.sub_(errors.sum(0), alpha=self.settings.lr)
 
     def _step_ahead(self) -> dict[Tensor, Tensor]:
@@ -78,7 +78,7 @@ class LowRankDescent(Method):
         """The weighted sum of the batches' mean cross-entropies, and its gradient."""
         model = self.model
         assert isinstance(model, MLP)
-        first, second, head = model.first, model.second, model.head
+        first, second, head = model.children()
         sizes = tuple(map(len, batches))
         x = torch.cat([batch.x for batch in batches]).flatten(1)
         hidden = functional.linear(x, first.weight, first.bias).relu_()
@@ -89,13 +89,13 @@ class LowRankDescent(Method):
         self._network.cost.count("training", sum(sizes))
 
         one_hot, shares = self._constants(head.out_features, sizes, weights, x.device)
-        wanted = torch.cat([one_hot[b.y] if b.y.ndim == 1 else b.y for b in batches]).mul_(shares)
+        wanted = torch.cat([one_hot.index_select(0, b.y) if b.y.ndim == 1 else b.y for b in batches]).mul_(shares)
         log_probabilities = logits.log_softmax(1)
         head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
         second_errors = (head_errors @ head.weight).mul_(features.sign())
         first_errors = (second_errors @ second.weight).mul_(hidden.sign())
         factors = [(head, head_errors, features), (second, second_errors, hidden), (first, first_errors, x)]
-        return -(wanted * log_probabilities).sum(), factors
+        return wanted.mul_(log_probabilities).sum().neg_(), factors
 
 
 def _constants(

@@ -26,6 +26,8 @@ from replaybench.training.devices import device_of
 from replaybench.training.inputs import Inputs
 from replaybench.training.run import Run
 
+_NO_BLAME = nullcontext()
+
 
 def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     spec, dataset = run.spec, run.dataset
@@ -145,4 +147,4 @@ class Network:
         self.loss_total += (values * 0).sum()
 
     def blame(self, setting: str) -> AbstractContextManager[None]:
-        return Blame(f"the {setting} {getattr(self.spec, setting)}") if setting in self.run.functions else nullcontext()
+        return Blame(f"the {setting} {getattr(self.spec, setting)}") if setting in self.run.functions else _NO_BLAME

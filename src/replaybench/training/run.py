@@ -92,7 +92,7 @@ class Run:
             seed_global_generators(Streams(self.spec.seed).at("parts"))
             return parts_of(self.spec, loaded(self.functions))
 
-    @property
+    @cached_property
     def has_own_update(self) -> bool:
         """Whether the loss or the method is the user's, and so can reach the model itself."""
         return bool(self.functions.keys() & {"loss", "method"})

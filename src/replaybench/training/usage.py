@@ -26,7 +26,7 @@ class Usage:
         np.add.at(self.by_class, labels, 1)
         np.add.at(self.by_age, ages, 1)
         if rows is not None:
-            np.add.at(self.by_row, rows, 1)
+            np.add.at(self.by_row, rows, np.int32(1))  # Of its own type, or NumPy takes a slow path.
 
     def most_replayed(self) -> np.ndarray:
         replayed = np.flatnonzero(self.by_row)
