@@ -2,13 +2,15 @@ import shutil
 import struct
 import unicodedata
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from data.builders import HTML, LFS_POINTER, labels, noise, notes, read, refusal, write, write_image
-from PIL import Image
+from PIL import Image, features
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION
+from replaybench.data.formats import images
 
 
 def write_classes(folder, names=("cat", "dog"), count=3, size=(4, 4)):
@@ -151,13 +153,101 @@ def test_a_truncated_image_is_named_inside_its_archive(tmp_path):
     ("folders", "expected"),
     [
         (["train/a", "train/b", "test/a", "test/c"], "no training samples of class 'c'"),
-        (["train/a", "train/b", "test"], "is in no class folder"),
+        (["train/a", "train/b", "test/a", "test"], "is in no class folder"),
+        (["train_images", "test_images"], "no class folders"),
+        (["train/train", "test/test"], "no class folders"),
+        (["train/images", "test/images"], "no class folders"),
         (["train/a", "train/b", "extra/a"], "extra: lies beside train"),
-        (["photo/a", "photo/b", "sketch/a", "sketch/b"], "unclear which level"),
-        (["a/train", "a/test", "b/train", "b/test"], "unclear which level"),
+        (["photo/a", "photo/b", "sketch/a", "sketch/b", "sketch"], "unclear which level"),
+        (["a/train", "a/test", "a/rest", "b/train", "b/test"], "unclear which level"),
+        (["a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "b/5"], "unclear which level"),
         (["a"], "at least two"),
         (["."], "no class folders"),
     ],
 )
 def test_unclear_layouts_are_refused(tmp_path, folders, expected):
     assert expected in refusal(write_classes(tmp_path, folders))
+
+
+def folders_by_row(dataset, folders):
+    """The folder that `write_classes` put each sample in, told by its pixels."""
+    return [folders[value // 10] for value in dataset.x[:, 0, 0, 0]]
+
+
+@pytest.mark.parametrize("layout", ["{domain}/{label}", "{part}/{domain}/{label}", "set/{domain}/{part}/{label}"])
+def test_domain_folders_are_tasks(tmp_path, layout):
+    cells = [{"part": p, "domain": d, "label": c} for p in ("test", "train") for d in ("art", "photo") for c in "ab"]
+    folders = list(dict.fromkeys(layout.format(**cell) for cell in cells))
+    dataset = read(write_classes(tmp_path, folders))
+    assert (dataset.task_names, dataset.class_names) == (("art", "photo"), ("a", "b"))
+    assert folders_by_row(dataset, folders) == [
+        layout.format(part="test" if part == TEST else "train", domain=dataset.task_names[task], label=label)
+        for part, task, label in zip(dataset.part, dataset.task, labels(dataset), strict=True)
+    ]
+    assert len(dataset.y) == 3 * len(folders) and "<domain>/<class>" in notes(dataset)
+
+
+def test_real_pacs(real_data):
+    pacs = read(real_data / "pacs-32")
+    assert pacs.task_names == ("art_painting", "cartoon", "photo", "sketch") and len(pacs.class_names) == 7
+    assert np.bincount(pacs.task).tolist() == [2048, 2344, 1670, 3929]
+
+
+def test_real_cifar100(real_data):
+    cifar = read("cifar100", real_data / "cifar100-sample")
+    assert (
+        np.bincount(cifar.y).tolist() == [30] * 100 and np.bincount(cifar.y[cifar.part == TEST]).tolist() == [6] * 100
+    )
+    last = max((real_data / "cifar100-sample/test/worm").iterdir())
+    assert cifar.y[-1] == 99 and np.array_equal(cifar.x[-1].transpose(1, 2, 0), Image.open(last))
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        ["a/monday", "a/friday", "b/sunday"],
+        ["a/images", "b/images"],
+        ["a/images/day", "a/images/night", "b/images/day", "b/images/night"],
+        ["a/train", "a/test", "b/train", "b/test"],
+    ],
+)
+def test_subfolders_that_are_no_classes(tmp_path, folders):
+    dataset = read(write_classes(tmp_path, folders))
+    found = folders_by_row(dataset, folders)
+    assert dataset.task is None and labels(dataset) == [folder[0] for folder in found]
+    assert ("move them up" in notes(dataset)) == ("a/images/day" in folders)
+    assert "a/test" not in folders or (dataset.part == TEST).tolist() == ["test" in folder for folder in found]
+
+
+@pytest.mark.parametrize("flat", ["test", "test/test", "test/images", "test/unknown", "test1", "train/images"])
+def test_a_flat_folder_in_a_part_is_no_class(tmp_path, flat):
+    write(tmp_path / "sample_submission.csv", "id,label\n0,a\n")
+    dataset = read(write_classes(tmp_path, ["train/a", "train/b", flat]))
+    assert labels(dataset) == ["a"] * 3 + ["b"] * 3 and dataset.x.max() == 12
+    assert "have no labels" in notes(dataset) and "80/20" in notes(dataset)
+
+
+def test_parts_that_were_unpacked_into_their_own_name(tmp_path):
+    folders = [f"seg_{part}/seg_{part}/{label}" for part in ("train", "test") for label in "ab"]
+    dataset = read(write_classes(tmp_path, folders, count=1))
+    assert labels(dataset) == list("abab") and dataset.part.tolist() == [TRAIN, TRAIN, TEST, TEST]
+
+
+@pytest.mark.parametrize("names", [("bus", "train"), ("test1", "test2"), ("img1", "img2")])
+def test_classes_with_plain_names_beside_a_note(tmp_path, names):
+    write(tmp_path / "about.txt", "Photos of 2024")
+    assert read(write_classes(tmp_path, names)).class_names == names
+
+
+@pytest.mark.skipif("avif" not in features.get_supported_modules(), reason="this Pillow cannot read AVIF")
+def test_avif(tmp_path):
+    dataset = beside_plain_images(tmp_path, "a.avif", Image.new("RGB", (4, 4), (200, 100, 50)), quality=100)
+    assert np.allclose(dataset.x[0, :, 0, 0], [200, 100, 50], atol=3)
+
+
+def test_images_that_would_not_fit_the_disk_are_refused_before_the_rest_are_opened(tmp_path, monkeypatch):
+    write(write_classes(tmp_path) / "dog/last.png", b"never opened")
+    write_image(tmp_path / "cat/colour.png", (1, 2, 3))
+    monkeypatch.setattr(images.shutil, "disk_usage", lambda _: SimpleNamespace(free=8 * 3 * 100**2 - 1))
+    assert "GiB free; choose a smaller --image-size" in refusal(tmp_path, image_size=100)
+    assert "last.png" in refusal(tmp_path, image_size=99)

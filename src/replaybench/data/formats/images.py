@@ -2,26 +2,32 @@
 
 import io
 import math
+import shutil
 import statistics
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, features
 
+from replaybench.data.cache import cache_folder
 from replaybench.data.formats.opening import blaming, refuse_impostor
-from replaybench.data.limits import MAX_IMAGE_PIXELS, MAX_UNPACKED_BYTES, check_bytes
+from replaybench.data.limits import GIB, MAX_IMAGE_PIXELS, MAX_UNPACKED_BYTES, check_bytes
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm")
+IMAGE_SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".gif", ".tif", ".tiff", ".webp",
+                                   ".ppm", ".pgm", ".pbm")  # fmt: skip
 LARGEST_KEPT_SIDE = 128
 DEFAULT_SIDE = 64
 # Pillow knows more formats, but hands some of them (EPS) to outside programs.
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_FORMATS: tuple[str, ...] = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+if "avif" in features.get_supported_modules():
+    IMAGE_SUFFIXES += (".avif",)
+    _FORMATS += ("AVIF",)
 _EXIF_ORIENTATION = 0x0112
 
 Picture = Path | tuple[str, bytes | Image.Image]  # A file, or a name for messages with the content.
@@ -34,6 +40,10 @@ class _Survey:
     colour: bool = False
     transparent: int = 0
     deep_peaks: list[int] = field(default_factory=list)  # The brightest value of each 16-bit image.
+
+    @property
+    def channels(self) -> int:
+        return 3 if self.colour else 1
 
 
 def is_image_name(name: str) -> bool:
@@ -48,12 +58,14 @@ def decode(
     pictures: Pictures, count: int, side: int | None, notes: list[str], crop: bool = False
 ) -> Iterator[np.ndarray]:
     """Images are squashed to the common size, or with `crop` scaled and cut to it. Choices are added to `notes`."""
-    survey = _Survey()
+    survey, checked_channels = _Survey(), 0
     for picture in with_progress(pictures(), "Checking images", count):
         with _opened(picture) as image:
             _add_to_survey(survey, image)
+        if side and survey.channels > checked_channels:  # The survey of a large folder takes minutes.
+            checked_channels = survey.channels
+            _check_room(count * survey.channels * side**2)
     size = (side, side) if side else _default_size(survey.sizes, notes)
-    _check_decoded_size(count * (3 if survey.colour else 1), size)
     white = _white_level(survey, notes)
     if survey.transparent:
         notes.append(f"{survey.transparent:,} images with an alpha channel were laid on white")
@@ -71,10 +83,17 @@ def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterato
         step = max(1, (1 << 24) // math.prod(images.shape[1:]))
         yield from (images[start : start + step] for start in range(0, len(images), step))
         return
-    _check_decoded_size(len(images) * images.shape[1], (side, side))
     for planes in with_progress(images, "Resizing images", len(images)):
         image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
         yield _as_block(_fit(image, (side, side), crop))
+
+
+def within_room(blocks: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    """The blocks, unless the first shows that `count` such samples would not fit the cache."""
+    for number, block in enumerate(blocks):
+        if not number:
+            _check_room(count * block[:1].nbytes, resizable=block.ndim == 4)
+        yield block
 
 
 @contextmanager
@@ -157,5 +176,11 @@ def _as_block(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[None]
 
 
-def _check_decoded_size(planes: int, size: tuple[int, int]) -> None:
-    check_bytes("the decoded data set", planes * math.prod(size), MAX_UNPACKED_BYTES, "; choose a smaller --image-size")
+def _check_room(size: int, resizable: bool = True) -> None:
+    remedy = "choose a smaller --image-size" if resizable else "use fewer samples"
+    check_bytes("the decoded data set", size, MAX_UNPACKED_BYTES, f"; {remedy}")
+    if size > (free := shutil.disk_usage(cache_folder()).free):
+        raise ReplayBenchError(
+            f"the decoded data set needs {size / GIB:,.2f} GiB, but {cache_folder()} has {free / GIB:,.2f} GiB free; "
+            f"{remedy}, or set REPLAYBENCH_CACHE to a folder on a larger disk"
+        )

@@ -11,7 +11,7 @@ _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$re
 
 
 def is_litter(name: str) -> bool:
-    return name.startswith(".") or name.lower() in _LITTER
+    return name.startswith((".", "~$")) or name.lower() in _LITTER
 
 
 def composed(text: str) -> str:

@@ -1,7 +1,9 @@
-"""Image folders: class/*.png, or train/class/*.png beside test/class/*.png."""
+"""Image folders: class/*.png or domain/class/*.png, each also under train/ and test/."""
 
+import re
 from collections import Counter
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +17,26 @@ from replaybench.data.reading import Reading
 from replaybench.errors import ReplayBenchError
 
 _Steps = tuple[str, ...]  # The way from the top folder to a file.
+_PART = "|".join(PART_WORDS)
+_IMAGES = re.compile(rf"(({_PART})[-_ ]?)?(images|imgs)([-_ ]?({_PART}|part[-_ ]?\d+))?", re.IGNORECASE)
+_ONE_PART = re.compile(rf"({_PART})[-_ ]?(set|data|image|img|v?\d)?", re.IGNORECASE)
+
+
+class _Sample(NamedTuple):
+    file: Path
+    part: int
+    folders: _Steps  # Those that may name its domain and class.
+
+
+def only_holds_images(name: str) -> bool:
+    """Whether a folder's name, such as `images`, `train_images` or `test1`, says nothing about a class."""
+    return bool(_IMAGES.fullmatch(name) or _ONE_PART.fullmatch(name))
 
 
 def has_class_folders(folder: Path, files: list[Path]) -> bool:
     """False where images lie flat in one folder, or in one per part, as they do beside a table that lists them."""
     parents = {file.parent for file in files if is_image_name(file.name)} - {folder}
-    return len({parent.name for parent in parents if parent.name.lower() not in (*PART_WORDS, "images")}) > 1
+    return len({parent.name for parent in parents if not only_holds_images(parent.name)}) > 1
 
 
 def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> Reading:
@@ -32,20 +48,27 @@ def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> 
     while len(tops := {steps[0] for steps in images if len(steps) > 1}) == 1 and _wraps(images, *tops):
         folder, images = folder.joinpath(*tops), [steps[1:] for steps in images]
     if loose := [steps[0] for steps in images if len(steps) == 1]:
-        if len(loose) == len(images):
-            raise ReplayBenchError(f"{folder}: its images are in no class folders, and no table gives their labels")
         notes.append(f"{len(loose):,} images outside the class folders are not used, such as {loose[0]}")
     images = [steps for steps in images if len(steps) > 1]
-    parts = _part_folders(folder, images)
-    class_step = 1 if parts else 0
-    _refuse_a_level_of_classes_below(folder, images, class_step)
-    images.sort(key=lambda steps: parts.get(steps[0], TRAIN))
-    y, class_names = numbered([_readable(steps[class_step]) for steps in images])
+    if parts := _part_folders(folder, images):
+        samples = _labelled_samples(folder, images, parts, notes)
+    else:
+        samples = _with_inner_parts([_Sample(folder.joinpath(*steps), TRAIN, steps[:-1]) for steps in images])
+    if not any(sample.part == TRAIN for sample in samples):
+        raise ReplayBenchError(f"{folder}: its images are in no class folders, and no table gives their labels")
+    samples.sort(key=lambda sample: sample.part)
+    class_step = int(_has_domains(folder, samples, notes))
+    y, class_names = numbered([_readable(sample.folders[class_step]) for sample in samples])
+    blocks = decode_files([sample.file for sample in samples], options.image_size, notes)
+    reading = Reading(folder, blocks, y, class_names, np.array([sample.part for sample in samples]), notes)
+    if class_step:
+        reading.task, reading.task_names = numbered([_readable(sample.folders[0]) for sample in samples])
+        notes.append(f"read as <domain>/<class>, so the tasks are {', '.join(reading.task_names[:8])}")
+    known = {_readable(name) for steps in {steps[:-1] for steps in images} for name in steps}
     for parent in [folder / name for name in parts] or [folder]:
-        if empty := [name for name in list_folder(parent)[0] if _readable(name) not in class_names]:
-            notes.append(f"folders without images are not classes: {', '.join(map(_readable, empty[:5]))}")
-    blocks = decode_files([folder.joinpath(*steps) for steps in images], options.image_size, notes)
-    return Reading(folder, blocks, y, class_names, np.array([parts.get(steps[0], TRAIN) for steps in images]), notes)
+        if empty := [name for name in map(_readable, list_folder(parent)[0]) if name not in known]:
+            notes.append(f"folders without images are not classes: {', '.join(empty[:5])}")
+    return reading
 
 
 def _readable(name: str) -> str:
@@ -67,28 +90,80 @@ def _part_folders(folder: Path, images: list[_Steps]) -> dict[str, int]:
     tops = {top: part_in_name(top) for top in dict.fromkeys(steps[0] for steps in images)}
     parts = {top: part for top, part in tops.items() if part is not None}
     nested = {steps[0] for steps in images if len(steps) > 2}
-    only_parts = len(parts) == len(tops) and all(top.lower() in PART_WORDS for top in tops)
+    # Two kinds of part must be named, since test1 and test2 may be classes.
+    named_alone = only_holds_images if len(set(parts.values())) > 1 else lambda top: top.lower() in PART_WORDS
+    only_parts = len(parts) == len(tops) and all(map(named_alone, tops))
     if not only_parts and not any(top in nested for top in parts):
         return {}
     if strays := [top for top in tops if top not in parts]:
         raise ReplayBenchError(f"{folder / strays[0]}: lies beside {next(iter(parts))}, but is no part; move it away")
     if len(set(parts.values())) < len(parts):
         raise ReplayBenchError(f"{folder}: several of {', '.join(parts)} name the same part; keep one")
-    if unlabelled := next((steps for steps in images if len(steps) == 2), None):
-        raise ReplayBenchError(f"{folder.joinpath(*unlabelled)}: is in no class folder, so it has no label")
     return parts
 
 
-def _refuse_a_level_of_classes_below(folder: Path, images: list[_Steps], class_step: int) -> None:
-    """In photo/cat and sketch/cat, or cat/train and dog/train, the upper folders need not be the classes."""
+def _labelled_samples(folder: Path, images: list[_Steps], parts: dict[str, int], notes: list[str]) -> list[_Sample]:
+    samples: list[_Sample] = []
+    for top in sorted(parts, key=parts.__getitem__):
+        found = [_Sample(folder.joinpath(*steps), parts[top], steps[1:-1]) for steps in images if steps[0] == top]
+        found = _unwrapped(found, top)
+        homes = {sample.folders for sample in found}
+        known = {_readable(sample.folders[0]) for sample in samples}
+        # A competition's test images: in the part itself, or in one folder such as `unknown`.
+        if len(homes) == 1 and not known.intersection(map(_readable, *homes)) and (known or homes == {()}):
+            flat = homes
+        else:
+            flat = {home for home in homes if len(home) == 1 and _IMAGES.fullmatch(home[0])}
+        if unused := [sample.file for sample in found if sample.folders in flat]:
+            place = unused[0].parent.relative_to(folder)
+            notes.append(f"{len(unused):,} images in {place} have no labels, so they are not used")
+        found = [sample for sample in found if sample.folders not in flat]
+        if unlabelled := next((sample for sample in found if not sample.folders), None):
+            raise ReplayBenchError(f"{unlabelled.file}: is in no class folder, so it has no label")
+        samples += found
+    return samples
+
+
+def _unwrapped(samples: list[_Sample], top: str) -> list[_Sample]:
+    """Without the extra level of train/train/ or train/images/."""
+    while len(firsts := {sample.folders[:1] for sample in samples}) == 1 and (first := firsts.pop()):
+        if first[0] != top and not (only_holds_images(first[0]) and part_in_name(first[0]) in (None, samples[0].part)):
+            break
+        samples = [sample._replace(folders=sample.folders[1:]) for sample in samples]
+    return samples
+
+
+def _with_inner_parts(samples: list[_Sample]) -> list[_Sample]:
+    """Parts one level down, as in cat/train/ or photo/train/cat/."""
+    inner = [PART_WORDS.get(sample.folders[1].lower()) if len(sample.folders) > 1 else None for sample in samples]
+    if None in inner or len(_shared_subfolders(samples, 1)) < 2 or TRAIN not in inner:
+        return samples
+    return [_Sample(file, PART_WORDS[folders[1].lower()], (folders[0], *folders[2:])) for file, _, folders in samples]
+
+
+def _shared_subfolders(samples: list[_Sample], step: int) -> dict[str, list[str]]:
+    """The folder names at this step that occur under several top folders, with those."""
     owners: dict[str, set[str]] = {}
-    for steps in images:
-        if len(steps) > class_step + 2:
-            owners.setdefault(steps[class_step + 1], set()).add(steps[class_step])
-    shared = [name for name, classes in owners.items() if len(classes) > 1]
-    if len(shared) > 1:
-        first, second = sorted(owners[shared[0]])[:2]
+    for folders in dict.fromkeys(sample.folders for sample in samples if len(sample.folders) > step):
+        owners.setdefault(_readable(folders[step]), set()).add(_readable(folders[0]))
+    return {name: sorted(tops) for name, tops in owners.items() if len(tops) > 1}
+
+
+def _has_domains(folder: Path, samples: list[_Sample], notes: list[str]) -> bool:
+    """True for photo/cat beside sketch/cat. Subfolders with names of their own only sort a class's images."""
+    shared = _shared_subfolders(samples, 1)
+    if len(shared) < 2:
+        if len(deeper := _shared_subfolders(samples, 2)) > 1:
+            notes.append(
+                f"the top folders are the classes; if {next(iter(deeper))} and its like are, "
+                "move them up to <domain>/<class>"
+            )
+        return False
+    names = {_readable(sample.folders[1]) if len(sample.folders) > 1 else "" for sample in samples}
+    if "" in names or 2 * len(shared) < len(names) or sum(name.lower() in PART_WORDS for name in shared) > 1:
+        name, (first, second, *_) = next(iter(shared.items()))
         raise ReplayBenchError(
-            f"{folder}: both {first} and {second} have a subfolder {shared[0]}, so it is unclear which level holds "
+            f"{folder}: both {first} and {second} have a subfolder {name}, so it is unclear which level holds "
             "the classes; list the images in a CSV with the columns path, label and optionally task and split"
         )
+    return True

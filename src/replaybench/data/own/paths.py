@@ -6,9 +6,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaybench.data.cache import cache_folder
-from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.dataset import TRAIN, Dataset, ReadOptions
 from replaybench.data.formats.archives import ARCHIVE_SUFFIXES, unpack
-from replaybench.data.formats.delimited import TABLE_SUFFIXES
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.listing import files_under
 from replaybench.data.own.arrays import read_npz_files
@@ -19,11 +18,19 @@ from replaybench.data.parts import part_in_name
 from replaybench.data.reading import Reading, cached_reading
 from replaybench.errors import ReplayBenchError
 
+_PLAIN_SUFFIXES = (".data", ".test", ".dat", ".txt", ".data.gz", ".test.gz", ".txt.gz")
+# In a folder the first kind that is there wins.
 _READERS: dict[tuple[str, ...], Callable[[Path, PartFiles, ReadOptions], Reading]] = {
     (".parquet",): read_parquet,
     (".npz",): read_npz_files,
-    TABLE_SUFFIXES: read_text_tables,
+    (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz"): read_text_tables,
+    (".jsonl", ".ndjson", ".jsonl.gz"): read_text_tables,
+    (".xlsx",): read_text_tables,
+    _PLAIN_SUFFIXES: read_text_tables,
 }
+_NOT_DATA = re.compile(
+    r".*(sample|gender).?submission.*|submission.?(format|sample|example).*|(readme|licen[cs]e)\.txt", re.IGNORECASE
+)
 _FILES_OF_NAMED_SETS = {
     r".*idx\d-ubyte.*": "mnist or fashion-mnist",
     r"data_batch_1(\.bin)?|cifar-10-(binary|python)\..*": "cifar10",
@@ -31,7 +38,7 @@ _FILES_OF_NAMED_SETS = {
     r"mini-imagenet-cache-.*": "miniimagenet",
     r"RAVEN_\d+_\w+\.npz": "raven",
 }
-_FORMS = "an image folder, or an npz, CSV, TSV or parquet file, or a zip or tar archive of one"
+_FORMS = "an image folder, or an npz, CSV, TSV, JSONL, xlsx or parquet file, or a zip or tar archive of one"
 
 
 def load_path(path: Path, options: ReadOptions) -> Dataset:
@@ -45,10 +52,9 @@ def load_path(path: Path, options: ReadOptions) -> Dataset:
     if path.name.lower().endswith(ARCHIVE_SUFFIXES):
         return _load_archive(path, options)
     readers = [reader for suffixes, reader in _READERS.items() if path.name.lower().endswith(suffixes)]
-    if not readers and path.suffix.lower() not in (".txt", ".data"):
+    if not readers:
         raise ReplayBenchError(f"{path}: this kind of file cannot be read; give {_FORMS}")
-    read = readers[0] if readers else read_text_tables
-    return cached_reading(path.name, path, options, [path], lambda: read(path, {path: None}, options))
+    return cached_reading(path.name, path, options, [path], lambda: readers[0](path, {path: None}, options))
 
 
 def _load_archive(archive: Path, options: ReadOptions) -> Dataset:
@@ -72,18 +78,26 @@ def _load_archive(archive: Path, options: ReadOptions) -> Dataset:
 
 
 def _read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Reading:
+    has_images = any(is_image_name(file.name) for file in files)
     if not has_class_folders(folder, files):
         _refuse_named_set(folder, files)
         for suffixes, read in _READERS.items():
-            if found := [file for file in files if file.name.lower().endswith(suffixes)]:
+            if found := _data_files(files, suffixes, has_images):
                 chosen = _part_files(folder, found)
                 reading = read(folder if len(chosen) > 1 else next(iter(chosen)), chosen, options)
                 if skipped := [file.name for file in found if file not in chosen]:
                     reading.notes.append(f"these files name no part and are not used: {', '.join(skipped[:5])}")
                 return reading
-    if not any(is_image_name(file.name) for file in files):
+    if not has_images:
         raise ReplayBenchError(f"{folder}: holds no data that can be read; give {_FORMS}")
     return read_image_folder(folder, files, options)
+
+
+def _data_files(files: list[Path], suffixes: tuple[str, ...], has_images: bool) -> list[Path]:
+    found = [file for file in files if file.name.lower().endswith(suffixes)]
+    if suffixes == _PLAIN_SUFFIXES and has_images:  # Most text files beside images are notes.
+        return [file for file in found if part_in_name(file.name) is not None or "label" in file.name.lower()]
+    return [file for file in found if not _NOT_DATA.fullmatch(file.name)]
 
 
 def _part_files(folder: Path, files: list[Path]) -> PartFiles:
@@ -98,6 +112,11 @@ def _part_files(folder: Path, files: list[Path]) -> PartFiles:
                 # Shards differ only by their numbers; anything else marks another data set or version.
                 homes.add((part, holder.parent, re.sub(r"-\d+-of-\d+.*", "", holder.name)))
                 break
+    # adult.data beside adult.test, or labels.csv beside test.csv.
+    rest = [file for file in files if file not in parts and re.search(r"\.data\b|^labels\.", file.name.lower())]
+    if parts and TRAIN not in parts.values() and len(rest) == 1:
+        parts[rest[0]] = TRAIN
+        homes.add((TRAIN, rest[0].parent, rest[0].name))
     if not parts or len({home[1] for home in homes}) > 1 or len(homes) > len(set(parts.values())):
         listed = ", ".join(str(file.relative_to(folder)) for file in files[:4])
         raise ReplayBenchError(
