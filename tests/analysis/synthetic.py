@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from replaybench.analysis.items import encode
+from replaybench.analysis.measures import figures_of
 from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.summary import summarise
 
@@ -13,7 +14,7 @@ def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c
     """A run whose last row averages `accuracy`. An accuracy of None makes it a diverged run."""
     finished = accuracy is not None
     matrix = [
-        [accuracy if row == tasks - 1 else 0.9 * (column <= row) for column in range(tasks)]
+        [accuracy if row == tasks - 1 else 1.0 * (column <= row) for column in range(tasks)]
         for row in range(tasks if finished else 0)
     ]
     spec = {"data": "toy", "method": "replay", "select": select, "seed": seed, "control": None, "preset": None}
@@ -31,11 +32,8 @@ def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c
             for task in range(tasks)
         ],
         "accuracy_matrix": matrix,
-        "curve": [
-            {"samples": 100 * (task + 1), "task": task, "accuracies": row[: task + 1]}
-            for task, row in enumerate(matrix)
-        ],
-        "metrics": {"accuracy": accuracy, "forgetting": 1 - accuracy, "average_accuracy": 0.85} if finished else {},
+        "curve": _curve(matrix, "accuracies"),
+        "metrics": figures_of(matrix, None, False) | {"accuracy": accuracy} if finished else {},
         "cost": {"train_s": 2.0 + seed, "select_s": 0.5, "eval_s": 0.1, "flops": 3 * 10**10, "select_flops": 0},
         "replay": {
             "by_class": [10 * (index + 1) for index in range(len(classes))],
@@ -55,9 +53,30 @@ def with_items(run, right, order=None):
     last = [right[own] for own in rows]
     matrix = [[np.ones_like(last[0]), np.zeros_like(last[1])], last]
     run["accuracy_matrix"] = [[float(task.mean()) for task in row] for row in matrix]
+    run["curve"] = _curve(run["accuracy_matrix"], "accuracies")
     run["tasks"] = [task | {"test": len(right) // 2} for task in run["tasks"]]
     run["metrics"] = {"accuracy": float(right.mean()), "forgetting": float(1 - last[0].mean()) / 2}
     return run | {"items": encode(rows, matrix, [matrix[0][:1], last])}
+
+
+def with_losses(run, before, after):
+    """The run as one on losses: `before` and `after` its last task, each with a row of items for each of two tasks."""
+    items = [list(np.float32(losses)) for losses in (before, after)]
+    matrix = [[float(task.mean()) for task in row] for row in items]
+    rows = np.split(np.arange(np.size(after)), 2)
+    return {key: value for key, value in run.items() if key != "accuracy_matrix"} | {
+        "format": 2,
+        "tasks": [task | {"test": len(rows[0])} for task in run["tasks"]],
+        "measure": "loss per token",
+        "loss_matrix": matrix,
+        "curve": _curve(matrix, "losses"),
+        "metrics": figures_of(matrix, None, True),
+        "items": encode(rows, items, [items[0][:1], items[1]]),
+    }
+
+
+def _curve(matrix, key):
+    return [{"samples": 100 * (task + 1), "task": task, key: row[: task + 1]} for task, row in enumerate(matrix)]
 
 
 def by_id(runs):

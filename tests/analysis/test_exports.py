@@ -30,7 +30,7 @@ def test_a_papers_table_has_the_best_in_bold_and_no_seed_estimate():
     section = summary({"random": random, "mir": [0.65, 0.84, 0.75, 0.80, 0.68], "offline": [0.99] * 5}, bound="offline")
     assert section.arms[1].comparison.seeds_needed
     random, mir, offline = as_latex(paper_table(section)).splitlines()[6:9]
-    assert mir == (r"mir & \textbf{74.4 $\pm$ 9.9} & \textbf{25.6 $\pm$ 9.9} & +2.40 $\pm$ 3.47 & undecided \\")
+    assert mir == (r"mir & \textbf{74.4 $\pm$ 9.9} & \textbf{12.8 $\pm$ 4.9} & +2.40 $\pm$ 3.47 & undecided \\")
     assert "textbf" not in random + offline
 
 
@@ -59,7 +59,7 @@ def test_averages_weigh_finished_seeds_equally():
     second["curve"].insert(1, {"samples": 120, "task": 1, "accuracies": [0.3, 0.5]})
     (arm,) = summarise(plan, by_id([first, second, diverged]))[0].arms
     assert replay_shares(arm, "by_class") == {"a": 0.25, "b": 0.625, "c": 0.125, "d": 0}
-    assert mean_matrix(arm).tolist() == [[0.9, 0], [0.5, 0.5]]
+    assert mean_matrix(arm).tolist() == [[1, 0], [0.5, 0.5]]
     positions, accuracies = mean_curve(arm)
     assert positions.tolist() == [1, 1.5, 2]
-    assert accuracies == pytest.approx([0.9, 0.3, 0.5])
+    assert accuracies == pytest.approx([1, 0.3, 0.5])

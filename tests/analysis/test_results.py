@@ -25,6 +25,16 @@ from replaybench.errors import ReplayBenchError
         ({"accuracy_matrix": [[0.5, 0.5]]}, "not 2 x 2"),
         ({"accuracy_matrix": [[50, 50], [50, 50]]}, "accuracy_matrix"),
         ({"replay": result()["replay"] | {"by_class": [1]}}, "one count per class"),
+        ({"replay": result()["replay"] | {"evenness": 7.0}}, r"replay\.evenness"),
+        ({"metrics": result()["metrics"] | {"accuracy": 0.81}}, r"metrics\.accuracy does not agree"),
+        ({"metrics": result()["metrics"] | {"forgetting": -0.1}}, r"metrics\.forgetting does not agree"),
+        ({"metrics": result()["metrics"] | {"anytime_accuracy": 0.5}}, r"metrics\.anytime_accuracy does not agree"),
+        ({"metrics": result()["metrics"] | {"steady_accuracy": 80.0}}, r"metrics\.steady_accuracy cannot be 80"),
+        ({"metrics": result()["metrics"] | {"omega": -1.0}}, r"metrics\.omega cannot be -1"),
+        ({"curve": result(accuracy=0.3)["curve"]}, "curve does not agree"),
+        ({"curve": result(tasks=3)["curve"]}, "curve does not follow"),
+        ({"status": "diverged"}, "diverged, yet has metrics"),
+        ({"format": 2}, "format"),
     ],
 )
 def test_a_damaged_result_is_named_with_its_cause(tmp_path, content, cause):
@@ -43,7 +53,7 @@ def test_a_damaged_result_is_left_out_with_a_warning(tmp_path, caplog):
 
 
 def test_a_newer_format_is_not_mistaken_for_damage(tmp_path):
-    write_folder(tmp_path, None, by_id([result() | {"format": 2}]))
+    write_folder(tmp_path, None, by_id([result() | {"format": 3}]))
     with pytest.raises(ReplayBenchError, match="upgrade") as caught:
         read_results(tmp_path)
     assert not isinstance(caught.value, DamagedResult)

@@ -35,7 +35,7 @@ def test_verdicts_and_their_words():
     assert dict(zip(table.header, table.rows[1], strict=True)) == {
         "Strategy": "up",
         "Accuracy %": "74.5 ± 9.6",
-        "Forgetting %": "25.5 ± 9.6",
+        "Forgetting %": "12.7 ± 4.8",
         "Time s": "4.5",
         "GFLOPs": "30.0",
         "Seeds": "6",
@@ -141,8 +141,8 @@ def test_the_papers_figures_stand_beside_ours():
     table = section_table(summarise(plan, results)[0])
     assert table.header[1:6] == ["Accuracy %", "Paper", "Forgetting %", "Time s", "Paper"]
     assert [row[1:6] for row in table.rows] == [
-        ["50.0", "87.0", "50.0", "2.0", "3.05"],
-        ["60.0", "-", "40.0", "2.0", "-"],
+        ["50.0", "87.0", "25.0", "2.0", "3.05"],
+        ["60.0", "-", "20.0", "2.0", "-"],
     ]
 
 
@@ -173,8 +173,8 @@ def test_less_forgetting_is_better():
     section = summary(arms, section={"metric": "forgetting"})
     up = section.arms[1]
     assert verdicts(section) == {"up": "better", "down": "worse"}
-    assert (up.comparison.difference.mean, up.comparison.wins, up.worst) == pytest.approx((-0.04, 6, 0.357))
-    assert headline(section).startswith("up beats random by 4.00 ± 0.25 points of forgetting")
+    assert (up.comparison.difference.mean, up.comparison.wins, up.worst) == pytest.approx((-0.02, 6, 0.1785))
+    assert headline(section).startswith("up beats random by 2.00 ± 0.12 points of forgetting")
     assert section.controls[0].finding == "the gain survives"
 
 

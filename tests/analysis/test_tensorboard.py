@@ -14,8 +14,8 @@ def test_tensorboard_reads_a_run_once_however_often_it_was_written(tmp_path):
     write_events(run, tmp_path)
     events = reader.EventAccumulator(str(tmp_path / run["id"])).Reload()
     curve = [(event.step, event.value) for event in events.Scalars("accuracy/seen_tasks")]
-    assert curve == [(100, pytest.approx(0.9)), (200, 0.5)]
-    assert [(event.step, event.value) for event in events.Scalars("metrics/forgetting")] == [(200, 0.5)]
+    assert curve == [(100, 1), (200, 0.5)]
+    assert [(event.step, event.value) for event in events.Scalars("metrics/forgetting")] == [(200, 0.25)]
 
 
 def test_a_missing_extra_is_named(tmp_path, monkeypatch):

@@ -122,4 +122,4 @@ def _item_noise(name: str, tested: list[_Tested] | None, minus: Sequence[_Tested
             if (scores := items.scores(name, offline)) is None:
                 return None
             line[places[items.rows.tobytes()]] += sign * items.deviations(scores)
-    return item_noise(table, tested[0][0].sizes)
+    return item_noise(table, tested[0][0].sizes_in(name), are_counted=METRICS[name].is_share)

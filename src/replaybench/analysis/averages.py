@@ -5,14 +5,14 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from replaybench.analysis.results import Result
+from replaybench.analysis.results import Result, curve_of, is_judged, matrix_of
 from replaybench.analysis.summary import ArmSummary
 
 Array = NDArray[np.float64]
 
 
 def mean_curve(arm: ArmSummary) -> tuple[Array, Array] | None:
-    """Positions in tasks, and the mean accuracy there on the tasks seen so far."""
+    """Positions in tasks, and the mean accuracy or loss there on the tasks seen so far."""
     curves = [_curve(run) for run in arm.finished.values() if run.get("curve")]
     if not curves:
         return None
@@ -22,7 +22,7 @@ def mean_curve(arm: ArmSummary) -> tuple[Array, Array] | None:
 
 
 def mean_matrix(arm: ArmSummary) -> Array | None:
-    matrices = [run["accuracy_matrix"] for run in arm.finished.values() if "accuracy_matrix" in run]
+    matrices = [matrix_of(run) for run in arm.finished.values() if not is_judged(run)]
     return np.mean(matrices, axis=0) if len({len(matrix) for matrix in matrices}) == 1 else None
 
 
@@ -45,4 +45,4 @@ def _curve(run: Result) -> tuple[Array, Array]:
     for point in run["curve"]:
         start, end = ends.get(point["task"] - 1, 0), ends[point["task"]]
         positions.append(point["task"] + ((point["samples"] - start) / (end - start) if end > start else 1))
-    return np.array(positions), np.array([sum(each["accuracies"]) / len(each["accuracies"]) for each in run["curve"]])
+    return np.array(positions), np.array([sum(point) / len(point) for point in curve_of(run)])

@@ -1,4 +1,4 @@
-"""Accuracy along the stream, against compute, and over a sweep."""
+"""Accuracy or loss along the stream, against compute and over a sweep; and old loss against new."""
 
 import math
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from replaybench.analysis.averages import mean_curve
+from replaybench.analysis.averages import mean_curve, mean_matrix
 from replaybench.analysis.drawing import (
     BREAK,
     FAINT,
@@ -23,8 +23,7 @@ from replaybench.analysis.drawing import (
     shortened,
     text_width,
 )
-from replaybench.analysis.measures import METRICS, Metric
-from replaybench.analysis.statistics import Estimate
+from replaybench.analysis.measures import Metric, metric_for
 from replaybench.analysis.summary import ArmSummary, SectionSummary
 from replaybench.analysis.tables import lost_runs
 
@@ -43,10 +42,11 @@ def stream_figure(section: SectionSummary) -> Figure | None:
         return None
     figure, width = _with_legend(looks)
     axes = add_axes(figure, 0.65, 0.55, width - 0.65, _HEIGHT - 0.7)
-    for (positions, accuracies), look in curves:
+    for (positions, means), look in curves:
         task_ends = [index for index, position in enumerate(positions) if position.is_integer()]
-        axes.plot(positions, 100 * accuracies, markevery=task_ends, linewidth=1.4, markersize=4, **look)
-    axes.set(xlabel="Tasks learnt", ylabel="Accuracy on the tasks seen so far, %")
+        axes.plot(positions, section.metric.scale * means, markevery=task_ends, linewidth=1.4, markersize=4, **look)
+    measured = "Loss on the tasks seen so far" if section.metric.is_loss else "Accuracy on the tasks seen so far, %"
+    axes.set(xlabel="Tasks learnt", ylabel=measured)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
     axes.grid(axis="y")
     return figure
@@ -54,30 +54,67 @@ def stream_figure(section: SectionSummary) -> Figure | None:
 
 def compute_figure(section: SectionSummary) -> Figure | None:
     looks = _looks(section)
-    if not looks or not section.metric.is_share:
+    if not looks:
         return None
     figure, width = _with_legend(looks, lines=False)
-    metric = _accuracy(section)
-    accuracies = [arm.estimates[metric.name] for arm, _ in looks]
-    low, high = (100 * limit for limit in scale_without_collapses(accuracies, including=accuracies[0].mean))
-    collapsed = [100 * accuracy.mean for accuracy in accuracies if 100 * accuracy.mean < low]
-    # Each band is a bottom, a height and a range of accuracy. Collapsed strategies get their own, under a break.
-    bands = [(0.55, _HEIGHT - 0.7, (low, high))]
+    metric = _final(section)
+    merits = [arm.estimates[metric.name].times(metric.sign * metric.scale) for arm, _ in looks]
+    low, high = scale_without_collapses(merits, including=merits[0].mean, gap=0.05 * metric.scale)
+    collapsed = [merit.mean for merit in merits if merit.mean < low]
+    # Each band is a height and a range of merit. Collapsed strategies get their own, beyond a break.
+    bands = [(_HEIGHT - 0.7, (low, high))]
     if collapsed:
-        padding = min(max(0.25 * (collapsed[0] - collapsed[-1]), 3), low - collapsed[0])
-        bands = [(0.55, 0.7, (collapsed[-1] - padding, collapsed[0] + padding)), (1.45, _HEIGHT - 1.6, (low, high))]
+        padding = min(max(0.25 * (collapsed[0] - collapsed[-1]), 0.03 * metric.scale), low - collapsed[0])
+        bands = [(0.7, (collapsed[-1] - padding, collapsed[0] + padding)), (_HEIGHT - 1.6, (low, high))][:: metric.sign]
     panel = (width - 0.95) / 2
     for column, (cost, scale, unit) in enumerate([("flops", 1e-9, "GFLOPs"), ("train_s", 1, "Seconds")]):
-        for band, (bottom, height, limits) in enumerate(bands):
+        for band, (height, limits) in enumerate(bands):
+            bottom = 0.55 + band * (bands[0][0] + 0.2)
             axes = add_axes(figure, 0.65 + column * (panel + 0.3), bottom, panel, height)
             axes.set_label(BREAK if band else "")
-            _against_cost(axes, looks, accuracies, [arm.estimates[cost].mean * scale for arm, _ in looks], limits)
+            costs = [arm.estimates[cost].mean * scale for arm, _ in looks]
+            _against_cost(axes, looks, metric, costs, sorted(metric.sign * limit for limit in limits))
             axes.locator_params(axis="y", nbins=round(3 * height), steps=[1, 2, 5, 10])
             axes.tick_params(labelleft=column == 0, labelbottom=band == 0, bottom=band == 0)
             axes.spines["bottom"].set_visible(band == 0)
             if band == 0:
                 axes.set_xlabel(f"{unit}, log scale" if axes.get_xscale() == "log" else unit)
-    figure.text(0.015, 0.55, f"Final {metric.words}, %", rotation=90, va="center", color=MUTED)
+    figure.text(0.015, 0.55, f"Final {metric.words}" + ", %" * metric.is_share, rotation=90, va="center", color=MUTED)
+    return figure
+
+
+def tradeoff_figure(section: SectionSummary) -> Figure | None:
+    """A line joins one strategy's shares of replay."""
+    looks = [(arm, look) for arm, look in _looks(section) if "old_loss" in arm.estimates]
+    if not looks:
+        return None
+    figure, width = _with_legend(looks, lines=False)
+    axes = add_axes(figure, 0.65, 0.55, width - 0.75, _HEIGHT - 0.7)
+    lines: dict[str, list[tuple[float, float, float]]] = {}
+    for arm, look in looks:
+        new, old, spec = arm.estimates["new_loss"], arm.estimates["old_loss"], arm.runs[0]["spec"]
+        axes.plot(new.mean, old.mean, markersize=7, **look)
+        if math.isfinite(new.margin + old.margin):
+            for bar in ([new.low, new.high], [old.mean] * 2), ([new.mean] * 2, [old.low, old.high]):
+                axes.plot(*bar, color=look["color"], linewidth=1, alpha=0.4, label=INTERVAL)
+        if isinstance(share := spec.get("replay_share"), int | float):
+            lines.setdefault(spec["select"] or "random", []).append((share, new.mean, old.mean))
+    for points in lines.values():
+        axes.plot(*list(zip(*sorted(points), strict=True))[1:], color=MUTED, linewidth=1, zorder=1)
+    if section.baseline and (matrix := mean_matrix(section.baseline)) is not None:
+        axes.axhline(before := matrix[-2, :-1].mean(), color=MUTED, linewidth=0.8, linestyle=":")
+        axes.text(
+            1,
+            before,
+            "before the last task",
+            transform=axes.get_yaxis_transform(),
+            ha="right",
+            va="bottom",
+            color=MUTED,
+            size=8,
+        )
+    axes.set(xlabel="New loss: the last task (lower is better)", ylabel="Old loss: earlier tasks (lower is better)")
+    axes.grid()
     return figure
 
 
@@ -102,25 +139,23 @@ def sweep_figure(sections: Sequence[SectionSummary]) -> Figure | None:
             if math.isfinite(own.margin):
                 axes.plot([position] * 2, [own.low, own.high], color=look["color"], lw=1, alpha=0.5, label=INTERVAL)
     axes.set_xticks(range(len(sweeps)), [shortened(sweep.value, 16) for sweep in sweeps])
-    axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading)
+    axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading + " (lower is better)" * metric.is_loss)
     axes.grid(axis="y")
     return figure
 
 
-def _accuracy(section: SectionSummary) -> Metric:
-    return section.metric if section.metric.name == "steady_accuracy" else METRICS["accuracy"]
+def _final(section: SectionSummary) -> Metric:
+    return section.metric if section.metric.name.startswith("steady") else metric_for(None, section.metric.is_loss)
 
 
-def _against_cost(
-    axes: Axes, looks: _Looks, accuracies: list[Estimate], costs: list[float], limits: tuple[float, float]
-) -> None:
-    for (_, look), accuracy, spent in zip(looks, accuracies, costs, strict=True):
-        if not limits[0] <= 100 * accuracy.mean <= limits[1]:
+def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float], limits: list[float]) -> None:
+    for (arm, look), spent in zip(looks, costs, strict=True):
+        own = arm.estimates[metric.name].times(metric.scale)
+        if not limits[0] <= own.mean <= limits[1]:
             continue
-        if math.isfinite(accuracy.margin):
-            ends = [100 * accuracy.low, 100 * accuracy.high]
-            axes.plot([spent, spent], ends, color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL)
-        axes.plot(spent, 100 * accuracy.mean, markersize=6, clip_on=False, **look)
+        if math.isfinite(own.margin):
+            axes.plot([spent, spent], [own.low, own.high], color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL)
+        axes.plot(spent, own.mean, markersize=6, clip_on=False, **look)
     if 0 < 10 * min(costs) < max(costs):
         axes.set(xscale="log", xlim=(min(costs) / 1.4, max(costs) * 1.4))
         axes.xaxis.set_major_locator(LogLocator(subs=(1,) if max(costs) > 300 * min(costs) else (1, 3)))
@@ -129,14 +164,15 @@ def _against_cost(
         axes.set_xlim(0, 1.1 * max(costs) or 1)
         axes.locator_params(axis="x", nbins=5, steps=[1, 2, 5, 10])
     axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}"))
-    axes.set_ylim(max(limits[0], 0), min(limits[1], 100))
+    axes.set_ylim(max(limits[0], 0), min(limits[1], 100 if metric.is_share else math.inf))
     axes.grid(axis="y")
 
 
 def _looks(section: SectionSummary) -> _Looks:
     """Arms from best to worst. Past the number that colours can tell apart, the worst are grey."""
-    name = _accuracy(section).name
-    arms = sorted((arm for arm in section.arms if name in arm.estimates), key=lambda arm: -arm.estimates[name].mean)
+    metric = _final(section)
+    arms = [arm for arm in section.arms if metric.name in arm.estimates and not section.metric.is_own]
+    arms.sort(key=lambda arm: -metric.sign * arm.estimates[metric.name].mean)
     looks, rank = [], 0
     for arm in arms:
         if arm is section.baseline:

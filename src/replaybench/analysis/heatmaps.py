@@ -1,4 +1,4 @@
-"""Accuracy matrices and replay shares. All tiles of a figure share one canvas, as axes are slow to make."""
+"""Matrices of accuracy or loss, and replay shares. All tiles of a figure share one canvas, as axes are slow to make."""
 
 import math
 import textwrap
@@ -30,12 +30,16 @@ def matrices_figure(section: SectionSummary) -> Figure | None:
     rows = math.ceil(len(matrices) / columns)
     figure, canvas = _canvas(rows * row_height + 0.5)
     cells = sum(matrix.size for _, matrix in matrices)
+    limits, style, meaning = (0.0, 100.0), ".0f", "% accuracy"
+    if section.metric.is_loss:
+        every = np.concatenate([matrix.ravel() for _, matrix in matrices])
+        limits, meaning = (every.min(), every.max()), f" {shortened(section.loss_words, 70)}; lighter is better"
+        style = ".2f" if 0.1 < limits[1] < 10 else ".2g"
     for index, (label, matrix) in enumerate(matrices):
         left, top = 0.55 + pitch * (index % columns), 0.4 + row_height * (index // columns)
         tasks = len(matrix)
-        _shade(
-            canvas, 100 * matrix, (left, top, side, side), 100, ".0f" if tasks <= 7 and cells <= _MOST_NUMBERS else ""
-        )
+        numbered = tasks <= (5 if section.metric.is_loss else 7) and cells <= _MOST_NUMBERS
+        _shade(canvas, section.metric.scale * matrix, (left, top, side, side), limits, style * numbered)
         title = textwrap.fill(shortened(label), int(pitch * 13), max_lines=2, placeholder="…")
         canvas.text(left + side / 2, top - 0.05, title, ha="center", va="bottom", size=8.5)
         for task in range(tasks) if tasks <= 7 and len(matrices) <= 15 else sorted({0, tasks - 1}):
@@ -47,12 +51,12 @@ def matrices_figure(section: SectionSummary) -> Figure | None:
             canvas.text(0.2, top + side / 2, "After task", rotation=90, ha="center", va="center", size=8, color=MUTED)
         if index // columns == rows - 1:
             canvas.text(left + side / 2, top + side + 0.31, "Tested on task", ha="center", size=8, color=MUTED)
-    _key(canvas, 0.55, rows * row_height + 0.25, 100, "accuracy")
+    _key(canvas, 0.55, rows * row_height + 0.25, limits, meaning)
     return figure
 
 
 def classes_figure(section: SectionSummary) -> Figure | None:
-    return _shares_figure(section, "by_class", "Class")
+    return _shares_figure(section, "by_class", "Task" if section.metric.is_loss else "Class")
 
 
 def ages_figure(section: SectionSummary) -> Figure | None:
@@ -73,14 +77,14 @@ def _shares_figure(section: SectionSummary, by: Literal["by_class", "by_age"], t
     figure, canvas = _canvas(top + height + 0.45)
     numbered = cell >= 0.3 and shares.size <= _MOST_NUMBERS
     highest = math.ceil(10 * shares.max()) / 10
-    _shade(canvas, shares, (left, top, cell * len(names), height), highest, ".1f" if numbered else "")
+    _shade(canvas, shares, (left, top, cell * len(names), height), (0, highest), ".1f" if numbered else "")
     for row, (label, _) in enumerate(arms):
         canvas.text(left - 0.1, top + _ROW * (row + 0.5), label, ha="right", va="center")
     for column in range(0, len(names), math.ceil(0.135 / cell)):
         place, turn = left + cell * (column + 0.5), 0 if upright else 90
         canvas.text(place, top - 0.05, names[column], ha="center", va="bottom", rotation=turn, size=8, color=MUTED)
     canvas.text(left + cell * len(names) / 2, 0.17, title, ha="center", color=MUTED)
-    _key(canvas, left, top + height + 0.18, highest, "of the strategy's replays")
+    _key(canvas, left, top + height + 0.18, (0, highest), "% of the strategy's replays")
     return figure
 
 
@@ -92,19 +96,19 @@ def _canvas(height: float) -> tuple[Figure, Axes]:
     return figure, canvas
 
 
-def _shade(canvas: Axes, values: Array, box: _Box, highest: float, number_style: str = "") -> None:
-    left, top, width, height = box
+def _shade(canvas: Axes, values: Array, box: _Box, limits: tuple[float, float], number_style: str = "") -> None:
+    (left, top, width, height), (lowest, highest) = box, limits
     extent = (left, left + width, top + height, top)
-    canvas.imshow(values, _SHADES, vmin=0, vmax=highest, extent=extent, aspect="auto", interpolation="none")
+    canvas.imshow(values, _SHADES, vmin=lowest, vmax=highest, extent=extent, aspect="auto", interpolation="none")
     if number_style:
         rows, columns = values.shape
         for (row, column), value in np.ndenumerate(values):
             x, y = left + width * (column + 0.5) / columns, top + height * (row + 0.5) / rows
-            colour = "white" if value > 0.58 * highest else INK
+            colour = "white" if value - lowest > 0.58 * (highest - lowest) else INK
             canvas.text(x, y, format(value, number_style), ha="center", va="center", size=7, color=colour)
 
 
-def _key(canvas: Axes, left: float, top: float, highest: float, meaning: str) -> None:
-    canvas.text(left, top + 0.05, "0", va="center", size=8, color=MUTED)
-    _shade(canvas, np.linspace(0, highest, 64)[None], (left + 0.13, top, 1.2, 0.1), highest)
-    canvas.text(left + 1.4, top + 0.05, f"{highest:g}% {meaning}", va="center", size=8, color=MUTED)
+def _key(canvas: Axes, left: float, top: float, limits: tuple[float, float], meaning: str) -> None:
+    canvas.text(left + 0.07, top + 0.05, f"{limits[0]:.3g}", ha="right", va="center", size=8, color=MUTED)
+    _shade(canvas, np.linspace(*limits, 64)[None], (left + 0.13, top, 1.2, 0.1), limits)
+    canvas.text(left + 1.4, top + 0.05, f"{limits[1]:.3g}{meaning}", va="center", size=8, color=MUTED)

@@ -4,8 +4,9 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from replaybench.analysis.measures import metric_for
 from replaybench.analysis.plan import Arm, Plan, Section, read_plan
-from replaybench.analysis.results import Folder, Result, is_judged
+from replaybench.analysis.results import Folder, Result, holds_losses, is_judged
 from replaybench.errors import ReplayBenchError
 from replaybench.spec import Scope, settings_in
 
@@ -73,9 +74,9 @@ def _section(title: str, runs: list[Result]) -> Section:
         explains = labels[settings.index(uncontrolled)] if "control" in own and uncontrolled in settings else None
         arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
     baseline = labels[settings.index(reference)] if random else None
-    return Section(
-        title=title, baseline=baseline, arms=sorted(arms, key=lambda arm: (arm.label != baseline, arm.label))
-    )
+    arms.sort(key=lambda arm: (arm.label != baseline, arm.label))
+    metric = metric_for(None, holds_losses(runs[0]))
+    return Section(title=title, baseline=baseline, arms=arms, metric=metric.name, within=metric.default_within)
 
 
 def _is_random_replay(settings: Settings) -> bool:

@@ -9,28 +9,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 FORMAT = 1
+_STORED_AS_OUTCOMES = ("steady_accuracy", "worst_case_accuracy", "steady_loss", "anytime_loss")
 
 Array = NDArray[Any]
 ByTask = Sequence[Array]
 
 
 def encode(
-    rows: ByTask, matrix: Sequence[ByTask], curve: Sequence[ByTask], steady: ByTask | None = None
+    rows: ByTask,
+    matrix: Sequence[ByTask],
+    curve: Sequence[ByTask],
+    steady: ByTask | None = None,
+    anytime: Array | None = None,
 ) -> dict[str, Any]:
-    """A result's `items`. `rows[j]` names task j's test items, and the rest say which of them were classified right.
+    """A result's `items`. `rows[j]` names task j's test items, and the rest say which were right, or give their losses.
 
-    Of the curve only what its two metrics need is kept, so the size does not grow with the number of evaluations.
+    Of the curve only what its metrics need is kept, so the size does not grow with the number of evaluations.
+    `anytime` holds the items' scores for anytime accuracy, where they do not follow from the curve.
     """
+    on_losses = matrix[0][0].dtype != bool
+
+    def outcomes(tasks: ByTask) -> str:
+        return _packed(np.concatenate(tasks).astype("<f4") if on_losses else np.packbits(np.concatenate(tasks)))
+
     stored = {
         "format": FORMAT,
         "rows": _packed(np.diff(np.concatenate(rows), prepend=0).astype("<i4")),
-        "matrix": _packed(np.packbits(np.concatenate([task for row in matrix for task in row]))),
+        "matrix": outcomes([task for row in matrix for task in row]),
     }
     if steady is not None:
-        stored["steady_accuracy"] = _packed(np.packbits(np.concatenate(steady)))
-    if len(curve) > len(matrix):
-        stored["worst_case_accuracy"] = _packed(np.packbits(_worst_case(curve)))
-        stored["anytime_accuracy"] = _packed(_anytime(curve).astype("<f2"))
+        stored["steady_loss" if on_losses else "steady_accuracy"] = outcomes(steady)
+    if len(curve) > len(matrix) and on_losses:
+        stored["anytime_loss"] = outcomes([_anytime(curve)])
+    elif len(curve) > len(matrix):
+        stored["worst_case_accuracy"] = outcomes([_worst_case(curve)])
+        anytime = _anytime(curve) if anytime is None else anytime
+    if anytime is not None:
+        stored["anytime_accuracy"] = _packed(anytime.astype("<f2"))
     return stored
 
 
@@ -38,19 +53,28 @@ class Items:
     """A finished run's test items, task after task. Damaged ones raise a ValueError."""
 
     def __init__(self, result: Mapping[str, Any]) -> None:
-        self._stored = result["items"]
+        self._stored, self._are_losses = result["items"], "loss_matrix" in result
         self.sizes = np.array([task["test"] for task in result["tasks"]])
         self._tasks, self._count = len(self.sizes), int(self.sizes.sum())
         self.rows = np.cumsum(self._unpacked("rows", "<i4", self._count))
         self._task = np.repeat(np.arange(self._tasks), self.sizes)
-        self._matrix = self._bits("matrix", self._tasks * self._count).reshape(self._tasks, -1)
-        self._accuracies = np.array([self.task_means(row) for row in self._matrix])
+        self._matrix = self._outcomes("matrix", self._tasks * self._count).reshape(self._tasks, -1)
+        self._means = np.array([self.task_means(row) for row in self._matrix])
 
-    def check(self, matrix: Sequence[Sequence[float]]) -> None:
-        for name in self._stored.keys() & {"steady_accuracy", "worst_case_accuracy", "anytime_accuracy"}:
-            self.scores(name)
-        if not np.allclose(self._accuracies, matrix):
-            raise ValueError("items does not agree with accuracy_matrix")
+    def check(self, matrix: Sequence[Sequence[float]], metrics: Mapping[str, float]) -> None:
+        if not np.allclose(self._means, matrix):
+            raise ValueError("items does not agree with the matrix")
+        for name in self._stored:
+            if (scores := self.scores(name)) is None:
+                continue
+            mean = self.task_means(scores).mean()
+            # Anytime accuracy's scores have half precision.
+            if not np.isclose(mean, metrics.get(name, mean), rtol=1e-3, atol=1e-6):
+                raise ValueError(f"items does not agree with metrics.{name}")
+
+    def sizes_in(self, metric: str) -> Array:
+        """Of the tasks that the metric is measured on."""
+        return {"old_loss": self.sizes[:-1], "new_loss": self.sizes[-1:]}.get(metric, self.sizes)
 
     def task_means(self, scores: Array) -> Array:
         return np.add.reduceat(scores, np.cumsum(self.sizes) - self.sizes, dtype=float) / self.sizes
@@ -67,30 +91,38 @@ class Items:
         matrix, task, tasks, every = self._matrix, self._task, self._tasks, np.arange(self._count)
         if metric == "anytime_accuracy" and metric in self._stored:
             return self._unpacked(metric, "<f2", self._count).astype(float)
-        if metric in ("steady_accuracy", "worst_case_accuracy") and metric in self._stored:
-            return self._bits(metric, self._count)
+        if metric in _STORED_AS_OUTCOMES and metric in self._stored:
+            return self._outcomes(metric, self._count)
         after = np.arange(tasks)[:, None]
         match metric:
-            case "accuracy":
+            case "accuracy" | "loss":
                 return matrix[-1]
+            case "old_loss" if tasks > 1:
+                return matrix[-1] * (task < tasks - 1) * tasks / (tasks - 1)
+            case "new_loss":
+                return matrix[-1] * (task == tasks - 1) * tasks
+            case "loss_forgetting":
+                return matrix[-1] - matrix[self._means.argmin(0)[task], every]
             case "forgetting":
-                return matrix[self._accuracies.argmax(0)[task], every] - matrix[-1]
+                return matrix[self._means.argmax(0)[task], every] - matrix[-1]
             case "average_accuracy":
                 return (matrix * (after >= task)).sum(0) * 2 / (tasks + 1)
             case "backward_transfer" if tasks > 1:
                 return ((matrix - matrix[task, every]) * (after > task)).sum(0) * 2 / (tasks - 1)
             case "forward_transfer" if tasks > 1:
                 return (matrix * (after < task)).sum(0) * 2 / (tasks - 1)
-            case "anytime_accuracy" | "worst_case_accuracy":
+            case "anytime_accuracy" | "anytime_loss" | "worst_case_accuracy":
                 curve = [np.split(row, np.cumsum(self.sizes))[: seen + 1] for seen, row in enumerate(matrix)]
-                return _anytime(curve) if metric == "anytime_accuracy" else _worst_case(curve)
+                return _worst_case(curve) if metric == "worst_case_accuracy" else _anytime(curve)
             case "omega" if offline is not None and np.array_equal(self.rows, offline.rows):
                 # A ratio, to first order. The same items move its divisor too.
-                own, divisor = (run._accuracies.mean(1, keepdims=True) for run in (self, offline))
+                own, divisor = (run._means.mean(1, keepdims=True) for run in (self, offline))
                 return ((matrix + own * (1 - offline._matrix / divisor)) / divisor).mean(0)
         return None
 
-    def _bits(self, name: str, count: int) -> Array:
+    def _outcomes(self, name: str, count: int) -> Array:
+        if self._are_losses:
+            return self._unpacked(name, "<f4", count).astype(float)
         return np.unpackbits(self._unpacked(name, "u1", (count + 7) // 8), count=count).view(np.int8)
 
     def _unpacked(self, name: str, dtype: str, count: int) -> Array:

@@ -1,18 +1,35 @@
-"""The metrics that a verdict can be on: their names and directions."""
+"""The metrics that a verdict can be on: their names, units and directions."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from replaybench.errors import unknown_name
+import numpy as np
+
+from replaybench import metrics
+from replaybench.errors import ReplayBenchError, unknown_name
 
 
 @dataclass(frozen=True)
 class Metric:
-    """The benchmark's own are shares, and are shown in percent. A user's is shown as it is."""
+    """A share is shown in percent. A loss, and a number from a user's own training, are shown as they are."""
 
     name: str
     words: str
     higher_is_better: bool = True
-    is_share: bool = True
+    kind: Literal["share", "loss", "own"] = "share"
+
+    @property
+    def is_share(self) -> bool:
+        return self.kind == "share"
+
+    @property
+    def is_loss(self) -> bool:
+        return self.kind == "loss"
+
+    @property
+    def is_own(self) -> bool:
+        return self.kind == "own"
 
     @property
     def sign(self) -> int:
@@ -23,8 +40,13 @@ class Metric:
         return 100 if self.is_share else 1
 
     @property
+    def default_within(self) -> float:
+        """A point of accuracy, or a hundredth of a loss: 1% of perplexity, or of the targets' variance."""
+        return self.scale / 100
+
+    @property
     def heading(self) -> str:
-        return f"{self.words.capitalize()} %" if self.is_share else self.words
+        return self.words if self.is_own else self.words.capitalize() + " %" * self.is_share
 
     @property
     def unit(self) -> str:
@@ -44,6 +66,12 @@ METRICS = {
         Metric("worst_case_accuracy", "worst-case accuracy"),
         Metric("backward_transfer", "backward transfer"),
         Metric("forward_transfer", "forward transfer"),
+        Metric("loss", "loss", False, "loss"),
+        Metric("steady_loss", "steady loss", False, "loss"),
+        Metric("old_loss", "old loss", False, "loss"),
+        Metric("new_loss", "new loss", False, "loss"),
+        Metric("loss_forgetting", "forgetting", False, "loss"),
+        Metric("anytime_loss", "anytime loss", False, "loss"),
     )
 }
 
@@ -54,3 +82,34 @@ def metric_named(text: object) -> Metric:
     if found := METRICS.get(name) or METRICS.get(f"{name}_accuracy"):
         return found
     raise unknown_name("metric", text, METRICS)
+
+
+def metric_for(text: str | None, on_losses: bool) -> Metric:
+    """The named metric, or else the final one, of runs that measure losses or of runs that measure accuracy."""
+    metric = metric_named(text or ("loss" if on_losses else "accuracy"))
+    metric = METRICS["loss_forgetting"] if on_losses and metric.name == "forgetting" else metric
+    if metric.is_loss != on_losses:
+        suitable = ", ".join(name for name, own in METRICS.items() if own.is_loss == on_losses)
+        measured = "a loss" if on_losses else "accuracy"
+        raise ReplayBenchError(
+            f"the metric {metric.name} does not suit a target measured by {measured}; use {suitable}"
+        )
+    return metric
+
+
+def figures_of(
+    matrix: Sequence[Sequence[float]], curve: Sequence[Sequence[float]] | None, on_losses: bool
+) -> dict[str, float]:
+    """Every metric that follows from a run's matrix and, if it is given, from its curve's figures."""
+    if on_losses:
+        rows = np.array(matrix)
+        found = {"loss": rows[-1].mean(), "loss_forgetting": (rows[-1] - rows.min(0)).mean()}
+        found |= {"old_loss": rows[-1, :-1].mean(), "new_loss": rows[-1, -1]} if len(rows) > 1 else {}
+        found |= {"anytime_loss": np.mean([np.mean(point) for point in curve])} if curve else {}
+        return {name: float(value) for name, value in found.items()}
+    of_matrix = [metrics.accuracy, metrics.forgetting, metrics.average_accuracy]
+    if len(matrix) > 1:
+        of_matrix += [metrics.backward_transfer, metrics.forward_transfer]
+    of_curve = [metrics.anytime_accuracy, metrics.worst_case_accuracy] if curve else []
+    points = [{"task": len(point) - 1, "accuracies": point} for point in curve or ()]
+    return {f.__name__: f(matrix) for f in of_matrix} | {f.__name__: f(points) for f in of_curve}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from replaybench.analysis.measures import METRICS, Metric, metric_named
+from replaybench.analysis.measures import METRICS, Metric, metric_for, metric_named
 from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.spec import Control
@@ -73,7 +73,7 @@ class Section(_Part):
     def measure(self) -> Metric:
         if self.higher_is_better is None:
             return METRICS[self.metric]
-        return Metric(self.metric, self.metric, self.higher_is_better, is_share=False)
+        return Metric(self.metric, self.metric, self.higher_is_better, "own")
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
@@ -111,11 +111,12 @@ class Plan(_Part):
     def judged_on(self, metric: str | None, within: float | None) -> "Plan":
         """The same runs with another metric or margin of equality, where one is given."""
         changes: dict[str, Any] = {} if within is None else {"within": checked_within(within)}
-        if metric is not None:
-            if any(section.higher_is_better is not None for section in self.sections):
+        sections = [section.model_copy(update=changes) for section in self.sections]
+        for section in sections if metric is not None else ():
+            if section.measure.is_own:
                 raise ReplayBenchError("for another metric of your own training, call judge again; it repeats no run")
-            changes["metric"] = metric_named(metric).name
-        return self.model_copy(update={"sections": [section.model_copy(update=changes) for section in self.sections]})
+            section.metric = metric_for(metric, section.measure.is_loss).name
+        return self.model_copy(update={"sections": sections})
 
     def early_look(self, ended: Collection[str]) -> "Plan":
         """Only the runs that have ended, tested in the way that allows for stopping there."""

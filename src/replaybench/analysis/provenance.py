@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from replaybench.analysis.inferred_plan import settings_of
-from replaybench.analysis.results import is_judged
+from replaybench.analysis.results import Result, holds_losses, is_judged
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.tables import Table, table_of
 
@@ -38,12 +38,25 @@ def tasks_table(section: SectionSummary) -> Table | None:
     rows = []
     for number, task in enumerate(first["tasks"], start=1):
         classes = ", ".join(task["classes"])
-        name = str(number) if task["name"] == classes else f"{number}: {task['name']}"
+        name = str(number) if task["name"] == classes and not holds_losses(first) else f"{number}: {task['name']}"
         rows.append([name, classes, f"{task['train']:,}", f"{task['test']:,}"])
     varies = any(run["tasks"] != first["tasks"] for run in runs)
     note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
     header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]
-    return replace(table_of("Tasks", header, rows, [False, False, True, True]), note=note)
+    table = table_of("Tasks", header, rows, [False, False, True, True])
+    shown = [own for own in table.columns if own.heading != "Classes" or not holds_losses(first)]
+    return replace(table, columns=shown, note=note)
+
+
+def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], Table | None]]:
+    """For each data set whose reader had something to say: its name, the notes, and its columns by role."""
+    found = []
+    for data in {run["data"]["checksum"]: run["data"] for run in runs if not is_judged(run)}.values():
+        rows = [[role, ", ".join(names)] for role, names in data.get("columns", {}).items()]
+        if rows or data.get("notes"):
+            table = table_of("Columns", ["Role", "Columns"], rows, [False, False]) if rows else None
+            found.append((data["name"], data.get("notes", []), table))
+    return found
 
 
 def environment(section: SectionSummary) -> dict[str, str]:

@@ -23,6 +23,7 @@ from replaybench.files import write_atomically
 
 _FIGURES = {
     "differences": forest.differences_figure,
+    "tradeoff": charts.tradeoff_figure,
     "stream": charts.stream_figure,
     "matrices": heatmaps.matrices_figure,
     "compute": charts.compute_figure,
@@ -76,6 +77,8 @@ def write_report(
         plan=plan,
         parts=parts,
         run_count=len(runs),
+        readings=provenance.readings(runs),
+        kinds={section.measure.kind for section in plan.sections},
         outside=len(results.keys() - planned - plan.trial_ids()),
         damaged=len(stored_ids - results.keys()),
     )
@@ -149,7 +152,7 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
         "replayed": [
             (arm, picture)
             for arm, picture in replayed
-            if summary.metric.is_share and (picture or "evenness" in arm.estimates)
+            if not summary.metric.is_own and (picture or "evenness" in arm.estimates)
         ],
         "generative": generative,
         "settings": provenance.shared_settings(summary),

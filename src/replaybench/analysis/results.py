@@ -2,16 +2,19 @@
 
 import json
 import logging
+import math
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from replaybench.analysis import items
+from replaybench.analysis.measures import METRICS, figures_of
 from replaybench.errors import ReplayBenchError
 
 FORMAT = 1
+LOSS_FORMAT = 2  # Only for results that hold losses, so that earlier releases still read the others.
 
 Result = dict[str, Any]
 Folder = str | os.PathLike[str]
@@ -35,19 +38,28 @@ class _Data(_Part):
     kind: str
     checksum: str
     class_names: list[str]
+    columns: dict[str, list[str]] = {}
+    notes: list[str] = []
 
 
 class _Task(_Part):
     name: str
     classes: list[str]
     train: NonNegativeInt
-    test: NonNegativeInt
+    test: PositiveInt
 
 
 class _Point(_Part):
     samples: NonNegativeInt
     task: NonNegativeInt
-    accuracies: list[_Share] = Field(min_length=1)
+
+
+class _AccuracyPoint(_Point):
+    accuracies: list[_Share]
+
+
+class _LossPoint(_Point):
+    losses: list[NonNegativeFloat]
 
 
 class _Cost(_Part):
@@ -56,6 +68,7 @@ class _Cost(_Part):
     eval_s: NonNegativeFloat
     flops: NonNegativeFloat
     select_flops: NonNegativeFloat
+    stored_bytes: NonNegativeInt = 0
 
 
 class _ReplayedItem(_Part):
@@ -66,13 +79,12 @@ class _ReplayedItem(_Part):
 class _Replay(_Part):
     by_class: list[NonNegativeFloat]
     by_age: list[NonNegativeFloat]
-    evenness: float | None
-    never_replayed: float | None
+    evenness: _Share | None
+    never_replayed: _Share | None
     most_replayed: list[_ReplayedItem]
 
 
 class _AnyResult(_Part):
-    format: Literal[1]
     id: str
     status: Literal["finished", "diverged"]
     spec: _Spec
@@ -83,6 +95,7 @@ class _AnyResult(_Part):
 
 
 class _JudgedResult(_AnyResult):
+    format: Literal[1]
     kind: Literal["judged"]
     cost: dict[Literal["train_s"], NonNegativeFloat]
 
@@ -90,23 +103,23 @@ class _JudgedResult(_AnyResult):
 class _Result(_AnyResult):
     data: _Data
     tasks: list[_Task] = Field(min_length=1)
-    accuracy_matrix: list[list[_Share]]
-    curve: list[_Point]
     cost: _Cost
     replay: _Replay | None
     items: dict[str, Any] = {}
+
+
+class _AccuracyResult(_Result):
+    format: Literal[1]
+    accuracy_matrix: list[list[_Share]]
+    curve: list[_AccuracyPoint]
     omega_reference: str = ""
 
-    @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
-        tasks, finished = len(self.tasks), self.status == "finished"
-        if any(len(row) != tasks for row in self.accuracy_matrix) or (finished and len(self.accuracy_matrix) != tasks):
-            raise ValueError(f"accuracy_matrix is not {tasks} x {tasks}")
-        if finished and not {"accuracy", "forgetting"} <= self.metrics.keys():
-            raise ValueError("metrics lacks accuracy or forgetting")
-        if self.replay and len(self.replay.by_class) != len(self.data.class_names):
-            raise ValueError("replay.by_class does not have one count per class")
-        return self
+
+class _LossResult(_Result):
+    format: Literal[2]
+    measure: str
+    loss_matrix: list[list[NonNegativeFloat]]
+    curve: list[_LossPoint]
 
 
 def read_result(path: Folder) -> Result:
@@ -117,18 +130,68 @@ def read_result(path: Folder) -> Result:
         raise DamagedResult(f"cannot read the result {path}: {error.strerror}") from error
     except ValueError as error:
         raise DamagedResult(f"the result {path} is damaged: it is not valid JSON") from error
-    refuse_newer_format(result, Path(path))
+    refuse_newer_format(result, Path(path), LOSS_FORMAT)
     try:
-        (_JudgedResult if is_judged(result) else _Result).model_validate(result)
+        if is_judged(result):
+            _JudgedResult.model_validate(result)
+        else:
+            (_LossResult if holds_losses(result) else _AccuracyResult).model_validate(result)
+            refuse_newer_format(result.get("items"), Path(path), items.FORMAT)
+            _check_figures(result)
     except ValidationError as error:
         raise DamagedResult(f"the result {path} is damaged: {first_problem(error)}") from error
-    if "items" in result and result["status"] == "finished":
-        refuse_newer_format(result["items"], Path(path), items.FORMAT)
-        try:
-            items.Items(result).check(result["accuracy_matrix"])
-        except (ValueError, LookupError) as error:
-            raise DamagedResult(f"the result {path} is damaged: {error}") from error
+    except (ValueError, LookupError) as error:
+        raise DamagedResult(f"the result {path} is damaged: {error}") from error
     return result
+
+
+def _check_figures(result: Result) -> None:
+    """Raises a ValueError if no run could have given them."""
+    matrix, curve, stored = matrix_of(result), curve_of(result), result["metrics"]
+    tasks, finished, on_losses = len(result["tasks"]), result["status"] == "finished", holds_losses(result)
+    if any(len(row) != tasks for row in matrix) or (finished and len(matrix) != tasks):
+        raise ValueError(f"its matrix is not {tasks} x {tasks}")
+    if result["replay"] and len(result["replay"]["by_class"]) != len(result["data"]["class_names"]):
+        raise ValueError("replay.by_class does not have one count per class")
+    reached = [point["task"] + 1 for point in result["curve"]]
+    if reached != sorted(reached) or reached != list(map(len, curve)) or max(reached, default=0) > tasks:
+        raise ValueError("curve does not follow the tasks")
+    if not finished:
+        if stored:
+            raise ValueError("it diverged, yet has metrics")
+        return
+    for name in ("loss", "loss_forgetting") if on_losses else ("accuracy", "forgetting"):
+        if name not in stored:
+            raise ValueError(f"metrics lacks {name}")
+    if "items" in result:
+        items.Items(result).check(matrix, stored)
+    if any(point != matrix[seen - 1][:seen] for seen, point in dict(zip(reached, curve, strict=True)).items()):
+        raise ValueError("curve does not agree with the matrix")
+    implied = figures_of(
+        matrix, curve if any(name.startswith(("anytime", "worst")) for name in stored) else None, on_losses
+    )
+    if result["spec"].get("scenario") == "blurry":  # There it is over the classes seen, which the curve does not tell.
+        implied.pop("anytime_accuracy", None)
+    for name in METRICS.keys() & stored.keys():
+        if name in implied and not math.isclose(stored[name], implied[name], rel_tol=1e-6, abs_tol=1e-9):
+            raise ValueError(f"metrics.{name} does not agree with the matrix and curve")
+        most = math.inf if on_losses or name == "omega" else 1 + 1e-6
+        if METRICS[name].is_loss != on_losses or not (name in implied or 0 <= stored[name] <= most):
+            raise ValueError(f"metrics.{name} cannot be {stored[name]}")
+
+
+def holds_losses(result: object) -> bool:
+    return isinstance(result, dict) and "loss_matrix" in result
+
+
+def matrix_of(result: Result) -> list[list[float]]:
+    """Row i holds each task's accuracy or loss after task i."""
+    return result["loss_matrix" if holds_losses(result) else "accuracy_matrix"]
+
+
+def curve_of(result: Result) -> list[list[float]]:
+    """At each evaluation, the accuracy or loss of each task seen so far."""
+    return [point["losses" if holds_losses(result) else "accuracies"] for point in result["curve"]]
 
 
 def is_judged(result: object) -> bool:
@@ -161,10 +224,11 @@ def load_results(folder: Folder) -> list[dict[str, Any]]:
 
 
 def flat_record(result: Result) -> dict[str, Any]:
+    renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # The metric takes the setting's name.
     return {
         "id": result["id"],
         "status": result["status"],
-        **result["spec"],
+        **{renamed.get(name, name): value for name, value in result["spec"].items()},
         **result["metrics"],
         **result["cost"],
         **({} if is_judged(result) else {"data_checksum": result["data"]["checksum"]}),

@@ -120,14 +120,15 @@ def paired_difference(a: ArrayLike, b: ArrayLike, items: ItemNoise | None = None
     return Estimate(mean if abs(mean) > rounding else 0.0, sd if sd > rounding else 0.0, n, items, sequential)
 
 
-def item_noise(deviations: NDArray[Any], sizes: NDArray[Any]) -> ItemNoise:
+def item_noise(deviations: NDArray[Any], sizes: NDArray[Any], are_counted: bool = True) -> ItemNoise:
     """From each item's `deviations`, a row per seed, for tasks of these sizes that count equally.
 
     Only what two different seeds have in common on an item counts. The rest is in the seeds' spread already.
+    Items that are not counted as right or wrong, but have a loss, do not agree through luck and have no natural unit.
     """
     seeds = len(deviations)
     common = (np.square(deviations.sum(0)).sum() - np.square(deviations).sum()) / max(1, seeds * (seeds - 1))
-    variance = max(0.0, common) + _PSEUDO_ITEMS / (len(sizes) * sizes.min()) ** 2
+    variance = max(0.0, common) + are_counted * _PSEUDO_ITEMS / (len(sizes) * sizes.min()) ** 2
     df = (1 / sizes).sum() ** 2 / (1 / sizes**2 / np.maximum(1, sizes - 1)).sum()  # Satterthwaite's
     return ItemNoise(math.sqrt(variance), float(df))
 

@@ -82,7 +82,12 @@ class SectionSummary:
     @property
     def on_validation(self) -> bool:
         runs = (run for arm in self.every_arm for run in arm.runs)
-        return self.metric.is_share and any(run["spec"].get("evaluate_on") == "validation" for run in runs)
+        return not self.metric.is_own and any(run["spec"].get("evaluate_on") == "validation" for run in runs)
+
+    @property
+    def loss_words(self) -> str:
+        """Which loss the runs measure, if any."""
+        return next((run.get("measure", "") for arm in self.arms for run in arm.runs), "")
 
 
 def summarise(plan: Plan, results: Mapping[str, Result]) -> list[SectionSummary]:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from replaybench.analysis.measures import METRICS, Metric
 from replaybench.analysis.summary import ArmSummary, ControlSummary, SectionSummary
-from replaybench.analysis.text import NOTHING, amount, change, level, p_value, points, settings_text, single
+from replaybench.analysis.text import NOTHING, amount, change, level, p_value, settings_text, single, size
 
-_MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega")
+_MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega", "loss", "old_loss", "new_loss", "loss_forgetting")
 _MARKS = {"better": "↑", "worse": "↓", "equal": "≈", "undecided": "?"}
 
 
@@ -51,14 +51,15 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     def column(heading: str, cell: Callable[[ArmSummary], str], spare: int = 0) -> Column:
         return Column(heading, [cell(arm) for arm in arms], spare=spare)
 
-    columns = [_labels(section), *_levels(section, with_paper=not compact)]
+    columns = [_labels(section), *_levels(section, with_paper=not compact), *_stored(arms)]
     columns.append(column("Time s", lambda arm: amount(arm.estimates.get("train_s")).partition(" ± ")[0], spare=5))
     columns += [] if compact else _published(arms, "train_s", 1, ",g")
-    if metric.is_share and not compact:
+    if not (metric.is_own or compact):
         columns += [column("GFLOPs", _gigaflops), *_published(arms, "flops", 1e-9, ",g")]
     columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=3))
     columns.append(column("Worst", _worst, spare=1))
     note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
+    note += " Stored: what the arm keeps beyond its network." * bool(_stored(arms))
     if section.baseline:
         columns += [column("Difference", _difference), column("Wins", _wins, spare=1), column("Holm p", holm_p, 6)]
         note += f" {_difference_note(section)} Wins: the seeds in which it was ahead."
@@ -130,7 +131,7 @@ def tuning_table(section: SectionSummary) -> Table | None:
         trials.append("; ".join(found))
     columns = [replace(_labels(section), cells=list(searches)), Column("Chosen", choices, numeric=False)]
     columns.append(Column(f"{search.metric.heading} on validation data", trials, numeric=False))
-    note = f"Means over {search.trials[0].planned} seeds that the comparison does not use."
+    note = f"Means over {search.trials[0].planned} seeds that the comparison does not use." + _loss_note(section)
     return Table(f"{section.title}: tuning", columns, note)
 
 
@@ -142,7 +143,7 @@ def controls_table(
         return None
     arms = [own.arm for own in controls]
     details = [
-        replace(_level(arms, metric), heading=f"Control {metric.words} %", bold=()),
+        replace(_level(arms, metric), heading=f"Control {metric.heading.lower()}", bold=()),
         Column("GFLOPs", [_gigaflops(arm) for arm in arms]),
         Column("Seeds", [_seeds(arm) for arm in arms]),
     ]
@@ -150,8 +151,8 @@ def controls_table(
         Column("Strategy", [own.strategy for own in controls], numeric=False),
         Column("Control", [own.control for own in controls], numeric=False),
         *([] if compact else details),
-        Column("Gain", [points(own.gain) for own in controls]),
-        Column("Over control", [points(own.surviving) for own in controls]),
+        Column("Gain", [change(own.gain, metric) for own in controls]),
+        Column("Over control", [change(own.surviving, metric) for own in controls]),
         Column("Survives", [NOTHING if own.share is None else f"{own.share:z.0%}" for own in controls]),
         Column("Finding", [_with_lost_runs(c.finding, c.arm) if compact else c.finding for c in controls], False),
     ]
@@ -168,8 +169,8 @@ def metrics_table(section: SectionSummary) -> Table | None:
     others = [own for name, own in _measured(section).items() if name not in _main_metrics(section)]
     if not others:
         return None
-    columns = [_labels(section), *(_level(section.arms, metric, ranked=metric.is_share) for metric in others)]
-    return Table(f"{section.title}: other metrics", columns, "Means ± the 95% interval.")
+    columns = [_labels(section), *(_level(section.arms, metric, ranked=not metric.is_own) for metric in others)]
+    return Table(f"{section.title}: other metrics", columns, "Means ± the 95% interval." + _loss_note(section))
 
 
 def lost_runs(arm: ArmSummary) -> str:
@@ -188,28 +189,28 @@ def _narrowed(columns: list[Column]) -> list[Column]:
 
 
 def _measured(section: SectionSummary) -> Mapping[str, Metric]:
-    if section.metric.is_share:
+    if not section.metric.is_own:
         return {name: own for name, own in METRICS.items() if any(name in arm.estimates for arm in section.arms)}
     names = (name for arm in section.arms for run in arm.finished.values() for name in run["metrics"])
-    return {name: Metric(name, name, is_share=False) for name in names}
+    return {name: Metric(name, name, kind="own") for name in names}
 
 
 def _main_metrics(section: SectionSummary) -> dict[str, Metric]:
-    wanted = [*_MAIN, *(name for arm in section.arms for name in arm.paper)] if section.metric.is_share else []
+    wanted = [*_MAIN, *(name for arm in section.arms for name in arm.paper)] if not section.metric.is_own else []
     main = {name: own for name, own in _measured(section).items() if name in wanted}
     return main | {section.metric.name: section.metric}
 
 
 def _labels(section: SectionSummary) -> Column:
-    return Column("Strategy" if section.metric.is_share else "Arm", [arm.label for arm in section.arms], numeric=False)
+    return Column("Arm" if section.metric.is_own else "Strategy", [arm.label for arm in section.arms], numeric=False)
 
 
 def _levels(section: SectionSummary, with_paper: bool) -> list[Column]:
     columns = []
     for name, metric in _main_metrics(section).items():
-        spare = 0 if metric == section.metric else 2 if name in ("accuracy", "steady_accuracy") else 4
+        spare = 0 if metric == section.metric else 4 if name.endswith(("forgetting", "omega")) else 2
         columns.append(replace(_level(section.arms, metric), spare=spare))
-        columns += _published(section.arms, name, 100, ".1f") if with_paper else []
+        columns += _published(section.arms, name, metric.scale, ".1f" if metric.is_share else "g") if with_paper else []
     return columns
 
 
@@ -222,6 +223,11 @@ def _level(arms: Sequence[ArmSummary | None], metric: Metric, ranked: bool = Tru
     best = max(means.values(), key=lambda mean: metric.sign * mean, default=0)
     bold = [row for row, mean in means.items() if single(mean, metric) == single(best, metric)]
     return Column(metric.heading, [level(own, metric) for own in found], bold=bold if ranked and len(means) > 1 else ())
+
+
+def _stored(arms: Sequence[ArmSummary]) -> list[Column]:
+    found = [arm.estimates.get("stored_bytes") for arm in arms]
+    return [Column("Stored", [size(own.mean) if own else NOTHING for own in found], spare=3)] if any(found) else []
 
 
 def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) -> list[Column]:
@@ -237,11 +243,17 @@ def _difference_note(section: SectionSummary) -> str:
         if metric.is_share
         else f"the arm minus {section.baseline.label}"
     )
-    return f"Difference: {what}, paired by seed{'' if metric.higher_is_better else '; lower is better'}."
+    return (
+        f"Difference: {what}, paired by seed{'' if metric.higher_is_better or metric.is_loss else '; lower is better'}."
+    )
 
 
 def _data_note(section: SectionSummary) -> str:
-    return " Measured on validation data." if section.on_validation else ""
+    return _loss_note(section) + " Measured on validation data." * section.on_validation
+
+
+def _loss_note(section: SectionSummary) -> str:
+    return f" The measure is held-out {section.loss_words}, so lower is better." if section.loss_words else ""
 
 
 def _gigaflops(arm: ArmSummary) -> str:

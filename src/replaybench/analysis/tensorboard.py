@@ -6,7 +6,7 @@ import textwrap
 import time
 from pathlib import Path
 
-from replaybench.analysis.results import Result
+from replaybench.analysis.results import Result, curve_of, holds_losses
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 
@@ -45,10 +45,9 @@ def write_events(result: Result, folder: Path) -> None:
 
 
 def _scalars(result: Result) -> list[tuple[int, dict[str, float]]]:
-    steps = []
-    for point in result["curve"]:
-        accuracies = point["accuracies"]
-        by_task = {f"accuracy/task_{task:02}": value for task, value in enumerate(accuracies, start=1)}
-        steps.append((point["samples"], {"accuracy/seen_tasks": sum(accuracies) / len(accuracies), **by_task}))
+    steps, measure = [], "loss" if holds_losses(result) else "accuracy"
+    for point, figures in zip(result["curve"], curve_of(result), strict=True):
+        by_task = {f"{measure}/task_{task:02}": value for task, value in enumerate(figures, start=1)}
+        steps.append((point["samples"], {f"{measure}/seen_tasks": sum(figures) / len(figures), **by_task}))
     final = {f"{part}/{name}": value for part in ("metrics", "cost") for name, value in result[part].items()}
     return [*steps, (steps[-1][0] if steps else 0, final)]

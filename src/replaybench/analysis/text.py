@@ -31,6 +31,13 @@ def single(value: float, metric: Metric) -> str:
     return f"{100 * value:z.1f}" if metric.is_share else f"{value:z.4g}"
 
 
+def size(count: float) -> str:
+    """Of bytes, to three digits."""
+    rounded = float(f"{count:.3g}")
+    power = min(4, int(math.log10(max(1, rounded))) // 3)
+    return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
 def p_value(p: float) -> str:
     return "<0.001" if p < 0.001 else f"{p:.3f}"
 
@@ -71,6 +78,6 @@ def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_s
 
 
 def amount(value: Estimate | None, scale: float = 1) -> str:
-    size = value.mean * scale if value else 0
-    style = ",.0f" if size >= 100 else ".1f" if size >= 1 else ".2f" if size >= 0.1 else ".3f"
+    mean = value.mean * scale if value else 0
+    style = ",.0f" if mean >= 100 else ".1f" if mean >= 1 else ".2f" if mean >= 0.1 else ".3f"
     return _with_margin(value, scale, style, style)

@@ -11,10 +11,11 @@ from rich.cells import cell_len
 
 from replaybench.analysis import caveats, tables
 from replaybench.analysis.headline import headline
+from replaybench.analysis.measures import metric_for
 from replaybench.analysis.plan import Plan
-from replaybench.analysis.results import Result
+from replaybench.analysis.results import Result, holds_losses, matrix_of
 from replaybench.analysis.summary import SectionSummary, summarise_tables
-from replaybench.analysis.text import printable
+from replaybench.analysis.text import printable, single, size
 from replaybench.cli.terminal import duration, progress, say, show_table, table_lines
 from replaybench.experiments.findings import Findings, Watch
 
@@ -90,21 +91,24 @@ def _fitted(table: tables.Table, width: float) -> list[str]:
 
 
 def show_run(result: Result) -> None:
-    tasks = result["tasks"]
+    tasks, metric = result["tasks"], metric_for(None, holds_losses(result))
     rows = [
-        [f"{number}: {task['name']}", *(f"{100 * accuracy:.1f}" for accuracy in row)]
-        for number, (task, row) in enumerate(zip(tasks, result["accuracy_matrix"], strict=False), start=1)
+        [f"{number}: {task['name']}", *(f"{value:.4f}" if metric.is_loss else single(value, metric) for value in row)]
+        for number, (task, row) in enumerate(zip(tasks, matrix_of(result), strict=False), start=1)
     ]
     if rows:
-        header = ["Accuracy % after task", *(f"on {number + 1}" for number in range(len(tasks)))]
+        header = [f"{metric.heading} after task", *(f"on {number + 1}" for number in range(len(tasks)))]
         show_table(header, rows, [False] + [True] * len(tasks))
     if result["status"] == "diverged":
         print(f"diverged in task {len(rows) + 1}")
         return
     print()
     show_table([], [[name, f"{value:.4f}"] for name, value in result["metrics"].items()], [False, True])
+    if metric.is_loss:
+        say(f"The measure is held-out {result['measure']}, so lower is better.")
     cost = result["cost"]
     print(
         f"\ntraining {duration(cost['train_s'])}, of which selection {duration(cost['select_s'])}; "
         f"testing {duration(cost['eval_s'])}; {cost['flops'] / 1e9:,.1f} GFLOPs"
+        + (f"; {size(cost['stored_bytes'])} stored" if "stored_bytes" in cost else "")
     )
