@@ -72,3 +72,14 @@ def test_offline_nothing_is_requested(server, tmp_path, monkeypatch):
     monkeypatch.setenv("REPLAYBENCH_OFFLINE", "1")
     assert ", ".join(NAMES) in refusal("mnist", tmp_path / "root")
     assert not server.requests
+
+
+def test_banking77_is_downloaded_and_checked(server, tmp_path):
+    content = "text,category\n" + "".join(f"question {n},intent {n}\n" for n in range(77))
+    sums = dict.fromkeys(("train.csv", "test.csv"), hashlib.sha256(content.encode()).hexdigest())
+    download.DOWNLOADS["banking77"] = download.Download((f"{server.url}/",), sums)
+    write(tmp_path / "served/train.csv", content)
+    write(tmp_path / "served/test.csv", content + "one more,intent 0\n")
+    assert "test.csv: wrong checksum" in refusal("banking77", tmp_path / "root")
+    write(tmp_path / "served/test.csv", content)
+    assert read("banking77", tmp_path / "root").x[76] == b"question 76"

@@ -20,6 +20,7 @@ DATA_SETS: dict[str, str] = {
     "cifar100": "60,000 photos in 100 classes, 32x32 colour; found under --root or downloaded",
     "miniimagenet": "60,000 ImageNet photos in 100 classes, 84x84 colour; your copy under --root",
     "openloris": "69 or 121 household objects under four factors, 50x50 colour; your copy under --root",
+    "banking77": "13,083 customer questions in 77 classes, as text; found under --root or downloaded",
     "raven": "RAVEN or I-RAVEN progressive matrices in seven configurations; your copy under --root",
     "raven-generated": "RAVEN-style progressive matrices, generated on the spot; needs no files",
 }
@@ -65,6 +66,11 @@ def _load_named(name: str, options: ReadOptions) -> Dataset:
 
         allow_only(options, name, "image_size", "per_configuration")
         return raven.read_raven(options) if name == "raven" else raven.generated_raven(options)
+    if name == "banking77":
+        from replaybench.data.named.banking77 import load_banking77
+
+        allow_only(options, name)
+        return load_banking77(options)
 
     from replaybench.data.named import cifar, miniimagenet, mnist, mnist_5k, openloris
 

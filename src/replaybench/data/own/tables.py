@@ -14,7 +14,7 @@ from replaybench.data.options import allow_only
 from replaybench.data.own.columns import LABEL_NAMES, find_roles, has_label_name, identifies_rows
 from replaybench.data.own.labels import annotated, as_texts
 from replaybench.data.parts import part_column
-from replaybench.data.reading import Reading
+from replaybench.data.reading import Reading, text_block
 from replaybench.errors import ReplayBenchError
 
 PartFiles = dict[Path, int | None]  # Each file with the part that its name states; None for a file on its own.
@@ -41,6 +41,13 @@ def read_tables(origin: Path, tables: list[Table], files: PartFiles, options: Re
         if repeats := len(reading.linked) - len(set(reading.linked)):
             reading.notes.append(f"{repeats:,} rows repeat an image of another row")
         reading.blocks = decode_files(reading.linked, options.image_size, reading.notes)
+        return reading
+    spare = [index for index in others if not identifies_rows(tables[0], index)]
+    if options.text_column or (len(spare) == 1 and holds_no_numbers(tables[0].columns[spare[0]])):
+        allow_only(options, f"{origin}, a table of texts", "label_column", "text_column")
+        chosen = [tables[0].names.index(name) for name in options.text_column or ()] or spare
+        rows = (row for table in tables for row in zip(*(table.columns[i] for i in chosen), strict=True))
+        reading.blocks = [text_block(["\n".join(row) for row in rows], reading.notes)]
         return reading
     allow_only(options, f"{origin}, a table of features", "label_column", *(["decimal"] if tables[0].delimiter else []))
     features = _feature_columns(reading, tables, others)
