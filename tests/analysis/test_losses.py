@@ -57,7 +57,7 @@ def test_lower_is_better_in_verdicts_tables_and_tuning():
     found = section(results)
     verdicts = {arm.label: arm.comparison.verdict for arm in found.arms[1:]}
     assert verdicts == {"low": "better", "high": "worse", "alike": "equal within 0.01"}
-    assert re.match(r"low beats random by 0\.(20|199)\d+ ± 0\.00\d+ in loss; high is worse", headline(found))
+    assert re.match(r"low beats random by 0\.(20\d|199) ± 0\.00\d+ in loss; high is worse", headline(found))
     assert paper_table(found).columns[1].bold == [3]
     assert section(results, "new_loss").arms[3].comparison.outcome == "worse"
     assert section(results, "forgetting").differences["low"].mean == pytest.approx(-0.25, abs=0.005)

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
+from replaybench.analysis.arms import difference, shared_seeds
 from replaybench.analysis.averages import mean_curve, mean_matrix
 from replaybench.analysis.drawing import (
     BREAK,
@@ -94,8 +96,11 @@ def tradeoff_figure(section: SectionSummary) -> Figure | None:
     for arm, look in looks:
         new, old, spec = arm.estimates["new_loss"], arm.estimates["old_loss"], arm.runs[0]["spec"]
         axes.plot(new.mean, old.mean, markersize=7, **look)
-        if math.isfinite(new.margin + old.margin):
-            for bar in ([new.low, new.high], [old.mean] * 2), ([new.mean] * 2, [old.low, old.high]):
+        across, up = (
+            _paired_margin(arm, section.baseline, name) * np.array([-1, 1]) for name in ("new_loss", "old_loss")
+        )
+        if np.isfinite([across, up]).all():
+            for bar in (new.mean + across, [old.mean] * 2), ([new.mean] * 2, old.mean + up):
                 axes.plot(*bar, color=look["color"], linewidth=1, alpha=0.4, label=INTERVAL)
         if isinstance(share := spec.get("replay_share"), int | float):
             lines.setdefault(spec["select"] or "random", []).append((share, new.mean, old.mean))
@@ -142,6 +147,12 @@ def sweep_figure(sections: Sequence[SectionSummary]) -> Figure | None:
     axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading + " (lower is better)" * metric.is_loss)
     axes.grid(axis="y")
     return figure
+
+
+def _paired_margin(arm: ArmSummary, baseline: ArmSummary | None, name: str) -> float:
+    """Test items differ far more in loss than arms do, so unpaired intervals would hide every difference."""
+    found = difference(arm, baseline, name, shared_seeds(arm, baseline)) if baseline and arm is not baseline else None
+    return found.margin if found else math.inf
 
 
 def _final(section: SectionSummary) -> Metric:

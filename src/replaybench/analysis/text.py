@@ -20,15 +20,17 @@ def points(value: Estimate | None) -> str:
 
 
 def level(value: Estimate | None, metric: Metric) -> str:
-    return percent(value) if metric.is_share else _in_own_units(value, "")
+    return percent(value) if metric.is_share else _in_own_units(value, "", metric)
 
 
 def change(value: Estimate | None, metric: Metric) -> str:
-    return points(value) if metric.is_share else _in_own_units(value, "+")
+    return points(value) if metric.is_share else _in_own_units(value, "+", metric)
 
 
 def single(value: float, metric: Metric) -> str:
-    return f"{100 * value:z.1f}" if metric.is_share else f"{value:z.4g}"
+    return format(
+        metric.scale * value, "z.1f" if metric.is_share else "z.3f" if _is_usual_loss(value, metric) else "z.4g"
+    )
 
 
 def size(count: float) -> str:
@@ -62,8 +64,15 @@ def settings_text(settings: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value}" for name, value in settings.items())
 
 
-def _in_own_units(value: Estimate | None, sign: str) -> str:
+def _is_usual_loss(value: float, metric: Metric) -> bool:
+    """These get three decimals, so that a column of them lines up."""
+    return metric.is_loss and 0.02 <= abs(value) < 1000
+
+
+def _in_own_units(value: Estimate | None, sign: str, metric: Metric) -> str:
     """With the decimals that give the interval two digits."""
+    if value and (_is_usual_loss(value.mean, metric) or _is_usual_loss(value.margin, metric)):
+        return _with_margin(value, 1, f"{sign}z.3f", ".3f")
     if value and 1e-6 < value.margin < 1e9:
         decimals = max(0, 1 - math.floor(math.log10(value.margin)))
         return _with_margin(value, 1, f"{sign}z,.{decimals}f", f",.{decimals}f")
