@@ -1,0 +1,1 @@
+"""Pretrained models from the Hugging Face Hub or a folder. transformers and peft are imported on use."""

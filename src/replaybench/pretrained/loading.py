@@ -1,0 +1,125 @@
+"""Loading a model's parts with transformers: quietly, whole, and without running the model's own code."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from typing import Any, Literal
+
+import torch
+
+from replaybench.data.formats.opening import blaming
+from replaybench.errors import ReplayBenchError, one_line
+from replaybench.pretrained.hub import Pretrained
+from replaybench.selection.isolation import kept_random_state
+
+_NO_LIMIT = 1 << 30
+
+
+@contextmanager
+def quietly(pretrained: Pretrained, doing: str) -> Iterator[None]:
+    """transformers' reports stay off the terminal, and its errors become one line."""
+    from transformers.utils import logging
+
+    verbosity, has_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity(logging.CRITICAL)
+    logging.disable_progress_bar()
+    try:
+        with kept_random_state():
+            yield
+    except ReplayBenchError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise ReplayBenchError(
+                f"{pretrained.name}: needs its own code, which is never run; choose a model that transformers includes"
+            ) from None
+        raise ReplayBenchError(f"{pretrained.name}: cannot {doing} ({one_line(error)[:300]})") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if has_bars:
+            logging.enable_progress_bar()
+
+
+def _loaded(pretrained: Pretrained, auto_class: str, part: str, **options: Any) -> Any:
+    import transformers
+
+    with quietly(pretrained, f"load its {part}"):
+        return getattr(transformers, auto_class).from_pretrained(
+            pretrained.folder(), trust_remote_code=False, **options
+        )
+
+
+def json_of(pretrained: Pretrained, name: str) -> Any:
+    """One of the model's files, or None if it has no such file."""
+    path = pretrained.folder() / name
+    with blaming(path, "JSON"):
+        return json.loads(path.read_bytes()) if path.exists() else None
+
+
+def refuse_other_input(pretrained: Pretrained, kind: Literal["text", "images", "next-token"]) -> None:
+    import transformers
+
+    config, name = config_of(pretrained), pretrained.name
+    sees = hasattr(config, "vision_config") or hasattr(config, "num_channels") or hasattr(config, "image_size")
+    if kind == "images" and not sees:
+        raise ReplayBenchError(f"{name} does not take images; choose a model such as facebook/dinov2-small")
+    if kind == "text" and (sees or not hasattr(config, "vocab_size")):
+        raise ReplayBenchError(f"{name} is not a text model; choose one such as sentence-transformers/all-MiniLM-L6-v2")
+    if kind == "next-token" and (
+        type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder
+    ):
+        raise not_causal(pretrained)
+
+
+def not_causal(pretrained: Pretrained) -> ReplayBenchError:
+    return ReplayBenchError(
+        f"{pretrained.name} is not a left-to-right language model, which target=next-token needs; "
+        "choose one such as distilbert/distilgpt2"
+    )
+
+
+def config_of(pretrained: Pretrained) -> Any:
+    return _loaded(pretrained, "AutoConfig", "config.json")
+
+
+@lru_cache(maxsize=2)
+def tokenizer_of(pretrained: Pretrained) -> Any:
+    tokenizer = _loaded(pretrained, "AutoTokenizer", "tokenizer", truncation_side="right")
+    # Without its files, transformers makes one that knows no word.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
+        raise ReplayBenchError(f"{pretrained.name}: has no tokenizer; add it with the tokenizer's save_pretrained()")
+    return tokenizer
+
+
+def token_limit(pretrained: Pretrained, asked: int | None, default: int) -> int:
+    positions = getattr(config_of(pretrained).get_text_config(), "max_position_embeddings", None) or 0
+    most = min(tokenizer_of(pretrained).model_max_length, positions if positions > 0 else _NO_LIMIT)
+    if asked is not None and asked > most:
+        raise ReplayBenchError(f"max_tokens={asked} is more than the {most:,} that {pretrained.name} takes")
+    return asked or min(default, most)
+
+
+@lru_cache(maxsize=2)
+def image_processor_of(pretrained: Pretrained) -> Any:
+    if not any(pretrained.folder().glob("*processor_config.json")):
+        raise ReplayBenchError(
+            f"{pretrained.name}: has no preprocessor_config.json; add it with the image processor's save_pretrained()"
+        )
+    return _loaded(pretrained, "AutoImageProcessor", "image processor")
+
+
+def model_of(pretrained: Pretrained, auto_class: str = "AutoModel") -> Any:
+    """In float32 and evaluation mode. A pooler or decoder that the files lack is dropped, not made up."""
+    model, report = _loaded(pretrained, auto_class, "weights", dtype=torch.float32, output_loading_info=True)
+    missing = set(report["missing_keys"])
+    if model.config.is_encoder_decoder:
+        model, missing = model.get_encoder(), {name for name in missing if not name.startswith("decoder.")}
+    if pooler := {name for name in missing if name.startswith("pooler.")}:
+        model.pooler = None
+    if missing := missing - pooler:
+        raise ReplayBenchError(
+            f"{pretrained.name}: its files lack {len(missing):,} of the model's weights, such as {min(missing)}; "
+            "choose another model, or save this one whole"
+        )
+    return model

@@ -1,0 +1,93 @@
+"""`--model hf:NAME`: a pretrained network to fine-tune, whole or through LoRA."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from replaybench.data.dataset import Dataset
+from replaybench.errors import ReplayBenchError
+from replaybench.models.building import Build
+from replaybench.pretrained.backbones import ImageFeatures, NextTokenLogits, TextFeatures
+from replaybench.pretrained.hub import Pretrained, require, resolve
+from replaybench.pretrained.loading import quietly, refuse_other_input
+from replaybench.selection.isolation import kept_random_state
+
+PREFIX = "hf:"
+
+
+def builder(name: str, dataset: Dataset, adapter: str, rank: int) -> tuple[Build, str]:
+    """The function that builds the model in any process, and the revision that it loads."""
+    if dataset.kind not in ("tokens", "images"):
+        raise ReplayBenchError(f"model {name} takes text or images, but {dataset.name} holds {dataset.kind}")
+    kind: Any = "next-token" if dataset.target == "next-token" else "text" if dataset.kind == "tokens" else "images"
+    build = _Build(resolve(name.removeprefix(PREFIX)), kind, rank if adapter == "lora" else None)
+    _try_once(build, dataset.x.shape[1:])
+    return build, build.pretrained.revision
+
+
+class FineTuned(nn.Module):
+    """Its state leaves out the weights that LoRA froze, which the pretrained files hold."""
+
+    def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
+        super().__init__()
+        self.backbone, self.head = backbone, head
+        # By name, since a teacher's copy has all its weights frozen.
+        self._frozen = {name for name, own in self.named_parameters(remove_duplicate=False) if not own.requires_grad}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.backbone(x))
+
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:  # type: ignore[override]
+        state = super().state_dict(*arguments, prefix=prefix, **options)
+        for name in self._frozen:
+            del state[prefix + name]
+        return state
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        frozen = {name: self.get_parameter(name) for name in self._frozen}
+        return super().load_state_dict({**frozen, **state_dict}, strict, assign)
+
+
+@dataclass(frozen=True)
+class _Build:
+    pretrained: Pretrained
+    kind: Literal["text", "images", "next-token"]
+    lora_rank: int | None
+
+    def __call__(self, input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+        backbone: Any
+        if self.kind == "next-token":
+            backbone, head = NextTokenLogits(self.pretrained), nn.Identity()
+        else:
+            is_text = self.kind == "text"
+            backbone = TextFeatures(self.pretrained) if is_text else ImageFeatures(self.pretrained, input_shape)
+            with quietly(self.pretrained, f"take {self.kind}"), torch.no_grad():
+                width = backbone(torch.zeros(1, *input_shape)).shape[1]
+            head = nn.Linear(width, n_outputs)  # Before the adapters, so that a seed gives one head with and without.
+        if self.lora_rank:
+            _add_lora(backbone.model, self.lora_rank, self.pretrained.name)
+        return FineTuned(backbone, head).train()
+
+
+def _add_lora(model: nn.Module, rank: int, name: str) -> None:
+    require("peft")
+    from peft import LoraConfig, inject_adapter_in_model
+    from transformers.pytorch_utils import Conv1D
+
+    if not any(isinstance(layer, nn.Linear | Conv1D) for layer in model.modules()):
+        raise ReplayBenchError(f"{name} has no linear layer for adapter=lora; leave that out to train all of it")
+    is_transposed = any(isinstance(layer, Conv1D) for layer in model.modules())  # As in GPT-2.
+    config = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", fan_in_fan_out=is_transposed)
+    inject_adapter_in_model(config, model)
+
+
+@cache
+def _try_once(build: _Build, input_shape: tuple[int, ...]) -> None:
+    """A model that cannot work is refused before any run starts."""
+    refuse_other_input(build.pretrained, build.kind)
+    with kept_random_state():
+        build(input_shape, 2)
