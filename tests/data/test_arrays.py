@@ -102,7 +102,13 @@ def with_value(x, index, value):
         ({"x": X, "y": Y, "x_test": X / 255, "y_test": Y}, {}, "different scales"),
         ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, {}, "no training samples of class '2'"),
         ({"x": X, "y": Y[:5]}, {}, "6 samples, but a label array of shape (5,)"),
-        ({"x": X, "y": np.ones((6, 2))}, {}, "one value per sample"),
+        ({"x": X, "y": np.ones((6, 2))}, {}, "one-hot rows, or use --set target=multi-label"),
+        ({"x": X, "y": np.full((6, 2), 0.5)}, {}, "--set target=regression"),
+        ({"x": X, "y": np.linspace(-1, 1, 6)}, {}, "--set target=regression"),
+        ({"x": X, "y": Y + 1}, {"target": "multi-label"}, "is not 0 or 1"),
+        ({"x": X, "y": with_value(Y, 2, np.nan)}, {"target": "regression"}, "row 2, column 0: nan"),
+        ({"x": X, "y": Y.astype(str)}, {"target": "regression"}, "needs numbers"),
+        ({"x": X, "y": Y}, {"target": "next-token"}, "plain text"),
         ({"x": X, "y": with_value(Y, 2, np.nan)}, {}, "row 2: the label is missing"),
         ({"x": X, "y": with_value(Y, 2, 0.5)}, {}, "class '0.5' has one sample"),
         ({"x": X, "y": Y.astype(object)}, {}, "pickled objects"),
@@ -164,10 +170,95 @@ def test_a_dict_of_parts():
         ({"train": Named("cat", "dog"), "test": Named("cat", "eel")}, "different `classes`"),
         (X, "ndarray cannot be read"),
         (iter([]), "map-style"),
-        ([(X[0], 0, 0)] * 3, "item 0 is not a pair"),
+        ([(X[0], 0, 0, 0)] * 4, "item 0 is not a pair"),
+        ([(X[0], 0, 0)] * 3 + [(X[0], 1)], "sample 0 is uint8 (3, 8, 9) with a task"),
+        ((X, Y, Y[:5]), "a task array of shape (5,)"),
+        ((["a", None, "c", "d"], Y[:4]), "row 1: None is not a text"),
+        ((["a.png", "b.png"] * 3, Y), "names of image files"),
+        ({"train": (list("abcdef"), Y), "test": (Y, Y)}, "some parts hold texts"),
+        ([{"a": "x", "b": "y", "label": 0}] * 4, "'a', 'b' could each be the sample"),
+        ([{"text": "x", "mood": 0}] * 4, "label_column=NAME"),
+        ([{"text": "x", "label": 0}] * 4 + [{"text": "y"}], "item 4 has no field 'label'"),
         ([(X[0], 0), (X[0], 1), (X[0, :, :4], 0)], "sample 2 is uint8 (3, 4, 9)"),
         (([[1, 2], [3]], [0, 1]), "not a regular array"),
     ],
 )
 def test_bad_python_data_is_refused(source, expected):
     assert expected in refusal(source)
+
+
+TASKS, TEXTS = ["dusk"] * 4 + ["dawn"] * 4, [f"tëxt {row}\n" * (row + 1) for row in range(8)]
+X8, Y8 = noise(8, 3, 5, 6), [0, 1] * 4
+PICTURES = [Image.fromarray(image.transpose(1, 2, 0)) for image in X8]
+
+
+def texts(dataset):
+    return [text.decode() for text in dataset.x]
+
+
+def test_forms_with_tasks_agree():
+    expected = read((X8, Y8, TASKS))
+    assert expected.task_names == ("dusk", "dawn") and expected.task.tolist() == [0] * 4 + [1] * 4
+    assert np.array_equal(expected.x, X8) and expected.y.tolist() == Y8
+    rows = list(zip(PICTURES, Y8, TASKS, strict=True))
+    for source, options in (
+        ((PICTURES, Y8, TASKS), {}),
+        (rows, {}),
+        ({"train": [{"id": 7, "photo": x, "label": y, "task": task} for x, y, task in rows]}, {}),
+        (
+            [{"pixel_values": torch.from_numpy(X8[i]), "a": Y8[i], "b": TASKS[i], "label": 5} for i in range(8)],
+            {"label_column": "a", "task_column": "b"},
+        ),
+    ):
+        assert read(source, **options).checksum == expected.checksum
+    assert read((X8, Y8, TASKS[::-1])).task_names == ("dawn", "dusk")
+
+
+def test_three_pairs_are_not_taken_for_three_columns():
+    dataset = read({"train": (X, Y), "test": list(zip(X[:3], Y[:3], strict=True))})
+    assert dataset.task is None and np.array_equal(dataset.x[6:], X[:3])
+
+
+def test_text_forms_agree(tmp_path):
+    expected = read((TEXTS, Y8))
+    assert expected.kind == "text" and texts(expected) == TEXTS
+    rows = list(zip(TEXTS, Y8, strict=True))
+    dicts = [{"idx": 0, "question": text, "label": label} for text, label in rows]
+    for source in ((np.array(TEXTS, object), Y8), rows, dicts, npz(tmp_path, x=TEXTS, y=Y8)):
+        assert read(source).checksum == expected.checksum
+    assert texts(read((TEXTS[::-1], Y8))) == TEXTS[::-1]
+    assert texts(read(dicts, text_column=("idx", "question"))) == [f"0\n{text}" for text in TEXTS]
+    assert "did you mean 'question'" in refusal(dicts, text_column=("questoin",))
+    assert "does not apply" in refusal(rows, text_column=("question",))
+
+
+def test_hugging_face_data_sets():
+    datasets = pytest.importorskip("datasets")
+    named = datasets.ClassLabel(names=["pos", "neg"])
+
+    def part(y, kind=named, **columns):
+        return datasets.Dataset.from_dict({**columns, "label": y}).cast_column("label", kind)
+
+    train, hidden = part(Y8, text=TEXTS), part([-1] * 8, text=TEXTS)
+    dataset = read(datasets.DatasetDict(train=train, validation=train.select([1, 0]), test=hidden, unsupervised=hidden))
+    assert texts(dataset) == TEXTS + TEXTS[1::-1] and labels(dataset) == ["pos", "neg"] * 4 + ["neg", "pos"]
+    assert notes(dataset).count("has no labels") == 2 and "80/20" in notes(dataset)
+    assert np.array_equal(read(part(Y8, img=PICTURES, caption=TEXTS)).x, X8)
+    swapped = part(Y8, datasets.ClassLabel(names=["neg", "pos"]), text=TEXTS)
+    assert "different label names" in refusal({"train": train, "test": swapped})
+    tagged = part([[1], [], [0, 1], [0]] * 2, datasets.Sequence(named), text=TEXTS)
+    dataset = read(tagged, target="multi-label")
+    assert dataset.targets.tolist() == [[0, 1], [0, 0], [1, 1], [1, 0]] * 2 and dataset.target_names == ("pos", "neg")
+    assert "target=multi-label" in refusal(tagged)
+
+
+@pytest.mark.parametrize(
+    ("target", "y"), [("regression", np.linspace(-2, 5, 8)), ("multi-label", noise(8, 3) > 127)], ids=["one", "three"]
+)
+def test_other_targets_are_grouped_by_task(tmp_path, target, y):
+    for source in (npz(tmp_path, x=X8, y=y, task=TASKS), (TEXTS, y, TASKS), list(zip(PICTURES, y, TASKS, strict=True))):
+        dataset = read(source, target=target)
+        assert dataset.target == target and dataset.targets.dtype == np.float32
+        assert np.array_equal(dataset.targets, y.reshape(8, -1))
+        assert labels(dataset) == TASKS and np.array_equal(dataset.y, dataset.task)
+    assert np.array_equal(read((X8, y[::-1]), target=target).targets, y[::-1].reshape(8, -1))

@@ -1,20 +1,20 @@
-"""Arrays of images or of feature vectors, from Python or from npz files."""
+"""Arrays of images, feature vectors or texts, from Python or from npz files."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
 
 from replaybench.data.dataset import TRAIN, ReadOptions
-from replaybench.data.formats.images import resized
+from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.options import allow_only
 from replaybench.data.own.labels import annotated, as_texts, name_classes
 from replaybench.data.own.tables import PartFiles
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
-from replaybench.data.reading import Reading
+from replaybench.data.reading import Reading, text_block
 from replaybench.errors import ReplayBenchError
 
 Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split" and "level".
@@ -50,9 +50,7 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
         if TRAIN in parts:
             raise ReplayBenchError(f"{origin}: has both x and x_train; keep one")
         parts[TRAIN] = parts.pop(None)
-    reading = read_arrays(origin, parts, options)
-    if names:
-        name_classes(reading, names)
+    reading = read_arrays(origin, parts, options, names)
     if unused:
         reading.notes.append(f"these arrays are not used: {', '.join(unused)}")
     return reading
@@ -62,33 +60,47 @@ def _role(key: str) -> str:
     return _ROLES.get("_".join(word for word in re.split(r"[_\W]", key.lower()) if word not in PART_WORDS), "")
 
 
-def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions) -> Reading:
-    """`parts` has the single key None where the source has no parts."""
+def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]) -> Reading:
+    """`parts` has the single key None where the source has no parts. `names` are those of the labels, if stated."""
     parts = dict(sorted(parts.items()))
     for part, arrays in parts.items():
         _check_samples(describe(origin, part), arrays)
     samples = [arrays["x"] for arrays in parts.values()]
+    if len({_is_text(x) for x in samples}) > 1:
+        raise ReplayBenchError(f"{origin}: some parts hold texts and others numbers; make them alike")
     if len({x.shape[1:] for x in samples}) > 1:
         raise ReplayBenchError(f"{origin}: its parts differ in shape: {', '.join(str(x.shape) for x in samples)}")
-    reading = labelled_parts(origin, {part: _without_samples(arrays) for part, arrays in parts.items()})
-    if samples[0].ndim <= 2:
-        allow_only(options, f"{origin}, feature vectors")
+    reading = labelled_parts(origin, {part: _without_samples(arrays) for part, arrays in parts.items()}, options, names)
+    if _is_text(samples[0]):
+        allow_only(options, f"{origin}, texts", "target")
+        texts = [text for part, arrays in parts.items() for text in _texts(describe(origin, part), arrays["x"])]
+        reading.blocks = [text_block(texts, reading.notes)]
+    elif samples[0].ndim <= 2:
+        allow_only(options, f"{origin}, feature vectors", "target")
         reading.blocks = (_features(describe(origin, part), arrays["x"]) for part, arrays in parts.items())
     else:
         usable = ("image_size", "channels") if samples[0].ndim == 4 else ("image_size",)
-        allow_only(options, f"{origin}, images of shape {samples[0].shape[1:]}", *usable)
+        allow_only(options, f"{origin}, images of shape {samples[0].shape[1:]}", "target", *usable)
         images = [channels_first(x, options.channels, origin) for x in samples]
         reading.blocks = _resized_blocks(as_bytes(images, origin, reading.notes), options.image_size)
     return reading
 
 
-def labelled_parts(origin: object, parts: dict[int | None, Arrays]) -> Reading:
+def labelled_parts(
+    origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]
+) -> Reading:
+    if options.target == "next-token":
+        raise ReplayBenchError(f"{origin}: has labels, but target=next-token needs files of plain text")
     if len({frozenset(arrays) for arrays in parts.values()}) > 1:
         raise ReplayBenchError(f"{origin}: only some of its parts have task, split or level")
     columns: dict[str, list[str]] = {}
     for part, arrays in parts.items():
         for role, values in arrays.items():
-            columns.setdefault(role, []).extend(as_texts(values, f"{describe(origin, part)}: the {role} array"))
+            place = f"{describe(origin, part)}: the {role} array"
+            if role != "label":
+                columns.setdefault(role, []).extend(as_texts(values, place))
+            elif not options.target:
+                columns.setdefault(role, []).extend(_classes(values, place))
     counts = [len(arrays["label"]) for arrays in parts.values()]
     starts = np.cumsum([0, *counts])
 
@@ -97,7 +109,37 @@ def labelled_parts(origin: object, parts: dict[int | None, Arrays]) -> Reading:
         return f"{describe(origin, list(parts)[index])}: row {row - starts[index]}"
 
     stated = [part for part in parts if part is not None]
-    return annotated(origin, columns, where, part_column(stated, counts) if stated else None)
+    columns.setdefault("label", ["all"] * sum(counts))  # Other targets are grouped by task when they are cached.
+    reading = annotated(origin, columns, where, part_column(stated, counts) if stated else None)
+    if options.target:
+        reading.target, reading.targets = options.target, _targets(origin, parts, options.target)
+        reading.target_names = tuple(names) if len(names) == reading.targets.shape[1] else ()
+    elif names:
+        name_classes(reading, names)
+    return reading
+
+
+def _classes(y: np.ndarray, origin: str) -> list[str]:
+    try:
+        return as_texts(y, origin)
+    except ReplayBenchError as error:
+        if y.ndim != 2 or y.dtype.kind not in "biuf":
+            raise
+        target = "multi-label" if np.isin(y, (0, 1)).all() else "regression"
+        raise ReplayBenchError(f"{error}, or use --set target={target}") from error
+
+
+def _targets(origin: object, parts: dict[int | None, Arrays], target: str) -> np.ndarray:
+    blocks = []
+    for part, arrays in parts.items():
+        y, place = arrays["label"], f"{describe(origin, part)}: the labels"
+        y = np.array(y.tolist()) if y.dtype == object and all(map(np.isscalar, y.flat)) else y
+        if y.dtype.kind not in "biuf" or y.ndim > 2 or not y.size:
+            raise ReplayBenchError(f"{place} are {y.dtype} {y.shape}; target={target} needs numbers, (N,) or (N, K)")
+        blocks.append(_features(place, y))
+    if len(widths := {block.shape[1] for block in blocks}) > 1:
+        raise ReplayBenchError(f"{origin}: its parts differ in the number of targets: {sorted(widths)}")
+    return np.concatenate(blocks)
 
 
 def describe(origin: object, part: int | None) -> str:
@@ -110,9 +152,9 @@ def _without_samples(arrays: Arrays) -> Arrays:
 
 def _check_samples(origin: str, arrays: Arrays) -> None:
     x = arrays["x"]
-    if x.dtype.kind not in "biuf" or not 1 <= x.ndim <= 4 or not x.size:
+    if not (x.dtype.kind in "biuf" or _is_text(x)) or not 1 <= x.ndim <= 4 or not x.size:
         raise ReplayBenchError(
-            f"{origin}: samples of type {x.dtype} and shape {x.shape} are neither images nor vectors"
+            f"{origin}: samples of type {x.dtype} and shape {x.shape} are neither images, vectors nor texts"
         )
     for role, values in arrays.items():
         if values.shape[:1] != x.shape[:1]:
@@ -120,6 +162,22 @@ def _check_samples(origin: str, arrays: Arrays) -> None:
     if x.ndim > 2 and not (np.isfinite(x.min()) and np.isfinite(x.max())):
         row = next(row for row, image in enumerate(x) if not np.isfinite(image).all())
         raise ReplayBenchError(f"{origin}: the image in row {row} has NaN or infinite values")
+
+
+def _is_text(x: np.ndarray) -> bool:
+    if x.ndim not in (1, 2) or x.size != len(x):
+        return False
+    return x.dtype.kind in "UT" or (x.dtype == object and any(isinstance(cell, str) for cell in x.flat))
+
+
+def _texts(origin: str, x: np.ndarray) -> list[str]:
+    texts: list[str] = x.ravel().tolist()
+    for row, text in enumerate(texts):
+        if not isinstance(text, str):
+            raise ReplayBenchError(f"{origin}: row {row}: {text!r:.40} is not a text, as the other samples are")
+    if all(map(is_image_name, texts)):
+        raise ReplayBenchError(f"{origin}: its samples are names of image files; give PIL images, or a CSV of paths")
+    return texts
 
 
 def _features(origin: str, x: np.ndarray) -> np.ndarray:
