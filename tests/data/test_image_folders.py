@@ -156,10 +156,12 @@ def test_a_truncated_image_is_named_inside_its_archive(tmp_path):
         (["train/a", "train/b", "test/a", "test"], "is in no class folder"),
         (["train_images", "test_images"], "no class folders"),
         (["train/train", "test/test"], "no class folders"),
+        (["train", "test/a", "test/b"], "no training samples"),
         (["train/images", "test/images"], "no class folders"),
         (["train/a", "train/b", "extra/a"], "extra: lies beside train"),
         (["photo/a", "photo/b", "sketch/a", "sketch/b", "sketch"], "unclear which level"),
         (["a/train", "a/test", "a/rest", "b/train", "b/test"], "unclear which level"),
+        (["a/images", "a/masks", "b/images", "b/masks"], "unclear which level"),
         (["a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "b/5"], "unclear which level"),
         (["a"], "at least two"),
         (["."], "no class folders"),
@@ -209,6 +211,7 @@ def test_real_cifar100(real_data):
         ["a/images", "b/images"],
         ["a/images/day", "a/images/night", "b/images/day", "b/images/night"],
         ["a/train", "a/test", "b/train", "b/test"],
+        ["a/train_images", "a/test_images", "b/train_images", "b/test_images"],
     ],
 )
 def test_subfolders_that_are_no_classes(tmp_path, folders):
@@ -216,7 +219,7 @@ def test_subfolders_that_are_no_classes(tmp_path, folders):
     found = folders_by_row(dataset, folders)
     assert dataset.task is None and labels(dataset) == [folder[0] for folder in found]
     assert ("move them up" in notes(dataset)) == ("a/images/day" in folders)
-    assert "a/test" not in folders or (dataset.part == TEST).tolist() == ["test" in folder for folder in found]
+    assert "test" not in folders[1] or (dataset.part == TEST).tolist() == ["test" in folder for folder in found]
 
 
 @pytest.mark.parametrize("flat", ["test", "test/test", "test/images", "test/unknown", "test1", "train/images"])

@@ -54,7 +54,7 @@ def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> 
         samples = _labelled_samples(folder, images, parts, notes)
     else:
         samples = _with_inner_parts([_Sample(folder.joinpath(*steps), TRAIN, steps[:-1]) for steps in images])
-    if not any(sample.part == TRAIN for sample in samples):
+    if not samples:
         raise ReplayBenchError(f"{folder}: its images are in no class folders, and no table gives their labels")
     samples.sort(key=lambda sample: sample.part)
     class_step = int(_has_domains(folder, samples, notes))
@@ -135,10 +135,11 @@ def _unwrapped(samples: list[_Sample], top: str) -> list[_Sample]:
 
 def _with_inner_parts(samples: list[_Sample]) -> list[_Sample]:
     """Parts one level down, as in cat/train/ or photo/train/cat/."""
-    inner = [PART_WORDS.get(sample.folders[1].lower()) if len(sample.folders) > 1 else None for sample in samples]
-    if None in inner or len(_shared_subfolders(samples, 1)) < 2 or TRAIN not in inner:
+    names = {sample.folders[1] if len(sample.folders) > 1 else "" for sample in samples}
+    parts = {name: part for name in names if only_holds_images(name) and (part := part_in_name(name)) is not None}
+    if len(set(parts.values())) < len(names) or len(_shared_subfolders(samples, 1)) < 2:
         return samples
-    return [_Sample(file, PART_WORDS[folders[1].lower()], (folders[0], *folders[2:])) for file, _, folders in samples]
+    return [_Sample(file, parts[folders[1]], (folders[0], *folders[2:])) for file, _, folders in samples]
 
 
 def _shared_subfolders(samples: list[_Sample], step: int) -> dict[str, list[str]]:
@@ -160,7 +161,9 @@ def _has_domains(folder: Path, samples: list[_Sample], notes: list[str]) -> bool
             )
         return False
     names = {_readable(sample.folders[1]) if len(sample.folders) > 1 else "" for sample in samples}
-    if "" in names or 2 * len(shared) < len(names) or sum(name.lower() in PART_WORDS for name in shared) > 1:
+    # One may be the class `train`, but neither train and test nor images and masks are classes.
+    no_classes = sum(map(only_holds_images, names)) > 1 or any(map(_IMAGES.fullmatch, names))
+    if no_classes or "" in names or 2 * len(shared) < len(names):
         name, (first, second, *_) = next(iter(shared.items()))
         raise ReplayBenchError(
             f"{folder}: both {first} and {second} have a subfolder {name}, so it is unclear which level holds "
