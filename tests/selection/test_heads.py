@@ -8,6 +8,7 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from torch.testing import assert_close
 
 from replaybench import ReplayBenchError, ReplayBuffer
+from replaybench.selection import layers
 from replaybench.selection.access import Access
 from replaybench.selection.view import ModelView
 
@@ -20,6 +21,7 @@ class Headed(nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.trunk, self.a, self.b, self.head = nn.Linear(4, 6), nn.Linear(6, 2), nn.Linear(6, 2), head
+        self.down, self.up = nn.Linear(6, 3, bias=False), nn.Linear(3, 2, bias=False)
         self.prototypes = nn.Parameter(torch.randn(6, 6))
 
     def forward(self, x):
@@ -45,6 +47,25 @@ SHARING_THEIR_INPUT = {
     "summed": lambda model, h: (model.a(h) + model.b(h)).log_softmax(1),
     "auxiliary last": lambda model, h: (model.a(h), model.b(h * 3))[0],
     "written through views": written_through_views,
+    "stacked and picked": lambda model, h: torch.stack([model.a(h), model.b(h)])[TASK, torch.arange(8)],
+    "low rank last": lambda model, h: model.a(h) + 2 * model.up(model.down(h)),
+    "low rank first": lambda model, h: model.up(model.down(h)) + model.a(h),
+}
+WITH_ANOTHER_PATH = {
+    "skip": lambda model, h: model.b(h.square()) + model.a(h),
+    "narrow skip": lambda model, h: model.up(h[:, :3]).add_(model.a(h)),
+    "residual": lambda model, h: h[:, :2] + model.a(h),
+    "low rank by hand": lambda model, h: model.a(h) + h @ model.down.weight.T @ model.up.weight.T,
+}
+SWAP = torch.tensor([0, 1, 2, 7, 4, 5, 6, 3])
+REORDERING = {
+    "indexed": lambda model, h: model.a(h[SWAP])[SWAP].log_softmax(1),
+    "selected": lambda model, h: model.a(h[SWAP]).index_select(0, SWAP),
+    "scattered": lambda model, h: torch.zeros(8, 2).index_copy(0, SWAP, model.a(h[SWAP])),
+    "flipped": lambda model, h: model.a(h.flip(0)).flip(0),
+    "rejoined": lambda model, h: torch.cat(model.a(h.roll(4, 0)).split(4)[::-1]),
+    "time first": lambda model, h: model.a(h.expand(8, 8, 6))[-1] * 2,
+    "views first": lambda model, h: model.a(torch.cat([h, -h])).view(2, 8, 2).mean(0),
 }
 NOT_LINEAR = {
     "cosine": lambda model, h: 10 * linear(normalize(h), normalize(model.prototypes)),
@@ -65,6 +86,38 @@ def test_dropout_reaches_every_head(head):
     model, masks = Headed(head), torch.from_numpy(rng().random((10, 6), "float32") >= 0.5)
     expected = torch.stack([head(model, model.trunk(X).tanh() * mask * 2) for mask in masks], 1)
     assert_close(ModelView(model).dropout_logits(pool_of(X), rng()).float(), expected)
+
+
+@pytest.mark.parametrize("head", WITH_ANOTHER_PATH.values(), ids=WITH_ANOTHER_PATH)
+def test_with_a_path_around_it_the_last_layer_is_the_head_and_that_is_said_once(head, caplog):
+    layers._warn_once.cache_clear()
+    model = Headed(head)
+    for _ in range(2):
+        assert_close(ModelView(model).features(pool_of(X)).float(), model.trunk(X).tanh())
+    assert len(caplog.records) == 1 and "features=" in caplog.text
+    mask = torch.from_numpy(rng().random((10, 6), "float32") >= 0.5)[0]
+    found = ModelView(model).dropout_logits(pool_of(X), rng())[:, 0]
+    with model.a.register_forward_pre_hook(lambda _, inputs: inputs[0] * mask * 2):
+        assert_close(found.float(), model(X))
+
+
+@pytest.mark.parametrize("head", REORDERING.values(), ids=REORDERING)
+def test_a_layer_that_sees_the_samples_in_another_order_gives_no_features(head):
+    model = Headed(head)
+    with pytest.raises(ReplayBenchError, match=r"in their order.*features="):
+        ModelView(model).features(pool_of(X))
+    assert_close(ModelView(model, Access(features="trunk")).features(pool_of(X)).float(), model.trunk(X))
+    assert ModelView(model).dropout_logits(pool_of(X), rng()).shape == (8, 10, 2)
+
+
+def test_a_named_layer_must_see_the_samples_in_their_order_too():
+    with pytest.raises(ReplayBenchError, match=r"'a' does not see .* a function"):
+        ModelView(Headed(REORDERING["indexed"]), Access(features="a")).features(pool_of(X))
+
+
+def test_a_head_may_see_several_rows_of_each_sample():
+    model = Headed(lambda model, h: model.a(h.repeat_interleave(2, 0)).view(8, 2, 2).mean(1))
+    assert_close(ModelView(model).features(pool_of(X)).float(), model.trunk(X).tanh().repeat(1, 2))
 
 
 @pytest.mark.parametrize("head", NOT_LINEAR.values(), ids=NOT_LINEAR)

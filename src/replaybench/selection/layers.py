@@ -1,9 +1,11 @@
 """Reading the inside of a model during one forward pass."""
 
+import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any
 from weakref import WeakSet
 
@@ -11,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.selection.row_order import RowWatch, keeps_row_order
 from replaybench.selection.tracing import HeadTrace
 
 # Models whose last linear layer has given the logits themselves, and so need no tracing.
@@ -26,14 +29,17 @@ class HeadPass:
     logits: Tensor
     head_gives_logits: bool
     remedy: str
+    keeps_row_order: Callable[[], bool] | None = None  # Given if that is in doubt.
 
     @property
     def features(self) -> Tensor:
         features, n = self.inputs[0], len(self.logits)
         if len(self.inputs) > 1:
             raise ReplayBenchError(f"the model's heads take different inputs, so none is its last layer; {self.remedy}")
-        if n and not (self.head_gives_logits or len(features) == n or (features.ndim == 2 and len(features) % n == 0)):
+        if n > 1 and not self.head_gives_logits and len(features) % n:
             raise ReplayBenchError(f"the model's last layer saw {len(features)} rows for {n} samples; {self.remedy}")
+        if n > 1 and self.keeps_row_order and not self.keeps_row_order():
+            raise ReplayBenchError(f"the model's last layer does not see the samples in their order; {self.remedy}")
         return features
 
     @property
@@ -45,15 +51,21 @@ class HeadPass:
 
 def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -> HeadPass:
     last: list[Any] = []
-    trace = None if model in _PLAIN else HeadTrace()
+    trace, watch = (None, None) if model in _PLAIN else (HeadTrace(), RowWatch())
+    moves: dict[nn.Module, int] = {}  # Those before each layer first ran.
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         last[:] = layer, inputs[0], output, None if output.is_inference() else output._version
-        if trace:
+        if trace and watch:
             trace.record(layer, inputs[0], output)
+            moves.setdefault(layer, len(watch.moves))
 
     linear = (layer for layer in model.modules() if isinstance(layer, nn.Linear))
-    with _hooked(layer.register_forward_hook(record) for layer in linear), trace or nullcontext():
+    with (
+        _hooked(layer.register_forward_hook(record) for layer in linear),
+        trace or nullcontext(),
+        watch or nullcontext(),
+    ):
         logits = forward()
     if last:
         head, features, output, version = last
@@ -61,13 +73,30 @@ def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -
         if same and version is not None and version == output._version:
             _PLAIN.add(model)
             return HeadPass([head], [features], logits, True, remedy)
-    if trace is None:
+    if trace is None or watch is None:
         _PLAIN.discard(model)
         return through_head(model, forward, remedy)
-    heads, inputs = trace.heads_of(logits)
+    heads, inputs, has_other_paths = trace.heads_of(logits)
     if not heads:
         raise ReplayBenchError(f"the model has no nn.Linear as its last layer; {remedy}")
-    return HeadPass(heads, inputs, logits, False, remedy)
+    if has_other_paths and remedy:
+        _warn_once(
+            f"the logits of {type(model).__name__} also have a path around its last nn.Linear, "
+            f"which is taken for the head; if that is wrong, {remedy}"
+        )
+    is_in_doubt = watch.has_moved(since=moves[heads[-1]]) or inputs[0].shape[:-1] != logits.shape[:1]
+    check = partial(_keeps_row_order, model, heads[-1], forward) if is_in_doubt else None
+    return HeadPass(heads, inputs, logits, False, remedy, check)
+
+
+@cache
+def _warn_once(message: str) -> None:
+    logging.getLogger("replaybench").warning(message)
+
+
+def _keeps_row_order(model: nn.Module, layer: nn.Module, forward: Callable[[], Tensor]) -> bool:
+    with _hooked(iter(())):
+        return keeps_row_order(model, layer, forward)
 
 
 @contextmanager
@@ -107,18 +136,24 @@ def layer_output(model: nn.Module, name: str, forward: Callable[[], Tensor], n: 
     if _uncompiled(name) not in layers:
         raise unknown_name("layer", name, filter(None, layers))
     outputs: list[Any] = []
+    layer, watch = layers[_uncompiled(name)], RowWatch()
 
     def record(layer: nn.Module, inputs: Any, output: Any) -> None:
         # A copy, since an in-place activation may follow.
         outputs[:] = [output.clone() if isinstance(output, Tensor) else output]
+        watch.moves.clear()
 
-    with _hooked(iter([layers[_uncompiled(name)].register_forward_hook(record)])):
+    with _hooked(iter([layer.register_forward_hook(record)])), watch:
         forward()
     if not outputs or not isinstance(outputs[0], Tensor):
         raise ReplayBenchError(f"layer {name!r} gave no tensor during the model's forward pass")
     if outputs[0].shape[:1] != (n,):
         raise ReplayBenchError(
             f"layer {name!r} gave shape {tuple(outputs[0].shape)} for {n} samples; name one that sees them all at once"
+        )
+    if watch.has_moved() and not _keeps_row_order(model, layer, forward):
+        raise ReplayBenchError(
+            f"layer {name!r} does not see the samples in their order; give features= a function of (model, samples)"
         )
     return outputs[0]
 

@@ -12,7 +12,7 @@ from replaybench.errors import Blame, ReplayBenchError
 from replaybench.selection.access import OTHER_OBJECTIVES
 from replaybench.selection.arrays import Array
 from replaybench.selection.pool import Pool
-from replaybench.selection.view import DROPOUT_SAMPLES, ModelView
+from replaybench.selection.view import ModelView, dropout_noise
 from replaybench.targets import CLASSIFICATION
 
 Score = Callable[[Pool, ModelView, Generator], Any]
@@ -42,7 +42,7 @@ def bald(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
 
 
 def bald_noise(rng: Generator, n: int, k: int, width: Callable[[], int]) -> np.ndarray:
-    return rng.random((DROPOUT_SAMPLES, width()), np.float32)
+    return dropout_noise(rng, width())
 
 
 def interference(pool: Pool, view: ModelView, rng: Generator) -> Tensor:

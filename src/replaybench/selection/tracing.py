@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Iterator
 from typing import Any
+from weakref import ref
 
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum", "cdist", "cosine_similarity"}
 _READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
+_ARITHMETIC = {"add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv", "lerp"}
 _KEPT_INPUTS = 32 << 20  # Values. Holding every layer's input would take as much memory as training does.
 _OTHER = -1  # Stands for a layer that is no nn.Linear, such as a cosine head.
+_APART = -2  # Layers gave different parts of the tensor, as the heads of different tasks do.
 
 
 class HeadTrace(TorchFunctionMode):
@@ -20,24 +23,48 @@ class HeadTrace(TorchFunctionMode):
         self._sources: dict[int, frozenset[int]] = {}
         self._layers: list[Any] = []
         self._inputs: dict[int, Tensor] = {}
+        self._outputs: dict[int, ref[Tensor]] = {}
+        self._fed_by: dict[int, int] = {}  # The call whose very output each call took.
 
     def record(self, layer: nn.Module, features: Tensor, output: Tensor) -> None:
         call = len(self._layers)
         self._layers.append(layer)
+        for earlier in self._sources_of(features):
+            if earlier in self._outputs and self._outputs[earlier]() is features:
+                self._fed_by[call] = earlier
+        self._outputs[call] = ref(output)
         self._inputs[call], self._sources[_key(output)] = features, frozenset([call])
         older = {id(own): own.numel() for own in self._inputs.values() if own is not features}
         if sum(older.values()) > _KEPT_INPUTS:
             self._inputs = {number: own for number, own in self._inputs.items() if own is features}
 
-    def heads_of(self, logits: Tensor) -> tuple[list[nn.Linear], list[Tensor]]:
-        """The layers and their distinct inputs; none if anything else with weights had the last word."""
-        calls = sorted(self._sources.get(_key(logits), ()))
-        if not all(call in self._inputs for call in calls):
-            return [], []
-        inputs = {(own.data_ptr(), own.shape, own.stride()): own for own in map(self._inputs.__getitem__, calls)}
-        distinct = list(inputs.values())
-        distinct[1:] = [own for own in distinct[1:] if not own.equal(distinct[0])]
-        return list(dict.fromkeys(self._layers[call] for call in calls)), distinct
+    def heads_of(self, logits: Tensor) -> tuple[list[nn.Linear], list[Tensor], bool]:
+        """The layers, their distinct inputs, and whether the logits have another path too, such as a skip connection.
+
+        There are no layers if something else with weights had the last word.
+        """
+        sources = self._sources.get(_key(logits), frozenset())
+        calls, adapters = sorted(sources - {_OTHER, _APART}), []
+        if _APART not in sources:
+            adapters = [call for call in calls if self._is_adapter(call, calls)]
+            calls = [call for call in calls if call not in adapters]
+        elif _OTHER in sources or not all(call in self._inputs for call in calls):
+            return [], [], False
+        if not calls or calls[-1] not in self._inputs:
+            return [], [], False
+        last = self._inputs[calls[-1]]
+        others = [call for call in calls if not _same(self._inputs.get(call), last)]
+        heads = calls if _APART in sources else [call for call in calls if call not in others]
+        layers = [self._layers[call] for call in (*map(self._fed_by.__getitem__, adapters), *heads)]
+        inputs = [last, *(self._inputs[call] for call in others if call in heads)]
+        return list(dict.fromkeys(layers)), inputs, heads != calls or _OTHER in sources
+
+    def _is_adapter(self, call: int, calls: list[int]) -> bool:
+        """The second half of a low-rank pair beside another layer, as in LoRA."""
+        if call not in self._fed_by or self._fed_by[call] in calls:
+            return False
+        down = self._layers[self._fed_by[call]]
+        return any(down.out_features < down.in_features == self._layers[other].in_features for other in calls)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
@@ -46,19 +73,33 @@ class HeadTrace(TorchFunctionMode):
         if written:
             read = list(_tensors(args[:1] if name in _READ_ONLY_THE_FIRST else (args, kwargs)))
             takes_no_values = name.startswith("new_") or name.endswith("_like")
-            sources = frozenset().union(*(() if takes_no_values else map(self._sources_of, read)))
+            each = set() if takes_no_values else set(filter(None, map(self._sources_of, read)))
+            sources = frozenset().union(*each)
+            if len(each) > 1 and not (name.strip("_") in _ARITHMETIC and written[0].ndim == 2):
+                sources |= {_APART}
             # A product with a fixed matrix, such as a mask or a map of classes, is no layer.
             is_fixed = name in ("matmul", "__matmul__", "mm") and sum(map(bool, map(self._sources_of, read))) == 1
             is_layer = name in _PRODUCTS and not (is_fixed and ((read[-1] == 0) | (read[-1] == 1)).all())
+            is_layer |= not takes_no_values and any(map(_is_matrix, read))
             for tensor in written:
                 # Whole numbers and masks only route values, as a gate or a task's number does.
                 carries = tensor.is_floating_point()
-                self._sources[_key(tensor)] = sources | {_OTHER} if is_layer else sources if carries else frozenset()
+                self._sources[_key(tensor)] = frozenset([_OTHER] if is_layer else sources if carries else ())
         return result
 
     def _sources_of(self, tensor: Tensor) -> frozenset[int]:
-        is_matrix = isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.numel() > max(tensor.shape)
-        return frozenset([_OTHER]) if is_matrix else self._sources.get(_key(tensor), frozenset())
+        return frozenset([_OTHER]) if _is_matrix(tensor) else self._sources.get(_key(tensor), frozenset())
+
+
+def _is_matrix(tensor: Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) and tensor.ndim > 1 and tensor.numel() > max(tensor.shape)
+
+
+def _same(first: Tensor | None, second: Tensor) -> bool:
+    """Values are read only if need be, which a captured step forbids."""
+    if first is None or first.shape != second.shape:
+        return False
+    return (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride()) or first.equal(second)
 
 
 def _key(tensor: Tensor) -> int:

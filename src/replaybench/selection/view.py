@@ -21,7 +21,7 @@ from replaybench.selection.pool import Pool
 from replaybench.targets import CLASSIFICATION, Classification, are_probabilities
 
 _LARGEST_PASS = 256
-DROPOUT_SAMPLES = 10
+_DROPOUT_SAMPLES = 10
 DROPOUT_REMEDY = "bald puts its dropout before that layer, so choose another score"
 
 
@@ -73,7 +73,7 @@ class ModelView:
             return self._passes(pool, "embedding", lambda part: _flat(self._embedding(part.samples)))
         return self._passes(pool, "forward", self._named_or_final_features)
 
-    def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = DROPOUT_SAMPLES, p: float = 0.5) -> Tensor:
+    def dropout_logits(self, pool: Pool, rng: np.random.Generator, n: int = _DROPOUT_SAMPLES, p: float = 0.5) -> Tensor:
         """Shaped (items, n, classes). Each of n dropout masks before the last layer is one network for all items."""
         scales: list[Tensor] = []
 
@@ -81,7 +81,7 @@ class ModelView:
             forward = partial(self._forward, part.samples)
             seen = layers.through_head(self._network, forward, DROPOUT_REMEDY)
             if not scales:
-                kept = rng.random((n, seen.width), np.float32) >= p
+                kept = dropout_noise(rng, seen.width, n) >= p
                 scales.append(torch.as_tensor(kept).to(seen.inputs[0]) / (1 - p))
             if seen.head_gives_logits:
                 return layers.head_under_scales(seen, scales[0])
@@ -208,6 +208,10 @@ class ModelView:
     def _exported(self, output: Tensor, pool: Pool) -> Tensor:
         self._outputs.append(output)
         return (output if pool.is_on_device else output.cpu()).double()
+
+
+def dropout_noise(rng: np.random.Generator, width: int, n: int = _DROPOUT_SAMPLES) -> np.ndarray:
+    return rng.random((n, width), np.float32)
 
 
 def _flat(features: Tensor) -> Tensor:
