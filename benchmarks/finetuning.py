@@ -5,13 +5,15 @@ import time
 from functools import partial
 from statistics import median
 
+import numpy as np
 import psutil
 import torch
+from scipy.stats import bootstrap
 
-from benchmarks.timing import in_turns, show
+from benchmarks.timing import show
 from replaybench import ReplayBuffer
 
-_STEPS = 6
+_PAIRS = 20  # Of steps, for each repeat.
 
 
 def run_trainer(repeats: int) -> None:
@@ -20,31 +22,42 @@ def run_trainer(repeats: int) -> None:
     from replaybench.integrations.transformers import ReplayTrainer
 
     class Clock(TrainerCallback):
-        def __init__(self):
-            self.times = []
-
         def on_step_end(self, *args, **kwargs):
-            self.times.append(time.process_time())
+            times.append(time.process_time())
+
+    def replays(step: int) -> bool:
+        return step % 4 in (0, 3)
+
+    class InTurns(ReplayTrainer):
+        """Every other step is a plain Trainer's, so that a change in the machine's speed hits both alike."""
+
+        def get_batch_samples(self, batches, *args):
+            if replays(self.state.global_step):
+                return super().get_batch_samples(batches, *args)
+            return Trainer.get_batch_samples(self, plain_batches, *args)
+
+        def training_step(self, *args):
+            return (ReplayTrainer if replays(self.state.global_step) else Trainer).training_step(self, *args)
 
     # GPT-2's vocabulary in a narrow model, where the logged loss costs more of a step than in a real one.
-    model = GPT2LMHeadModel(GPT2Config(n_embd=128, n_layer=4, n_head=4))
-    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (8 * _STEPS, 32)).tolist()]
-
-    def step_seconds(kind, batch: int) -> float:
-        with tempfile.TemporaryDirectory() as folder:
-            # The weights stay as they are, so that both are timed on the same ones.
-            quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "learning_rate": 0.0}
-            args = TrainingArguments(folder, per_device_train_batch_size=batch, max_steps=_STEPS, **quiet)
-            trainer = kind(model, args, train_dataset=rows, callbacks=[clock := Clock()])
-            trainer.remove_callback(PrinterCallback)
-            trainer.train()
-        return median(torch.tensor(clock.times, dtype=torch.float64).diff().tolist())
-
-    replaying = partial(ReplayTrainer, replay_dataset=rows, replay_share=0.25)
-    contenders = {"replay": partial(step_seconds, replaying, 6), "plain": partial(step_seconds, Trainer, 8)}
-    replay, plain = in_turns(contenders, repeats).values()
-    figures = f"{1000 * replay:.0f} ms / {1000 * plain:.0f} ms"
-    show("A Trainer's step: 6 new and 2 replayed samples / 8 new", figures, replay / plain, at_most=1.03)
+    model, steps, times = GPT2LMHeadModel(GPT2Config(n_embd=128, n_layer=4, n_head=4)), 2 + 2 * _PAIRS * repeats, []
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (8 * steps, 32)).tolist()]
+    with tempfile.TemporaryDirectory() as folder:
+        # The weights stay as they are, so that both are timed on the same ones.
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "use_cpu": True, "learning_rate": 0.0, "max_steps": steps}
+        six, eight = (TrainingArguments(folder, per_device_train_batch_size=batch, **quiet) for batch in (6, 8))
+        plain_batches = iter(Trainer(model, eight, train_dataset=rows).get_train_dataloader())
+        trainer = InTurns(model, six, train_dataset=rows, callbacks=[Clock()], replay_dataset=rows, replay_share=0.25)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+    replay, plain = (
+        np.array([times[step] - times[step - 1] for step in range(2, steps) if replays(step) == kind])
+        for kind in (True, False)
+    )
+    ratios = replay / plain
+    low, high = bootstrap((ratios,), np.median, method="percentile").confidence_interval
+    figures = f"{1000 * median(replay):.0f} ms / {1000 * median(plain):.0f} ms; 95% interval {low:.3f} to {high:.3f}"
+    show("A Trainer's step: 6 new and 2 replayed samples / 8 new", figures, median(ratios), at_most=1.03)
 
 
 def run_storage(repeats: int) -> None:

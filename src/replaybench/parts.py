@@ -1,7 +1,8 @@
 """The parts of `--preset best`, for use in your own loop."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sized
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError
+from replaybench.selection.arguments import check_type, shown, whole
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
 from replaybench.targets import CLASSIFICATION
 
@@ -21,16 +23,23 @@ def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) ->
 
     ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
     """
+    _check_tensors(logits=logits, labels=labels, classes=classes)
+    is_soft = labels.shape == logits.shape and labels.is_floating_point()
+    if not logits.is_floating_point() or not (is_soft or labels.dtype in (torch.int64, torch.uint8)):
+        raise ReplayBenchError(f"logits must be floats and labels int64, not {logits.dtype} and {labels.dtype}")
     mask = logits.new_full(logits.shape[1:], -torch.inf).index_fill_(0, classes.to(logits.device, torch.int64), 0)
     return CLASSIFICATION.loss(logits + mask, labels)
 
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip: bool = True) -> Tensor:
     """Shift each (C, H, W) image by up to `crop` pixels, filling with zeros, and mirror half of them."""
+    _check_tensors(images=images)
     if images.ndim != 4:
         raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")
-    if crop < 0:
-        raise ReplayBenchError(f"crop must be 0 or more, not {crop}")
+    crop = whole("crop", int(crop) if isinstance(crop, bool) else crop, 0)
+    check_type("flip", flip, int | np.bool_ | None, "True or False")
+    if (crop and not hasattr(rng, "integers")) or (flip and not hasattr(rng, "random")):
+        raise ReplayBenchError(f"rng must be a generator from numpy.random.default_rng, not {type(rng).__name__}")
     drawn = draw_crops_and_flips(rng, len(images), crop, flip)
     moved = {name: torch.from_numpy(own).to(images.device, non_blocking=images.is_cuda) for name, own in drawn.items()}
     return cropped_and_flipped(images, crop, **moved)
@@ -55,8 +64,9 @@ class AveragedWeights:
     """A moving average of a model's weights and statistics, in `model`. The starting weights get no share of it."""
 
     def __init__(self, model: nn.Module, rate: float) -> None:
-        if not 0 < rate <= 1:
-            raise ReplayBenchError(f"the averaging rate must be above 0 and at most 1, not {rate}")
+        check_type("model", model, nn.Module, "an nn.Module")
+        if not (isinstance(rate, Real) or getattr(rate, "shape", None) == ()) or not 0 < rate <= 1:
+            raise ReplayBenchError(f"the averaging rate must be above 0 and at most 1, not {shown(rate)}")
         self.model = evaluation_copy(model)
         self._live, self._rate, self._updates = model, rate, 0
 
@@ -72,10 +82,13 @@ class AveragedWeights:
         return {"format": 1, "updates": self._updates, "model": self.model.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        check_type("state", state, Mapping, "a dict")
         if state.get("format") != 1:
             raise ReplayBenchError(f"these averaged weights have format {state.get('format')}; this release reads 1")
+        check_type("state['model']", state.get("model"), Mapping, "a dict")
+        updates = whole("state['updates']", state.get("updates"), 0)
         self.model.load_state_dict(state["model"])
-        self._updates = state["updates"]
+        self._updates = updates
 
 
 @torch.no_grad()
@@ -103,6 +116,9 @@ def _averaged_and_copied(model: nn.Module) -> tuple[list[Tensor], list[Tensor]]:
 @torch.no_grad()
 def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.Module:
     """A copy of the model, in evaluation mode, whose batch-norm statistics are those of `inputs`."""
+    check_type("model", model, nn.Module, "an nn.Module")
+    if isinstance(inputs, str | Mapping) or not (isinstance(inputs, Iterable) or hasattr(inputs, "__getitem__")):
+        raise ReplayBenchError(f"inputs must be a tensor or an iterable of batches, not {type(inputs).__name__}")
     model, seen = evaluation_copy(model), 0
     layers = norm_layers(model)
     momenta = [layer.momentum for layer in layers]
@@ -113,11 +129,18 @@ def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.M
         count = math.ceil(len(inputs) / 100)
         inputs = [inputs[start::count] for start in range(count)]
     with isolated(model, "update"):
-        for batch in filter(len, inputs if layers else ()):
+        for batch in inputs if layers else ():
+            check_type("each batch", batch, Sized, "a tensor")
+            if not len(batch):
+                continue
             seen += len(batch)
             for layer in layers:
                 layer.momentum = len(batch) / seen
-            model(batch)
+            try:
+                model(batch)
+            except (TypeError, AttributeError):
+                check_type("each batch", batch, Tensor, "the model's input alone")
+                raise
     if layers and not seen:
         raise ReplayBenchError("there are no inputs to estimate the statistics from")
     for layer, momentum in zip(layers, momenta, strict=True):
@@ -129,18 +152,30 @@ class NearestClassMean:
     """Predicts the class whose mean normalised feature is nearest. A class without samples is never predicted."""
 
     def __init__(self, features: Tensor, labels: Tensor) -> None:
+        _check_tensors(features=features, labels=labels)
         if features.ndim != 2 or labels.shape != features.shape[:1] or not len(labels):
             raise ReplayBenchError(
                 "class means need features shaped (samples, features) and a label for each, "
                 f"not {tuple(features.shape)} and {tuple(labels.shape)}"
             )
+        if not features.is_floating_point():
+            raise ReplayBenchError(f"features must be floats, not {features.dtype}")
         self.classes, positions = labels.to(features.device).unique(return_inverse=True)
         sums = functional.one_hot(positions).T.to(features) @ functional.normalize(features)
         self.means = functional.normalize(sums)
 
     def similarities(self, features: Tensor) -> Tensor:
         """Shaped (samples, len(classes))."""
+        _check_tensors(features=features)
+        if not features.is_floating_point() or features.ndim < 2 or features.shape[-1] != self.means.shape[1]:
+            found = f"{features.dtype} shaped {tuple(features.shape)}"
+            raise ReplayBenchError(f"features must be floats shaped (samples, {self.means.shape[1]}), not {found}")
         return functional.normalize(features) @ self.means.T
 
     def __call__(self, features: Tensor) -> Tensor:
         return self.classes[self.similarities(features).argmax(1)]
+
+
+def _check_tensors(**values: Any) -> None:
+    for name, value in values.items():
+        check_type(name, value, Tensor, "a tensor")

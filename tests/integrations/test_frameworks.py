@@ -6,6 +6,7 @@ import os
 import runpy
 import socket
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ import torch
 from selection.toys import frozen
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from wrong_types import faults_of
 
 from replaybench import ReplayBenchError, ReplayBuffer
 
@@ -155,6 +158,68 @@ def test_a_buffer_carries_each_sample_once_to_the_next_fine_tuning(hf, tmp_path,
     assert buffer.remove([2**40 + 15]) == 1 and rows_of(buffer.samples()) == OLD + NEW[:15]
 
 
+def test_a_subclass_stores_only_the_rows_of_its_own_loader(hf, tmp_path):
+    from replaybench.integrations.transformers import ReplayTrainer
+
+    class Sampling(ReplayTrainer):
+        def _get_train_sampler(self, dataset=None):
+            return SubsetRandomSampler(range(8))
+
+    class Loading(ReplayTrainer):
+        def get_train_dataloader(self):
+            return DataLoader(Subset(NEW, range(8)), 4, collate_fn=collate)
+
+    buffer, args = ReplayBuffer(100), hf.TrainingArguments(**settings(tmp_path))
+    with pytest.raises(ReplayBenchError, match="Subset"):
+        Sampling(gpt(hf), args, collate, NEW, replay_buffer=buffer).train()
+    Loading(gpt(hf), args, collate, NEW, replay_buffer=buffer).train()
+    assert rows_of(buffer.samples()) == NEW[:8]
+
+
+def test_a_collator_that_pads_on_the_left_is_found_out_in_batches_of_one(hf, tmp_path):
+    buffer, arguments = ReplayBuffer(100), {"per_device_train_batch_size": 1}
+    for new in (OLD[:4], NEW[:3]):
+        trainer = trainer_of(
+            hf,
+            tmp_path,
+            None,
+            new,
+            lambda rows: collate(rows, "left"),
+            arguments,
+            replay_buffer=buffer,
+            replay_share=0.5,
+        )
+        batches = trained_batches(trainer)
+    assert frozen(batches) == frozen([collate(rows_of(batch), "left") for batch in batches])
+    assert frozen(buffer.samples()) == frozen(collate(OLD[:4] + NEW[:3], "left"))
+
+
+@pytest.mark.parametrize("counts_tokens", [False, True])
+def test_the_logged_loss_takes_no_second_softmax(hf, counts_tokens):
+    from replaybench.integrations.head_losses import formula_of, last_rows_losses
+
+    model, batch = gpt(hf), collate(OLD)
+    formula, outputs = (
+        formula_of(model(**batch), batch["labels"]),
+        model(**batch, num_items_in_batch=counts_tokens or None),
+    )
+    expected = formula(outputs.logits[-3:], batch["labels"][-3:])
+    outputs["logits"] = torch.zeros_like(outputs.logits)
+    torch.testing.assert_close(last_rows_losses(outputs, batch["labels"][-3:], formula), expected)
+
+
+def test_a_wrong_type_is_refused_in_one_line(hf, pl, tmp_path):
+    from replaybench.integrations.lightning import ReplayCallback
+    from replaybench.integrations.transformers import ReplayTrainer
+
+    arguments = {"replay_dataset": "list tuple array", "replay_share": ""}
+    arguments |= dict.fromkeys(("replay_select", "replay_pad", "replay_pad_side"), "none")
+    for kind, own in ((ReplayTrainer, {}), (ReplayCallback, {"replay_loss": "none", "replay_seed": ""})):
+        assert faults_of(partial(kind, replay_dataset=OLD), arguments | own) == []
+        assert faults_of(kind, {"replay_buffer": ""}) == []
+    assert faults_of(trainer_of(hf, tmp_path).train, {"resume_from_checkpoint": "none"}) == []
+
+
 def test_lora_in_bf16_with_loader_workers(hf, tmp_path):
     peft = pytest.importorskip("peft")
 
@@ -221,7 +286,7 @@ def test_refusals(hf, tmp_path, options, message):
         trainer_of(hf, tmp_path, **options).train()
 
 
-class Loader(torch.utils.data.DataLoader):
+class Loader(DataLoader):
     """Lightning resumes within an epoch only with a loader that has state."""
 
     done = 0

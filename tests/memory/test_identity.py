@@ -81,6 +81,29 @@ def test_without_ids_positions_are_removed_and_the_room_is_used_again():
     assert buffer.remove([101]) == 1
 
 
+def test_an_older_state_brings_back_nothing_that_was_removed():
+    buffer = ReplayBuffer(9)
+    offer(buffer, [-70, 1, 2])
+    older = buffer.state_dict()
+    offer(buffer, [3, 4])
+    buffer.remove([-70, 3])
+    buffer.load_state_dict(older)
+    offer(buffer, [-70, 3, 4])
+    assert sorted(held(buffer)) == [1, 2, 4]
+
+
+def test_a_state_in_which_a_removed_position_is_still_to_come_is_refused():
+    buffer, states = ReplayBuffer(9), []
+    for part in torch.arange(6).split(2):
+        buffer.add(part)
+        states.append(buffer.state_dict())
+    buffer.remove([3])
+    with pytest.raises(ReplayBenchError, match="has removed"):
+        buffer.load_state_dict(states[0])
+    buffer.load_state_dict(states[1])
+    assert buffer.samples().tolist() == [0, 1, 2]
+
+
 def test_scores_follow_their_items_past_repeats_and_removals():
     buffer = ReplayBuffer(9, "max-loss:top")
     offer(buffer, [5, 5, 6], scores=[1, 9, 2])

@@ -101,7 +101,7 @@ ROW = torch.arange(128)
         [{"input_ids": [1, 2]}] * 2,
         [(ROW, ROW)] * 2,
         [(torch.zeros(3, 8, 8), 1)] * 2,
-        [ROW] * 4,
+        [torch.zeros(3, 8, 8)] * 2,
         [ROW, ROW[:5]],
     ],
 )
@@ -110,9 +110,21 @@ def test_a_list_of_rows_is_refused(rows):
         ReplayBuffer(500).add(rows)
 
 
-def test_a_list_that_may_be_a_loaders_batch_is_taken_with_one_warning(caplog):
+@pytest.mark.parametrize("parts", [[ROW] * 2, [ROW] * 4, [{"y": ROW}], [[ROW, ROW]] * 2, [torch.zeros(128, 8, 8)] * 2])
+def test_a_list_that_may_be_a_loaders_batch_is_taken_with_one_warning(parts, caplog):
     buffer = ReplayBuffer(500)
     for _ in range(2):
-        buffer.add([ROW, ROW])
-    ReplayBuffer(500).add((ROW, ROW)), ReplayBuffer(500).add([torch.zeros(128, 2), ROW])
-    assert (len(buffer), len(caplog.records)) == (256, 1)
+        buffer.add(parts)
+    assert len(buffer.sample(5)) == len(parts)
+    ReplayBuffer(500).add(tuple(parts)), ReplayBuffer(500).add([torch.zeros(128, 2), ROW])
+    assert (len(buffer), len(caplog.records)) == (256, 1) and "collat" in caplog.text
+
+
+def test_what_comes_with_a_list_or_after_it_shows_how_to_read_it(caplog):
+    buffer = ReplayBuffer(500)
+    with pytest.raises(ReplayBenchError, match="list of single samples"):
+        buffer.add([ROW] * 3, ids=range(3))
+    buffer.add([ROW] * 3, ids=range(128))
+    with pytest.raises(ReplayBenchError, match=r"single samples.*collat"):
+        buffer.add([ROW] * 2, ids=range(2))
+    assert (len(buffer), caplog.records) == (128, [])

@@ -97,9 +97,30 @@ def test_removed_samples_leave_no_bytes_even_if_they_were_pushed_out_before(tmp_
     assert all(secret in content(tmp_path) for secret in secrets)
     buffer.remove([0, 1])
     assert [secret in content(tmp_path) for secret in secrets] == [False, False, True]
-    with pytest.raises(ReplayBenchError, match="last save only"):
+    with pytest.raises(ReplayBenchError, match="saved since"):
         buffer.load_state_dict(earlier)
     assert bytes(buffer.samples()[0].tolist()) == secrets[2]
+
+
+def test_a_folder_goes_back_to_its_last_save_and_no_further(tmp_path):
+    buffer, states = ReplayBuffer(9, storage=tmp_path), []
+    for step in range(3):
+        states.append(buffer.state_dict())
+        buffer.add(rows([step]))
+    buffer.load_state_dict(states[2])
+    del buffer
+    buffer = ReplayBuffer(9, storage=tmp_path)
+    with pytest.raises(ReplayBenchError, match="saved since"):
+        buffer.load_state_dict(states[1])
+    assert len(buffer) == 2
+
+
+def test_a_state_from_elsewhere_brings_no_removed_bytes_into_a_folder(tmp_path):
+    plain, filed = ReplayBuffer(9), ReplayBuffer(9, storage=tmp_path)
+    plain.add(torch.tensor([list(b"removed"), list(b"is kept")], dtype=torch.uint8), ids=[0, 1])
+    filed.remove([0])
+    filed.load_state_dict(plain.state_dict())
+    assert [secret in content(tmp_path) for secret in (b"removed\0", b"is kept")] == [False, True]
 
 
 @pytest.mark.parametrize("options", [{}, {"pad": {"x": 0}}])

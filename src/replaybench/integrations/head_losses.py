@@ -56,4 +56,22 @@ def last_rows_losses(outputs: Any, labels: Tensor, formula: Formula) -> tuple[Te
     logits = parts.get("logits")
     if not isinstance(logits, Tensor) or (logits.ndim == 3 and logits.shape[1] != labels.shape[-1]):
         return None
+    if formula in (_classes, _next_tokens) and (kept := _kept_for_backward(parts.get("loss"), logits)):
+        log_probabilities, targets = (own.unflatten(0, (len(logits), -1))[-k:] for own in kept)
+        counts = targets != IGNORED
+        losses = -log_probabilities.gather(2, targets.clamp(min=0)[..., None])[..., 0].float()
+        return losses.where(counts, 0).sum(1), counts.sum(1)
     return formula(logits[-k:].float(), labels.to(logits.device))
+
+
+def _kept_for_backward(loss: Any, logits: Tensor) -> tuple[Tensor, Tensor] | None:
+    """The log-probabilities and targets of the model's own loss. A second softmax would slow the step."""
+    node = getattr(loss, "grad_fn", None)
+    if node is not None and node.name() == "DivBackward0":  # By the tokens of all the accumulated batches.
+        node = node.next_functions[0][0]
+    if node is None or node.name() != "NllLossBackward0":
+        return None
+    log_probabilities, targets = node._saved_self, node._saved_target
+    rows = logits.shape[:-1].numel()
+    is_every_position = len(targets) == rows or (logits.ndim == 3 and len(targets) == rows - len(logits))
+    return (log_probabilities, targets) if is_every_position else None

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, distributed, nn
 
 from replaybench.errors import ReplayBenchError
-from replaybench.integrations.mixing import Host, Mixer, count
+from replaybench.integrations.mixing import Host, Mixer, checked_padding, count
 from replaybench.memory.buffer import ReplayBuffer
-from replaybench.memory.padding import Padding, Side
+from replaybench.memory.padding import Side
 from replaybench.selection.access import Access
+from replaybench.selection.arguments import check_type, shown, whole
 from replaybench.selection.isolation import isolated
 from replaybench.selection.strategies import Select, takes
 
@@ -34,7 +35,8 @@ class ReplayCallback(Callback):
         replay_share: The share of trained samples that are replayed ones.
         replay_select: The strategy that draws from `replay_dataset`; by default, "random".
         replay_loss: `replay_loss(module, batch)` gives one loss per item, for strategies and for the logs.
-        replay_pad, replay_pad_side: As `ReplayBuffer`'s `pad` and `pad_side`; by default, the buffer's.
+        replay_pad: As `ReplayBuffer`'s `pad`; by default, the buffer's.
+        replay_pad_side: By default, the side on which the collator is seen to pad.
         replay_seed: Fixes what is drawn from `replay_dataset`.
     """
 
@@ -47,14 +49,15 @@ class ReplayCallback(Callback):
         replay_select: Select | None = None,
         replay_loss: Callable[[nn.Module, Any], Tensor] | None = None,
         replay_pad: Mapping[Any, float] | None = None,
-        replay_pad_side: Side = "right",
+        replay_pad_side: Side | None = None,
         replay_seed: int = 0,
     ) -> None:
         if replay_loss is not None and not (callable(replay_loss) and takes(replay_loss, 2)):
-            raise ReplayBenchError(f"replay_loss must be a function of (module, batch), not {replay_loss!r}")
+            raise ReplayBenchError(f"replay_loss must be a function of (module, batch), not {shown(replay_loss)}")
         self._mixer = Mixer(replay_dataset, replay_buffer, replay_share, replay_select)
         self._loss = replay_loss or self._mixer.buffer._memory.access.loss
-        self._padding, self._seed = Padding.checked(replay_pad, replay_pad_side), replay_seed
+        self._pad, self._side = checked_padding(replay_pad, replay_pad_side)
+        self._seed = whole("replay_seed", replay_seed, 0)
         self._is_fitting = self._has_started = False
         self._loaded: list[Mapping[str, Any]] | None = None
         self._latest: list[Any] = []
@@ -73,8 +76,8 @@ class ReplayCallback(Callback):
             if len(self._loaded) != processes:
                 raise ReplayBenchError(f"the checkpoint was saved by {len(self._loaded)} processes, not {processes}")
             self._mixer.load_state_dict(self._loaded[trainer.global_rank])
-        self._mixer.pad_buffer(self._padding)
         self._mixer.check_sampled_whole(loader)
+        self._mixer.start_padding(self._pad, self._side)
         self._mixer.check_storable()
         self._has_started, self._loaded, self._latest = True, None, []
 
@@ -85,7 +88,7 @@ class ReplayCallback(Callback):
         mixer, optimizer = self._mixer, trainer.optimizers[0] if len(trainer.optimizers) == 1 else None
         with trainer.precision_plugin.forward_context():
             drawn = mixer.draw(batch, pl_module, optimizer)
-        mixed = mixer.joined(batch, drawn, self._padding or mixer.buffer._memory.contents.padding)
+        mixed = mixer.joined(batch, drawn)
         if isinstance(batch, list):
             batch[:] = mixed
         else:
@@ -106,6 +109,7 @@ class ReplayCallback(Callback):
         return {"processes": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        check_type("state_dict", state_dict, Mapping, "a dict")
         if self._is_fitting:
             self._loaded = state_dict["processes"]
 

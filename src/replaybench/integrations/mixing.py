@@ -1,12 +1,14 @@
 """Adding replayed samples to a framework's batches. Nothing here knows a framework."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sized
+import hashlib
+import logging
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from numbers import Real
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
@@ -15,16 +17,18 @@ from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from replaybench.errors import ReplayBenchError
+from replaybench.integrations import loaders
 from replaybench.memory import samples
 from replaybench.memory.buffer import ReplayBuffer
-from replaybench.memory.padding import Padding
+from replaybench.memory.padding import NO_PADDING, Padding, Side
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
+from replaybench.selection.arguments import check_name, shown
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.selection.pool import NoLabels
 
 FORMAT = 1
-_ID_BITS = 40  # Row r of a buffer's n-th fine-tuning has the id n * 2**40 + r.
+_ID_BITS = 40  # Row r of a buffer's n-th data set has the id n * 2**40 + r.
 _ROWS_AT_ONCE = 64
 
 
@@ -49,10 +53,12 @@ class Mixer:
         if (dataset is None) == (buffer is None):
             raise ReplayBenchError("give either replay_dataset or replay_buffer")
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
-            raise ReplayBenchError(f"replay_share must be at least 0 and less than 1, not {share!r}")
+            raise ReplayBenchError(f"replay_share must be at least 0 and less than 1, not {shown(share)}")
         if buffer is not None and not isinstance(buffer, ReplayBuffer):
             raise ReplayBenchError(f"replay_buffer must be a ReplayBuffer, not {type(buffer).__name__}")
-        if dataset is not None and (_is_stream(dataset) or isinstance(dataset, str | Mapping) or not len(dataset)):
+        if dataset is not None and (
+            is_stream(dataset) or isinstance(dataset, str | bytes | Mapping) or not len(dataset)
+        ):
             raise ReplayBenchError("replay_dataset must have rows and a length; put a stream into a replay_buffer")
         self.select = "random" if select is None else select
         name = strategies.parse(self.select).name
@@ -60,7 +66,8 @@ class Mixer:
             raise ReplayBenchError("a replay_buffer has its own strategy; pass ReplayBuffer(select=...) instead")
         self.dataset, self.share = dataset, float(share)
         self.buffer = ReplayBuffer(None) if buffer is None else buffer
-        self._stored_dataset: Any = None
+        self.padding = NO_PADDING
+        self._side_is_said = self._side_is_guessed = False
         self._first_batch: Any = None
         self.new = self.old = 0
         self._owed = 0.0
@@ -77,10 +84,26 @@ class Mixer:
             self.buffer = ReplayBuffer(None, self.select, seed=host.seed)
             self.buffer.add(torch.arange(len(self.dataset)))
 
-    def pad_buffer(self, padding: Padding) -> None:
-        """A buffer that was given no padding takes the framework's."""
-        if self.dataset is None and padding and not self.buffer._memory.contents.padding:
-            self.buffer._memory.start_padding(padding)
+    def start_padding(
+        self, values: Mapping[Any, float], said: Side | None, batch: Any = None, usual: Side | None = None
+    ) -> None:
+        """The side is as the user said, as the collator pads, or the usual one. A buffer without one takes it."""
+        held = self.buffer._memory.contents.padding
+        padding, side = Padding(held.values | dict(values)), said or loaders.side_of_mask(batch)
+        for dataset in (self.host.new_dataset, self.dataset):
+            if padding and not side and not is_stream(dataset):
+                with self._own_randomness("trying"):
+                    side = loaders.side_of_collator(self.host.collate, _some_rows(dataset), padding)
+        if held and side not in (None, held.side):
+            raise ReplayBenchError(
+                f"batches are padded on the {side}, but the replay_buffer on the {held.side}; "
+                "give both the same side, with replay_pad_side= and ReplayBuffer(pad_side=...)"
+            )
+        side = held.side if held else side or usual
+        self.padding = replace(padding, side=side or "right")
+        self._side_is_said, self._side_is_guessed = bool(said), not side
+        if self.dataset is None and padding and not held:
+            self.buffer._memory.start_padding(self.padding)
 
     def check_storable(self) -> None:
         """Finds out before training whether the buffer will take the new samples after it."""
@@ -97,11 +120,11 @@ class Mixer:
 
     def check_sampled_whole(self, loader: Any) -> None:
         """Rows that a sampler leaves out may be held-out data, and must not be stored."""
-        if self.dataset is not None or _is_stream(loader.dataset):
+        if self.dataset is not None or is_stream(loader.dataset):
             return
-        sampler = getattr(loader.batch_sampler, "sampler", None) if loader.batch_sampler else loader.sampler
-        is_whole = isinstance(sampler, Sized) and len(sampler) * self.host.processes >= len(loader.dataset)
-        if not is_whole or not torch.as_tensor(getattr(sampler, "weights", 1)).all():
+        with kept_random_state():
+            is_whole = loaders.samples_every_row(loader, self.host.processes)
+        if not is_whole:
             raise ReplayBenchError(
                 "a replay_buffer stores the loader's whole data set, which this sampler may not cover; "
                 "choose the rows with torch.utils.data.Subset"
@@ -132,18 +155,19 @@ class Mixer:
                         raise ReplayBenchError(f"the strategy chose nothing when asked for {wanted} samples")
         return drawn
 
-    def joined(self, batch: Any, drawn: list[Any], padding: Padding) -> Any:
+    def joined(self, batch: Any, drawn: list[Any]) -> Any:
         """The new rows, and then the replayed ones."""
         for old in drawn:
             ours, theirs = (sorted(map(samples.name_of, samples.paths(samples.outline(b)))) for b in (batch, old))
             if ours != theirs:
                 raise ReplayBenchError(f"a new batch has {', '.join(ours)}, but a replayed one {', '.join(theirs)}")
+        self._check_side([batch, *drawn])
         try:
             if not len(self.buffer):
                 # Batches that cannot be joined could not be stored after training either.
                 self._first_batch = _no_rows(batch) if self._first_batch is None else self._first_batch
-                padding.joined([self._first_batch, _no_rows(batch)])
-            return padding.joined([batch, *drawn]) if drawn else batch
+                self.padding.joined([self._first_batch, _no_rows(batch)])
+            return self.padding.joined([batch, *drawn]) if drawn else batch
         except ReplayBenchError as error:
             raise ReplayBenchError(str(error).replace(" pad=", " replay_pad=")) from None
 
@@ -152,16 +176,22 @@ class Mixer:
 
         Every process offers the same samples, and so ends with the same buffer.
         """
-        if self.dataset is not None or self._stored_dataset is self.host.new_dataset:
+        if self.dataset is not None:
             return
-        memory = self.buffer._memory
+        memory, name = self.buffer._memory, self._fingerprint()
+        contents, buffer = memory.contents, copy.copy(self.buffer)
+        if name in contents.datasets and not contents.takes_ids:
+            return
+        buffer._doubts_lists = False  # These are collated.
+        used = contents.offered.blocks(_ID_BITS) | set(contents.datasets.values())
+        block = contents.datasets.get(name, min(set(range(len(used) + 1)) - used))
         task = int(memory.stored().tasks.max()) + 1 if len(memory) else 0
-        first_id = memory.contents.offered.first_free_block(_ID_BITS) if memory.contents.takes_ids else None
         with self._own_randomness("storing"):
             for rows, batch in self._new_batches(self.new * self.host.processes):
-                self.buffer.add(batch, task=task, ids=None if first_id is None else first_id + rows)
-        self._stored_dataset = self.host.new_dataset
-        if memory.contents.folder:
+                self._check_side([batch])
+                buffer.add(batch, task=task, ids=(block << _ID_BITS) + rows if contents.takes_ids else None)
+        contents.datasets[name] = block
+        if contents.folder:
             self.buffer.save()
 
     def state_dict(self) -> dict[str, Any]:
@@ -169,7 +199,6 @@ class Mixer:
             "format": FORMAT,
             "rows": self._rows,
             "counts": [self.new, self.old, self._owed],
-            "has_stored": self._stored_dataset is self.host.new_dataset,
             "buffer": self.buffer.state_dict(),
         }
 
@@ -188,11 +217,40 @@ class Mixer:
             )
         self.buffer.load_state_dict(saved)
         self.new, self.old, self._owed = state["counts"]
-        self._stored_dataset = self.host.new_dataset if state["has_stored"] else None
 
     @property
     def _rows(self) -> int | None:
         return None if self.dataset is None else len(self.dataset)
+
+    def _check_side(self, batches: list[Any]) -> None:
+        if self._side_is_said or not self.padding:
+            return
+        sides = set(filter(None, map(loaders.side_of_mask, batches)))
+        if other := sides - {self.padding.side}:
+            raise ReplayBenchError(
+                f"a batch is padded on the {other.pop()}, but replay pads on the {self.padding.side}; "
+                "say the side with replay_pad_side="
+            )
+        if self._side_is_guessed and not sides:
+            structure = samples.outline(batches[0])
+            if len({tuple(part.shape[1:] for part in samples.leaves(own, structure)) for own in batches}) == 1:
+                return
+            logging.getLogger("replaybench").warning(
+                "nothing shows on which side the collator pads, so the right is taken; say it with replay_pad_side="
+            )
+        self._side_is_guessed = False
+
+    def _fingerprint(self) -> str:
+        """Equal for the same data in the same order, in any process and under any seed."""
+        dataset = self.host.new_dataset
+        digest = hashlib.sha256(b"stream" if is_stream(dataset) else b"%d" % len(dataset))
+        with kept_random_state():
+            seed_global_generators(Streams(0).at("fingerprint"))
+            for row in _some_rows(dataset):  # One by one, so that none is padded.
+                batch = self.host.collate([row])
+                for part in samples.leaves(batch, samples.outline(batch)):
+                    digest.update(part.cpu().double().numpy().tobytes())
+        return digest.hexdigest()
 
     def _buffer_for_host(self) -> ReplayBuffer:
         """The same contents, used in this run's way. The user's own object keeps nothing of the run."""
@@ -203,13 +261,13 @@ class Mixer:
         # A buffer that was told how to get logits, and no loss, means their cross-entropy.
         if not own.access.forward:
             memory.access = replace(own.access, forward=host.forward, loss=own.access.loss or host.loss)
-        buffer._memory = memory
+        buffer._memory, buffer._doubts_lists = memory, False
         return buffer
 
     def _new_batches(self, trained: int) -> Iterator[tuple[np.ndarray, Any]]:
         """Each sample once, and no more of them than were trained on."""
         dataset = self.host.new_dataset
-        if _is_stream(dataset):
+        if is_stream(dataset):
             stream = enumerate(islice(dataset, trained))
             while part := list(islice(stream, _ROWS_AT_ONCE)):
                 yield np.array([row for row, _ in part]), self.host.collate([sample for _, sample in part])
@@ -219,8 +277,7 @@ class Mixer:
                 yield (chosen := rows[start : start + _ROWS_AT_ONCE]), self._collated(dataset, chosen.tolist())
 
     def _collated(self, dataset: Any, rows: list[int]) -> Any:
-        fetch = getattr(dataset, "__getitems__", None)
-        return self.host.collate(fetch(rows) if fetch else [dataset[row] for row in rows])
+        return self.host.collate(_fetched(dataset, rows))
 
     @contextmanager
     def _own_randomness(self, purpose: str) -> Iterator[None]:
@@ -231,13 +288,30 @@ class Mixer:
             yield
 
 
+def checked_padding(pad: Mapping[Any, float] | None, side: Side | None) -> tuple[dict[Any, float], Side | None]:
+    if side is not None:
+        check_name("replay_pad_side", side, get_args(Side))
+    return Padding.checked(pad, "right").values, side
+
+
 def count(batch: Any) -> int:
     return len(samples.leaves(batch, samples.outline(batch))[0])
+
+
+def _fetched(dataset: Any, rows: list[int]) -> Any:
+    fetch = getattr(dataset, "__getitems__", None)
+    return fetch(rows) if fetch else [dataset[row] for row in rows]
+
+
+def _some_rows(dataset: Any) -> Any:
+    if is_stream(dataset):
+        return list(islice(dataset, _ROWS_AT_ONCE))
+    return _fetched(dataset, np.unique(np.linspace(0, len(dataset) - 1, _ROWS_AT_ONCE).round().astype(int)).tolist())
 
 
 def _no_rows(batch: Any) -> Any:
     return samples.part_of(batch, np.empty(0, np.int64))
 
 
-def _is_stream(dataset: Any) -> bool:
+def is_stream(dataset: Any) -> bool:
     return isinstance(dataset, IterableDataset) or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__"))

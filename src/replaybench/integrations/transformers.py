@@ -6,6 +6,7 @@ import os
 import pickle
 from collections import deque
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,9 +16,10 @@ from torch import Tensor, nn
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 from replaybench.integrations.head_losses import IGNORED, Formula, formula_of, last_rows_losses
-from replaybench.integrations.mixing import Host, Mixer, count
+from replaybench.integrations.mixing import Host, Mixer, checked_padding, count, is_stream
 from replaybench.memory.buffer import ReplayBuffer
-from replaybench.memory.padding import Padding, Side
+from replaybench.memory.padding import Side
+from replaybench.selection.arguments import check_type
 from replaybench.selection.isolation import isolated
 from replaybench.selection.strategies import Select
 
@@ -45,6 +47,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         replay_share: The share of trained samples that are replayed ones.
         replay_select: The strategy that draws from `replay_dataset`; by default, "random".
         replay_pad: Padding values for keys that tokenizers do not make.
+        replay_pad_side: By default, the side on which the collator is seen to pad.
     """
 
     def __init__(
@@ -55,14 +58,15 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         replay_share: float = 0.25,
         replay_select: Select | None = None,
         replay_pad: Mapping[str, float] | None = None,
+        replay_pad_side: Side | None = None,
         **kwargs: Any,
     ) -> None:
         self._mixer = Mixer(replay_dataset, replay_buffer, replay_share, replay_select)
-        self._replay_pad = Padding.checked(replay_pad, "right").values
+        self._replay_pad, self._replay_pad_side = checked_padding(replay_pad, replay_pad_side)
         self._replayed: deque[dict[str, Tensor] | None] = deque()
         self._loss_sums: Tensor | float = 0.0
         self._formulas: list[Formula | None] = []  # Empty until it is known.
-        self._loader: Any = None
+        self._loader: Any = None  # Known from the first batch on.
         is_trl = any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
         if not (is_trl and hasattr(replay_dataset, "column_names")):
             super().__init__(*args, **kwargs)
@@ -76,8 +80,9 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         self.eval_dataset = prepared if isinstance(own, dict) else prepared.get("eval")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        check_type("resume_from_checkpoint", resume_from_checkpoint, str | os.PathLike | bool | None, "a path or True")
         run = self.args
-        self._loss_sums, self._formulas = 0.0, []
+        self._loss_sums, self._formulas, self._loader = 0.0, [], None
         self._mixer.start(
             Host(
                 self.train_dataset,
@@ -96,13 +101,11 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         if folder:
             self._load_replay(self._replay_file(folder))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
+        if self._loader is None:  # It resumed at its end.
+            self._take_loader()
         if not self.state.is_hyper_param_search:  # Every trial starts from the same buffer.
             self._mixer.store_new_samples()
         return output
-
-    def get_train_dataloader(self) -> Any:
-        self._loader = super().get_train_dataloader()
-        return self._loader
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         # The loss is divided by the tokens that the parent counts here, so they must include the replayed ones.
@@ -168,13 +171,23 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         if "cu_seq_lens_q" in batch or ("position_ids" in batch and "attention_mask" not in batch):
             raise ReplayBenchError("samples cannot be counted in a flattened batch; turn packing and padding_free off")
         n = count(batch)
-        if not self._mixer.new:
-            self._mixer.pad_buffer(self._padding([batch]))
+        if self._loader is None:
+            self._take_loader()
+            tokenizer = getattr(self.data_collator, "tokenizer", None)
+            usual = getattr(tokenizer, "padding_side", None)
+            self._mixer.start_padding(self._fills(batch), self._replay_pad_side, batch, usual)
             self._mixer.check_storable()
         drawn = self._mixer.draw(batch, self.model, self.optimizer)
-        mixed = self._mixer.joined(batch, drawn, self._padding([batch, *drawn]))
+        mixed = self._mixer.joined(batch, drawn)
         self._replayed.append({key: part[n:] for key, part in mixed.items()} if drawn else None)
         return mixed
+
+    def _take_loader(self) -> None:
+        """The one that callbacks are given, since a subclass may build it from any rows."""
+        self._loader = self.callback_handler.train_dataloader
+        self._mixer.check_sampled_whole(self._loader)
+        if not is_stream(self._loader.dataset):  # A stream in a loader may be this process's part only.
+            self._mixer.host = replace(self._mixer.host, new_dataset=self._loader.dataset)
 
     def _collate(self, rows: list[Any]) -> Any:
         """With the columns that the Trainer has left in the new samples."""
@@ -189,8 +202,8 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
     def _on_device(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return {key: part.to(self.args.device) for key, part in batch.items()}
 
-    def _padding(self, batches: list[Mapping[str, Tensor]]) -> Padding:
-        batch, tokenizer = batches[0], getattr(self.data_collator, "tokenizer", None)
+    def _fills(self, batch: Mapping[str, Tensor]) -> dict[str, float]:
+        tokenizer = getattr(self.data_collator, "tokenizer", None)
         owners = self.data_collator, tokenizer, self.processing_class, getattr(self.model, "config", None)
         token = next((own for owner in owners if (own := getattr(owner, "pad_token_id", None)) is not None), 0)
         # Without a mask, the model would read padding as text.
@@ -198,13 +211,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         fills = {key: fill for key, fill in fills.items() if key in batch and batch[key].ndim == 2}
         if "labels" in fills and batch["labels"].is_floating_point():
             del fills["labels"]
-        side: Side = "left" if getattr(tokenizer, "padding_side", None) == "left" else "right"
-        for mask in (own["attention_mask"] for own in batches if "attention_mask" in fills):
-            is_left, is_right = (not mask[:, end].all() for end in (0, -1))
-            if is_left != is_right:
-                side = "left" if is_left else "right"
-                break
-        return Padding(dict([*fills.items(), *self._replay_pad.items()]), side)
+        return fills | self._replay_pad
 
     # Losses
 

@@ -1,9 +1,8 @@
 """The replay buffer as users see it: checked arguments around a Memory."""
 
 import logging
-import operator
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sized
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.drawing import Candidates
 from replaybench.memory.folder import FiledRecords, Folder
@@ -24,6 +23,7 @@ from replaybench.memory.policies import policy_of
 from replaybench.part_state import UnsavableState, has_state, load_state, saved_state
 from replaybench.selection import strategies
 from replaybench.selection.access import Access
+from replaybench.selection.arguments import check_name, check_type, shown, whole
 from replaybench.selection.isolation import Norm, outside_inference_mode
 from replaybench.selection.pool import Pool
 from replaybench.selection.scores import Score, checked_scores
@@ -79,18 +79,22 @@ class ReplayBuffer:
         storage: str | os.PathLike[str] | None = None,
     ) -> None:
         if loss is not None and not (callable(loss) and strategies.takes(loss, 2)):
-            raise ReplayBenchError(f"loss must be a function of (model, samples), not {loss!r}")
+            raise ReplayBenchError(f"loss must be a function of (model, samples), not {shown(loss)}")
         policy = policy_of(keep)
-        if scoring_norm not in get_args(Norm):
-            raise unknown_name("scoring_norm", scoring_norm, get_args(Norm))
+        check_name("scoring_norm", scoring_norm, get_args(Norm))
+        for name, function in (("forward", forward), ("transform", transform)):
+            if function is not False:  # As from `augments and augment`.
+                check_type(name, function, Callable | None, "a function")
+        check_type("features", features, str | Callable | None, "a layer's name or a function")
+        check_type("labels", labels, Hashable | Callable, "a key, a position or a function")
         if capacity is None and keep != "reservoir":
             raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={policy.name!r} would do nothing")
-        self._norm = scoring_norm
+        self._norm, self._doubts_lists = scoring_norm, True
         self._memory = Memory(
-            None if capacity is None else _whole("capacity", capacity, 1),
+            None if capacity is None else whole("capacity", capacity, 1),
             strategies.parse(select),
-            _whole("seed", seed, 0),
-            candidates if candidates in (None, "all") else _whole("candidates", candidates, 1),
+            whole("seed", seed, 0),
+            candidates if candidates is None or str(candidates) == "all" else whole("candidates", candidates, 1),
             policy,
             Access(forward, features, labels, loss),
             transform or (lambda batch: batch),
@@ -101,6 +105,7 @@ class ReplayBuffer:
             try:
                 if (state := folder.last_save()) is not None:
                     self._load(state)
+                    folder.seen = self._memory.contents.seen
             except ReplayBenchError as error:
                 folder.close()  # The traceback would keep it locked.
                 raise ReplayBenchError(f"cannot open {folder.index}: {error}") from error
@@ -125,11 +130,13 @@ class ReplayBuffer:
 
         A cached strategy takes `scores`, or scores the batch from `logits` or `model`, or else at the next `sample`.
         """
-        memory, task, uses, given = self._memory, _whole("task", task, 0), _whole("uses", uses, 0), {}
+        memory, task, uses, given = self._memory, whole("task", task, 0), whole("uses", uses, 0), {}
         if memory.contents.seen and (ids is not None) != memory.contents.takes_ids:
             raise ReplayBenchError(
                 "give ids= with every batch or with none, since a sample without one has its position"
             )
+        if isinstance(batch, list) and not memory.contents.tensors and self._doubts_lists:
+            self._check_list(batch, ids, scores, logits)
         if ids is None and not memory.contents.seen:
             memory.contents.removed = IdSet()  # They were barred as ids, and are no positions.
         if ids is not None or scores is not None:
@@ -187,8 +194,8 @@ class ReplayBuffer:
         if not len(self):
             raise ReplayBenchError("the buffer is empty; check len(buffer) before sampling")
         view = self._view(model, incoming, optimizer)
-        excluded = None if exclude_task is None else _whole("exclude_task", exclude_task, 0)
-        pool = self._memory.propose(_whole("k", k, 0), view, excluded)
+        excluded = None if exclude_task is None else whole("exclude_task", exclude_task, 0)
+        pool = self._memory.propose(whole("k", k, 0), view, excluded)
         # The caller's copy is not the one that is scored, since a model may change its input in place.
         draw = Draw(pool[:].samples, pool.slots, self._memory.contents.ids_of(pool.slots))
         if model is not None:
@@ -242,10 +249,20 @@ class ReplayBuffer:
         self.state_dict()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was."""
+        """Restore the items, the counters and the random stream. A refused state leaves the buffer as it was.
+
+        What this buffer has removed stays removed.
+        """
+        check_type("state", state, Mapping, "a dict")
+        folder, seen = self._memory.contents.folder, state.get("seen")
+        if folder and isinstance(seen, int) and seen < folder.seen:
+            raise ReplayBenchError(
+                f"{folder.path} has been saved since this state, and loading it would undo that; "
+                "carry on from the folder as it opens, or use a new one"
+            )
         self._load(state)
-        if self._memory.contents.folder:
-            self.save()
+        if folder:
+            self.remove([])  # It saves, and wipes what the state held of removed samples.
 
     @outside_inference_mode()
     def _load(self, state: Mapping[str, Any]) -> None:
@@ -253,6 +270,13 @@ class ReplayBuffer:
         for setting, part in self._stateful_parts().items():
             if setting == "keep" or state["select"] == self._memory.strategy.name:
                 load_state(part, state.get(f"{setting} state"))
+
+    def _check_list(self, batch: list[Any], *one_for_each: Any) -> None:
+        counts = [len(own) for own in one_for_each if isinstance(own, Sized) and getattr(own, "shape", None) != ()]
+        if samples.may_be_rows(batch, counts):
+            n = len(self._memory.contents.unpack(batch)[1][0])
+            message = "a list of %d is taken for the parts of a batch of %d samples; if it holds single samples, %s"
+            logging.getLogger("replaybench").warning(message, len(batch), n, samples.LIST_REMEDY)
 
     def _filed_records(self) -> FiledRecords:
         contents = self._memory.contents
@@ -280,26 +304,17 @@ class ReplayBuffer:
         return {setting: part for setting, part in parts.items() if has_state(part)}
 
     def _view(self, model: nn.Module | None, incoming: Any = None, optimizer: Optimizer | None = None) -> ModelView:
-        if model is not None and not isinstance(model, nn.Module):
-            raise ReplayBenchError(f"model must be an nn.Module, not {type(model).__name__}")
-        if optimizer is not None and not isinstance(optimizer, Optimizer):
-            raise ReplayBenchError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}")
+        if model is not None:
+            check_type("model", model, nn.Module, "an nn.Module")
+        if optimizer is not None:
+            check_type("optimizer", optimizer, Optimizer, "a torch.optim.Optimizer")
         new = None if incoming is None else lambda: self._incoming_pool(incoming)
         return ModelView(model, self._memory.access, self._norm, new, optimizer)
 
     def _incoming_pool(self, incoming: Any) -> Pool:
-        if not isinstance(self._memory.contents.structure, list):
-            samples.outline_of_batch(incoming)
+        if self._doubts_lists and not isinstance(self._memory.contents.structure, list | tuple):
+            samples.may_be_rows(incoming)
         pool = loose_pool(incoming, self._memory.access, self._memory.contents.padding)
         if not len(pool):
             raise ReplayBenchError("incoming holds no samples")
         return pool
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    try:
-        if not isinstance(value, bool) and (number := operator.index(value)) >= least:
-            return number
-    except TypeError:
-        pass
-    raise ReplayBenchError(f"{name} must be a whole number of {least} or more, not {value!r}")

@@ -37,6 +37,7 @@ class Contents:
         self.columns: dict[str, np.ndarray] = {name: np.empty(0, np.int64) for name in ("id", "label", "priority")}
         self.notes: dict[int, list[int]] = {}
         self.offered, self.removed = IdSet(), IdSet()  # Only users' own ids are noted as offered.
+        self.datasets: dict[str, int] = {}  # For each data set that an integration has offered, its block of ids.
 
     @property
     def takes_ids(self) -> bool:
@@ -48,7 +49,7 @@ class Contents:
 
     def unpack(self, batch: Any) -> tuple[Any, list[Tensor]]:
         """The batch's structure and tensors, or an error if they do not fit those already stored."""
-        structure = self.structure if self.tensors else samples.outline_of_batch(batch)
+        structure = self.structure if self.tensors else samples.outline(batch)
         tensors = samples.leaves(batch, structure)
         if not self.tensors:
             self.padding.check(structure, tensors)
@@ -107,6 +108,7 @@ class Contents:
             "columns": {name: torch.tensor(values[: self.size]) for name, values in self.columns.items()},
             "notes": {label: list(note) for label, note in self.notes.items()},
             **ids,
+            **({"datasets": dict(self.datasets)} if self.datasets else {}),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -114,6 +116,7 @@ class Contents:
         self.seen, self.draws = int(state["seen"]), int(state["draws"])
         self.notes = {int(label): list(note) for label, note in state["notes"].items()}
         self.offered, self.removed = IdSet(state.get("offered")), IdSet(state.get("removed"))
+        self.datasets = dict(state.get("datasets", {}))
         if state["samples"]:
             self.structure = samples.from_plain(state["structure"])
             self.columns = {name: values.cpu().numpy().copy() for name, values in state["columns"].items()}

@@ -24,6 +24,7 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
+from replaybench.selection.arguments import shown
 
 _STAMP = 8  # Bytes. They are all zero in a wiped cell.
 
@@ -31,9 +32,10 @@ _STAMP = 8  # Bytes. They are all zero in a wiped cell.
 class Folder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
-            raise ReplayBenchError(f"storage must be a folder's path, not {path!r}")
+            raise ReplayBenchError(f"storage must be a folder's path, not {shown(path)}")
         self.path = Path(path).expanduser().absolute()
         self.index = self.path / "buffer.pt"
+        self.seen = 0  # Samples offered by the last save.
         self._free: dict[int, array[int]] = {}
         self._lock = FileLock(self.path / "buffer.lock", blocking=False, thread_local=False)
         with self._in_words():
@@ -60,6 +62,7 @@ class Folder:
         self._flush()
         torch.save(state, content := io.BytesIO())
         write_atomically(self.index, content.getvalue())
+        self.seen = state["seen"]
 
     def keep_only(self, places: np.ndarray) -> None:
         """Every other cell may be written to."""

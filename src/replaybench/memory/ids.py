@@ -40,10 +40,14 @@ class IdSet:
         for one in ids:
             self._words[one >> 6] = self._words.get(one >> 6, 0) | 1 << (one & 63)
 
-    def first_free_block(self, bits: int) -> int:
-        """The start of the first run of 2**bits ids, from 0 upwards, that holds none of these."""
-        used = {place >> (bits - 6) for place in self._words}
-        return min(set(range(len(used) + 1)) - used) << bits
+    def without(self, other: "IdSet") -> np.ndarray:
+        words = ((place, word & ~other._words.get(place, 0)) for place, word in self._words.items())
+        ids = [place << 6 | bit for place, word in words for bit in range(word.bit_length()) if word >> bit & 1]
+        return np.array(ids, np.int64)
+
+    def blocks(self, bits: int) -> set[int]:
+        """The numbers of the runs of 2**bits ids that hold any of these."""
+        return {place >> (bits - 6) for place in self._words}
 
     def state(self) -> Tensor:
         places, words = np.fromiter(self._words, np.int64), np.fromiter(self._words.values(), np.uint64)

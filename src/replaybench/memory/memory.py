@@ -142,23 +142,32 @@ class Memory:
     def state(self) -> dict[str, Any]:
         settings = {"capacity": self.contents.capacity, "keep": self.policy.name, "select": self.strategy.name}
         contents = self.contents.state()
-        version = FORMAT if contents.keys() & {"offered", "records"} else 1
+        version = FORMAT if contents.keys() & {"offered", "records", "datasets"} else 1
         return {"format": version, "seed": self.streams.seed, **settings, **contents}
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
             if state["format"] not in (1, FORMAT):
                 raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads 1 and 2")
-            for name, own in (("capacity", self.contents.capacity), ("keep", self.policy.name)):
-                if state[name] != own:
-                    raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {own!r}")
+            for name, setting in (("capacity", self.contents.capacity), ("keep", self.policy.name)):
+                if state[name] != setting:
+                    raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {setting!r}")
             contents, streams = contents_like(self.contents, state), Streams(int(state["seed"]))
             contents.load(state)
             if contents.size and state["select"] != self.strategy.name:
                 contents.columns["score"][:] = np.nan  # Another strategy's scores mean nothing to this one.
         except (LookupError, TypeError, AttributeError) as error:
             raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
+        own = self.contents
+        if len(removed := own.removed.without(contents.removed)):
+            if own.takes_ids != contents.takes_ids or not (own.takes_ids or removed.max() < contents.seen):
+                raise ReplayBenchError(
+                    "this buffer has removed samples that cannot be told apart in this state; load it into a new buffer"
+                )
+            contents.datasets |= own.datasets if own.takes_ids else {}
         self.contents, self.streams = contents, streams
+        if len(removed):
+            self.remove(removed)
 
     def start_padding(self, padding: Padding) -> None:
         """Samples that are in a folder already stay as they are."""

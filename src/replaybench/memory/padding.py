@@ -8,8 +8,9 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
+from replaybench.selection.arguments import check_name, shown
 
 Side = Literal["right", "left"]
 
@@ -21,11 +22,12 @@ class Padding:
 
     @classmethod
     def checked(cls, pad: Mapping[Any, float] | None, side: Side) -> "Padding":
-        if side not in get_args(Side):
-            raise unknown_name("pad_side", side, get_args(Side))
+        check_name("pad_side", side, get_args(Side))
         pad = {} if pad is None else pad
         if not isinstance(pad, Mapping) or not all(isinstance(v, Real) and v == v for v in pad.values()):
-            raise ReplayBenchError(f"pad must map keys or positions to numbers, as in {{'input_ids': 0}}, not {pad!r}")
+            raise ReplayBenchError(
+                f"pad must map keys or positions to numbers, as in {{'input_ids': 0}}, not {shown(pad)}"
+            )
         if not pad and side != "right":
             raise ReplayBenchError("pad_side would do nothing without pad=")
         # NumPy's numbers would keep a saved state from loading.

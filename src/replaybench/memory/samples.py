@@ -1,8 +1,7 @@
 """Taking apart and rebuilding batches that are tensors, or tuples, lists and dicts of them."""
 
-import logging
 from collections import namedtuple
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -15,6 +14,7 @@ from replaybench.errors import ReplayBenchError
 
 Path = tuple[Any, ...]  # The keys and positions that lead to a tensor.
 _COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
+LIST_REMEDY = f"{_COLLATE} (or pass a batch's parts as a tuple)"
 # Torch cannot index these types, but can move the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -26,27 +26,29 @@ def outline(batch: Any) -> Any:
     return _like(batch, [outline(part) for part in batch]) if isinstance(batch, tuple | list) else None
 
 
-def outline_of_batch(batch: Any) -> Any:
-    """As `outline`, but a list of single samples is not taken for the parts of one batch."""
+def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
+    """Whether a list could be single samples as well as a batch's parts, which a loader gives as a list too.
+
+    One that is plainly single samples is refused. `counts` are the lengths of whatever came with it, such as ids.
+    """
     structure = outline(batch)
-    if type(batch) is list and batch and all(part == structure[0] for part in structure):
-        rows = [[reduce(getitem, path, row) for path in paths(structure[0])] for row in batch]
-        kinds = {tuple((getattr(part, "dtype", None), getattr(part, "ndim", 0)) for part in row) for row in rows}
-        if len(kinds) == 1 and rows[0]:
-            dimensions = [ndim for _, ndim in kinds.pop()]
-            # A loader gives a batch of a few parts as a list too, and those parts may be alike.
-            if not min(dimensions) or (max(dimensions) == 1 and (structure[0] is not None or len(batch) > 3)):
-                raise ReplayBenchError(
-                    f"this is a list of single samples, not a batch; {_COLLATE} (or pass a batch's parts as a tuple)"
-                )
-            if len(batch) > 1:
-                logging.getLogger("replaybench").warning(
-                    "a list of %d alike entries is taken for the parts of one batch; if they are single samples, %s; "
-                    "if they are parts, pass a tuple",
-                    len(batch),
-                    _COLLATE,
-                )
-    return structure
+    if type(batch) is not list or not batch or any(part != structure[0] for part in structure):
+        return False
+    rows = [[reduce(getitem, path, row) for path in paths(structure[0])] for row in batch]
+    kinds = {tuple((getattr(part, "dtype", None), getattr(part, "ndim", 0)) for part in row) for row in rows}
+    if len(kinds) > 1 or not rows[0]:
+        return False
+    dimensions, first = {ndim for _, ndim in kinds.pop()}, rows[0][0]
+    # A loader makes no tuples, and a tokenizer's batch has two dimensions.
+    are_records = isinstance(batch[0], Mapping | tuple) and (len(batch) > 1 or "input_ids" in structure[0])
+    if (
+        0 in dimensions
+        or (dimensions == {1} and are_records)
+        or (dimensions == {3} and len(batch) > 1 and len(first) == 3 and first.shape[1] == first.shape[2] >= 8)
+        or (len(batch) in counts and len(first) not in counts)
+    ):
+        raise ReplayBenchError(f"this is a list of single samples, not a batch; {LIST_REMEDY}")
+    return not counts and (len(batch) > 1 or (dimensions == {1} and structure[0] is not None))
 
 
 def to_plain(structure: Any) -> Any:
@@ -145,4 +147,6 @@ def _walk(batch: Any, structure: Any, where: str) -> Iterator[Tensor]:
     elif structure is None and not isinstance(batch, tuple | list | Mapping):
         raise ReplayBenchError(f"{where} must be a tensor, not {type(batch).__name__}")
     else:
-        raise ReplayBenchError(f"{where} does not have the structure of the samples already stored")
+        is_list = type(batch) is list and where == "samples"
+        remedy = f"; if these lists are of single samples, {_COLLATE}" if is_list else ""
+        raise ReplayBenchError(f"{where} does not have the structure of the samples already stored{remedy}")

@@ -9,6 +9,7 @@ import numpy as np
 
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.selection import covering, rules, scores
+from replaybench.selection.arguments import check_name, shown
 from replaybench.selection.scores import Score
 
 Select = str | Score | tuple[Any, ...]
@@ -163,8 +164,8 @@ def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
 def _with_suffixes(name: str, defaults: set[str], suffixes: list[str]) -> set[str]:
     chosen = set(defaults)
     for suffix in suffixes:
-        if suffix not in SUFFIXES:
-            raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
+        check_name(f"suffix of {name}", suffix, SUFFIXES)
+    for suffix in suffixes:
         choice = next(set(choice) for choice in _CHOICES if suffix in choice)
         if not choice & defaults:
             raise ReplayBenchError(f"{name} has no :{suffix} form")
@@ -176,7 +177,7 @@ def _with_suffixes(name: str, defaults: set[str], suffixes: list[str]) -> set[st
 
 def check_signature(score: Any, wanted: str) -> None:
     if not callable(score):
-        raise ReplayBenchError(f"{wanted}, not {score!r}")
+        raise ReplayBenchError(f"{wanted}, not {shown(score)}")
     if not takes(score, 3):
         name = getattr(score, "__name__", type(score).__name__)
         raise ReplayBenchError(f"{name} must take three arguments: (pool, view, rng)")
@@ -185,7 +186,7 @@ def check_signature(score: Any, wanted: str) -> None:
 def takes(function: Any, arguments: int) -> bool:
     try:
         inspect.signature(function).bind(*[None] * arguments)
-    except TypeError:
+    except (TypeError, ValueError):
         return False
     return True
 
