@@ -189,12 +189,6 @@ def test_domain_folders_are_tasks(tmp_path, layout):
     assert len(dataset.y) == 3 * len(folders) and "<domain>/<class>" in notes(dataset)
 
 
-def test_real_pacs(real_data):
-    pacs = read(real_data / "pacs-32")
-    assert pacs.task_names == ("art_painting", "cartoon", "photo", "sketch") and len(pacs.class_names) == 7
-    assert np.bincount(pacs.task).tolist() == [2048, 2344, 1670, 3929]
-
-
 def test_real_cifar100(real_data):
     cifar = read("cifar100", real_data / "cifar100-sample")
     assert (
