@@ -23,6 +23,10 @@ def _images(per_class, channels, seed):
 
 GREY = {"train": _images(15, 1, 1), "test": _images(5, 1, 2)}
 COLOUR = {"train": _images(15, 3, 1), "test": _images(5, 3, 2)}
+_X = np.random.default_rng(0).normal(size=(240, 4)).astype(np.float32)
+_SITE = np.arange(240) % 3
+_X[:, 3] = 3 * _SITE
+REGRESSION = _X, 50 + 10 * _X[np.arange(240), _SITE], _SITE  # Each task's target follows another column.
 PUZZLES = {"data": "raven-generated", "per_configuration": 10, "image_size": 20, "tasks": 3}
 
 

@@ -1,5 +1,6 @@
 """Every setting of one run. The defaults here are the image benchmark's; `settings/defaults.py` adapts them."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Flag, auto
@@ -31,6 +32,8 @@ Count = Annotated[int, Field(ge=1), BeforeValidator(_not_a_flag)]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Rate = Annotated[float, Field(gt=0, allow_inf_nan=False), BeforeValidator(_not_a_flag)]
 Share = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_not_a_flag)]
+Portion = Annotated[float, Field(ge=0, le=1), BeforeValidator(_not_a_flag)]
+Tasks = Annotated[Count | Annotated[list[Count], Field(min_length=2)], BeforeValidator(_names)]
 ClassOrder = Annotated[Literal["fixed", "seeded"] | list[str], BeforeValidator(_names)]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: _names([value] if _is_one_name(value) else value))]
 TaskOrder = Annotated[Literal[1, 2, 3, "by-seed"], BeforeValidator(lambda v: int(v) if v in ("1", "2", "3") else v)]
@@ -53,7 +56,7 @@ class Scope(Flag):
 
 @dataclass(frozen=True)
 class Condition:
-    """`holds` gets the setting's name, the `spec`, the `dataset` and the run's `method`, `loss` and `storage`."""
+    """`holds` gets the `setting`, the `spec`, the `dataset` and the run's `method`, `loss` and `storage`."""
 
     holds: Callable[[Any], bool]
     otherwise: str = "with method {spec.method}"
@@ -87,6 +90,8 @@ _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.re
 _A_PART_READS_IT = Condition(
     lambda run: run.setting in (*run.method.reads, *run.loss.reads), "with method {spec.method} and loss {spec.loss}"
 )
+_BLURRED = Condition(lambda run: run.spec.scenario == "blurry", "in the {spec.scenario} scenario")
+_CLASSIFIES = Condition(lambda run: run.dataset.target == "class", "with target {dataset.target}")
 _PRETRAINED = Condition(lambda run: run.spec.model.startswith("hf:"), "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
@@ -124,15 +129,26 @@ class Spec(BaseModel):
         True, "Scale features to mean 0 and variance 1 over the training stream", _ALL, _on("features")
     )
 
-    scenario: Literal["class", "domain", "instance", "factors"] = _setting(
-        "class", "class, domain, instance or factors", Scope.PROBLEM
+    scenario: Literal["class", "domain", "instance", "factors", "blurry"] = _setting(
+        "class", "class, domain, instance, factors or blurry", Scope.PROBLEM
     )
-    tasks: Count = _setting(5, "Split into this many tasks; of domains, use this many", Scope.PROBLEM)
+    tasks: Tasks = _setting(5, "The number of tasks, or each task's number of classes with commas", Scope.PROBLEM)
+    blur: Literal["i-blurry", "si-blurry"] = _setting(
+        "i-blurry", "i-blurry (even tasks) or si-blurry (uneven ones)", Scope.PROBLEM, _BLURRED
+    )
+    disjoint_share: Portion = _setting(0.5, "Share of the classes that stay in one task", Scope.PROBLEM, _BLURRED)
+    blurry_share: Portion = _setting(0.1, "Share of the other classes' samples that stray", Scope.PROBLEM, _BLURRED)
+    pretrained_tasks: Whole = _setting(
+        0,
+        "The model knows this many first tasks, which are only replayed and tested",
+        Scope.PROBLEM,
+        Condition(lambda run: not run.has_blank_model, "with model {spec.model}, which starts blank"),
+    )
     class_order: ClassOrder = _setting(
         "fixed",
         "fixed, seeded, or all the class names with commas",
         Scope.PROBLEM,
-        Condition(lambda run: run.spec.scenario == "class", "in the {spec.scenario} scenario"),
+        Condition(lambda run: run.spec.scenario in ("class", "blurry"), "in the {spec.scenario} scenario"),
     )
     task_order: TaskOrder = _setting(
         "by-seed",
@@ -142,9 +158,9 @@ class Spec(BaseModel):
             lambda run: run.dataset.kind == "puzzles" and run.spec.scenario == "domain", "except on RAVEN's seven tasks"
         ),
     )
-    order: Literal["shuffled", "easy-first", "hard-first"] = _setting(
+    order: Literal["shuffled", "given", "easy-first", "hard-first"] = _setting(
         "shuffled",
-        "Within a task: shuffled, easy-first or hard-first",
+        "Within a task: shuffled, given, easy-first or hard-first",
         Scope.STREAM,
         Condition(
             lambda run: run.method.schedule != "cumulative", "with method {spec.method}, which shuffles all its data"
@@ -191,12 +207,7 @@ class Spec(BaseModel):
     crop: Whole = _setting(0, "Shift images at random by up to this many pixels", _ALL, _on("images"))
     flip: bool = _setting(False, "Mirror half of the images", _ALL, _on("images"))
     freeze_norm: bool = _setting(False, "Freeze batch norm's scale and shift after base initialisation", _LATER)
-    epochs: Count = _setting(
-        1,
-        "Passes over a task, for methods that do not stream",
-        _LATER,
-        Condition(lambda run: run.method.schedule != "stream", "with method {spec.method}, which makes one pass"),
-    )
+    epochs: Count = _setting(1, "Passes over a task", _LATER)
     patience: Count | Literal["off"] = _setting(
         "off",
         "Stop offline training after more epochs than this without a new least validation loss",
@@ -224,7 +235,19 @@ class Spec(BaseModel):
     )
     select: str = _setting("random", "The strategy", _DRAWS | Scope.CODE, _REPLAYS)
     candidates: Count | Literal["all"] = _setting(50, "Items that a strategy chooses among, or all", _DRAWS, _REPLAYS)
-    replay_batch: Count = _setting(10, "Items replayed per update", _DRAWS, _REPLAYS)
+    replay_batch: Count = _setting(
+        10,
+        "Items replayed per update",
+        _DRAWS,
+        _REPLAYS,
+        Condition(
+            lambda run: run.spec.replay_share == "off" or run.method.source != "buffer",
+            "with a replay_share; set that to off",
+        ),
+    )
+    replay_share: Share | Literal["off"] = _setting(
+        "off", "Replay takes this share of each batch, in place of new samples", _DRAWS, _REPLAYS, _STORES
+    )
     exclude_current: bool = _setting(
         True, "From task 2 on, replay earlier tasks only", _LATER, _REPLAYS, _STORES, _STORES_AT_ONCE
     )
@@ -254,6 +277,8 @@ class Spec(BaseModel):
     ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty", _LATER, _A_PART_READS_IT)
     distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss", _LATER, _A_PART_READS_IT)
     temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _A_PART_READS_IT)
+    lda_ridge: Rate = _setting(0.01, "LDA: the ridge, as a share of the mean variance", _LATER, _A_PART_READS_IT)
+    random_features: Whole = _setting(0, "LDA: work on this many random Fourier features", _LATER, _A_PART_READS_IT)
     vae_latent: Count = _setting(10, "Generative replay: size of the code", _LATER, _GENERATES)
     vae_lr: Rate = _setting(0.004, "Generative replay: Adam's rate for the VAE", _LATER, _GENERATES)
     soft_labels: bool = _setting(
@@ -270,6 +295,7 @@ class Spec(BaseModel):
         "Predict among all classes (none), those seen, or the task's own",
         _TESTED,
         Condition(lambda run: run.dataset.kind != "puzzles", "on puzzles"),
+        _CLASSIFIES,
     )
     eval_every: Whole = _setting(0, "Also test every so many steps; 0 is off", _LATER, _CONTINUES)
 
@@ -281,6 +307,14 @@ class Spec(BaseModel):
         "plain", "plain, or graph: steps planned ahead and captured, and many runs in one process", Scope.MACHINE
     )
     fast_paths: bool = _setting(True, "Off gives the plain computation, which agrees within rounding")
+
+    @property
+    def task_count(self) -> int:
+        return self.tasks if isinstance(self.tasks, int) else len(self.tasks)
+
+    @property
+    def largest_draw(self) -> int:
+        return self.replay_batch if self.replay_share == "off" else math.ceil(round(self.batch * self.replay_share, 9))
 
 
 ABOUT = {

@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 import torch
-from streams import GREY, MAKER, PUZZLES, comparable, noisy_net, resumed_after_every_step, run_for
+from streams import GREY, MAKER, PUZZLES, REGRESSION, comparable, noisy_net, resumed_after_every_step, run_for
 
 from replaybench.errors import Interrupted
 from replaybench.methods.table import METHODS
@@ -15,6 +15,11 @@ from replaybench.training.loop import train
 NOISY = {"model": noisy_net, "samples_per_task": 20}
 CASES = {
     **{method: NOISY | {"method": method} for method in METHODS},
+    "ncm": {"method": "ncm", "samples_per_task": 20},
+    "slda": {"method": "slda", "samples_per_task": 20, "random_features": 30},
+    "epochs at a share": NOISY | {"epochs": 2, "replay_share": 0.15, "select": "max-loss", "pretrained_tasks": 1},
+    "blurry": NOISY | {"scenario": "blurry", "eval_every": 1, "test_mask": "seen"},
+    "regression": NOISY | {"data": REGRESSION, "target": "regression", "select": "mir", "eval_every": 1},
     "gdumb": NOISY | {"method": "gdumb", "epochs": 2, "memory": 20},
     "offline": NOISY | {"method": "offline", "epochs": 3, "patience": 1},
     "offline, averaged": NOISY | {"method": "offline", "epochs": 1, "average": 0.3},
@@ -39,6 +44,8 @@ _ALONE |= {"test_mask": "seen", "eval_every": 1, "patience": 1, "min_epochs": 1}
 OTHER_VALUES = {name: {name: value} for name, value in _ALONE.items()} | {
     "control": {"select": "mir", "control": "placebo"},
     "epochs": {"method": "cumulative", "epochs": 1},
+    **{name: {name: 3} for name in ("lda_ridge", "random_features")},
+    "replay_share": {"replay_share": 0.2, "loss_scale": "sum", "passes": "separate"},
     "ewc_lambda": {"method": "ewc", "ewc_lambda": 3},
     **{name: {"loss": "der++", name: 3} for name in ("der_alpha", "der_beta")},
     **{name: {"method": "distillation", name: 3} for name in ("distill_lambda", "temperature")},

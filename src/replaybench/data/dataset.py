@@ -68,6 +68,10 @@ class Dataset:
     def has_validation(self) -> bool:
         return bool((self.part == VALIDATION).any())
 
+    @property
+    def is_training(self) -> np.ndarray:
+        return self.part == TRAIN
+
     def take(self, rows: np.ndarray | slice) -> np.ndarray:
         """A copy of some samples."""
         samples = np.asarray(self.x)[rows]

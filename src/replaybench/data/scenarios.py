@@ -1,32 +1,21 @@
 """Cutting a data set into a stream of tasks."""
 
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 
+from replaybench.data import blurry
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.randomness import Streams
+from replaybench.spec import Spec
 
 RAVEN_ORDERS = {
     1: ("Center", "Out-InCenter", "Left-Right", "Up-Down", "2x2Grid", "3x3Grid", "Out-InGrid"),
     2: ("Up-Down", "Center", "Out-InCenter", "Out-InGrid", "3x3Grid", "2x2Grid", "Left-Right"),
     3: ("2x2Grid", "Left-Right", "Out-InGrid", "Up-Down", "3x3Grid", "Center", "Out-InCenter"),
 }
-
-
-class StreamSettings(Protocol):
-    seed: int
-    scenario: Literal["class", "domain", "instance", "factors"]
-    tasks: int
-    class_order: Literal["fixed", "seeded"] | list[str]
-    task_order: Literal[1, 2, 3, "by-seed"]
-    order: Literal["shuffled", "easy-first", "hard-first"]
-    samples_per_task: int | Literal["all"]
-    test_per_task: int | Literal["all"]
-    validation: float
-    evaluate_on: Literal["test", "validation"]
 
 
 @dataclass(frozen=True)
@@ -40,10 +29,12 @@ class Task:
     test: np.ndarray
 
 
-def make_tasks(dataset: Dataset, settings: StreamSettings) -> list[Task]:
+def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
     streams = Streams(settings.seed)
     part = _with_validation(dataset, settings.validation)
-    groups = {"class": _by_class, "instance": _by_instance}.get(settings.scenario, _by_domain)
+    if isinstance(settings.tasks, list) and settings.scenario != "class":
+        raise ReplayBenchError(f"a class count for each task needs the class scenario, not {settings.scenario}")
+    groups = {"class": _by_class, "blurry": _blurred, "instance": _by_instance}.get(settings.scenario, _by_domain)
     tasks = []
     for number, (name, member) in enumerate(groups(dataset, part, settings, streams.at("split"))):
         train, validation, test = (np.flatnonzero(member & (part == which)) for which in (TRAIN, VALIDATION, TEST))
@@ -67,6 +58,8 @@ def make_tasks(dataset: Dataset, settings: StreamSettings) -> list[Task]:
 def in_order(dataset: Dataset, rows: np.ndarray, order: str) -> np.ndarray:
     if order == "shuffled":
         return rows
+    if order == "given":
+        return np.sort(rows)
     if dataset.level is None:
         raise ReplayBenchError(f"--order {order} needs difficulty levels, which {dataset.name} lacks; "
                                "--scenario factors adds them to any image set")  # fmt: skip
@@ -92,8 +85,8 @@ def _with_validation(dataset: Dataset, share: float) -> np.ndarray:
         return dataset.part
     part, rows = dataset.part.copy(), Streams(0).at("validation").permutation(np.flatnonzero(dataset.part == TRAIN))
     keys = dataset.y[rows] + (0 if dataset.task is None else dataset.task[rows].astype(np.int64) * len(dataset.y))
-    for key in np.unique(keys):
-        members = rows[keys == key]
+    by_key = np.argsort(keys, kind="stable")
+    for members in np.split(rows[by_key], np.flatnonzero(np.diff(keys[by_key])) + 1):
         part[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = VALIDATION
     return part
 
@@ -101,38 +94,50 @@ def _with_validation(dataset: Dataset, share: float) -> np.ndarray:
 Groups = list[tuple[str, np.ndarray]]
 
 
-def _by_class(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
-    names = dataset.class_names
-    if settings.tasks > len(names):
-        raise ReplayBenchError(f"cannot split the {len(names)} classes of {dataset.name} into {settings.tasks} tasks")
+def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+    order, counts = _class_order(dataset, settings, rng), settings.tasks
+    if isinstance(counts, list) and sum(counts) != len(order):
+        raise ReplayBenchError(f"tasks adds up to {sum(counts)} classes, but {dataset.name} has {len(order)}")
+    splits = np.array_split(order, np.cumsum(counts)[:-1] if isinstance(counts, list) else counts)
+    return [(_task_name(dataset, split), np.isin(dataset.y, split)) for split in splits]
+
+
+def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+    order = _class_order(dataset, settings, rng)
+    home, task = blurry.placed(dataset.y, part == TRAIN, order, settings, rng)
+    return [(_task_name(dataset, order[home[order] == own]), task == own) for own in range(settings.task_count)]
+
+
+def _class_order(dataset: Dataset, settings: Spec, rng: np.random.Generator) -> np.ndarray:
+    names, tasks = dataset.class_names, settings.task_count
+    if tasks > len(names):
+        raise ReplayBenchError(f"cannot split the {len(names)} classes of {dataset.name} into {tasks} tasks")
     if isinstance(settings.class_order, list):
         for name in settings.class_order:
             if name not in names:
                 raise unknown_name("class", name, names)
         if sorted(settings.class_order) != sorted(names):
             raise ReplayBenchError(f"class_order must name each of the {len(names)} classes exactly once")
-        order = np.array([names.index(name) for name in settings.class_order])
-    else:
-        order = rng.permutation(len(names)) if settings.class_order == "seeded" else np.arange(len(names))
-    splits = np.array_split(order, settings.tasks)
-    return [(_task_name([names[label] for label in split]), np.isin(dataset.y, split)) for split in splits]
+        return np.array([names.index(name) for name in settings.class_order])
+    return rng.permutation(len(names)) if settings.class_order == "seeded" else np.arange(len(names))
 
 
-def _task_name(classes: list[str]) -> str:
+def _task_name(dataset: Dataset, labels: np.ndarray) -> str:
+    classes = [dataset.class_names[label] for label in labels]
     return ", ".join(classes) if len(classes) <= 3 else f"{classes[0]} and {len(classes) - 1} more"
 
 
-def _by_instance(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
-    hand = dealt(part.astype(np.int64) * len(dataset.class_names) + dataset.y, settings.tasks, rng)
-    return [(f"part {number + 1}", hand == number) for number in range(settings.tasks)]
+def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+    hand = dealt(part.astype(np.int64) * len(dataset.class_names) + dataset.y, settings.task_count, rng)
+    return [(f"part {number + 1}", hand == number) for number in range(settings.task_count)]
 
 
-def _by_domain(dataset: Dataset, part: np.ndarray, settings: StreamSettings, rng: np.random.Generator) -> Groups:
+def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
     names = dataset.task_names
     if dataset.task is None:
         raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")
-    if settings.tasks > len(names):
+    if settings.task_count > len(names):
         raise ReplayBenchError(f"{dataset.name} has {len(names)} tasks, not {settings.tasks}")
     if dataset.kind == "puzzles":
         names = RAVEN_ORDERS[settings.seed % 3 + 1 if settings.task_order == "by-seed" else settings.task_order]
-    return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.tasks]]
+    return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.task_count]]

@@ -34,7 +34,9 @@ def design_comparison(
 ) -> Design[Run]:
     procedure.refuse_if_set(settings)
     swept = [{name: value} for name, values in procedure.sweep.items() for value in values]
-    sections = [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
+    sections = designer.designed(
+        lambda: [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
+    )
     name = " and ".join(dict.fromkeys(section.title for section in sections))
     for section, own in zip(sections, swept, strict=False):
         [(setting, value)] = own.items()

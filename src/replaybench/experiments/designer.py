@@ -2,11 +2,11 @@
 
 import itertools
 import logging
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
-from replaybench.analysis.plan import DEFAULT_WITHIN
+from replaybench.analysis.measures import metric_for
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
 from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
@@ -18,6 +18,7 @@ from replaybench.spec import Control
 from replaybench.training.run import Run
 
 BOUNDS = ("finetune", "offline")
+_Made = TypeVar("_Made")
 
 log = logging.getLogger("replaybench")
 
@@ -30,16 +31,33 @@ class Designer:
         self._used: set[str] = set()
         self._unused: dict[str, str] = {}
         self._excused: set[str] = set()
-        self._given: dict[str, dict[str, Any]] = {}
+        self._given: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
+        self._spares_streams = False
+
+    def designed(self, make: Callable[[], _Made]) -> _Made:
+        """A shared `epochs` is meant for the methods that do not stream. Without any, it repeats the streams."""
+        self._spares_streams = True
+        made = make()
+        if "epochs" in self._unused and "epochs" in self._used | self._excused:
+            log.info("methods that stream keep their one pass here; a study file can give an arm its own epochs")
+        elif "epochs" in self._unused:
+            self._spares_streams = False
+            made = make()
+        return made
 
     def run_for(self, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Run:
         """`own` is what sets this arm apart, so all of it must have an effect."""
-        merged = {**settings, **(own or {})}
+        own = dict(own or {})
+        merged = {**settings, **own}
         run, unused = self.maker.make(merged)
+        is_shared = settings.get("epochs") is not None and "epochs" not in own
+        if self._spares_streams and is_shared and run.parts.method.schedule == "stream":
+            run, unused = self.maker.make(merged | {"epochs": None})
+            unused["epochs"] = f"with method {run.spec.method}"
         self._used |= {name for name, value in merged.items() if value is not None} - unused.keys()
         self._unused |= unused
-        self._given[run.id] = merged
-        _refuse({name: reason for name, reason in unused.items() if name in (own or {})})
+        self._given[run.id] = merged, {name: own[name] for name in own.keys() & {"epochs"}}
+        _refuse({name: reason for name, reason in unused.items() if name in own})
         return run
 
     def excuse(self, names: Iterable[str]) -> None:
@@ -65,10 +83,10 @@ class Designer:
                 )
             if any(other.label == arm.label for other in arms[:position]):
                 raise ReplayBenchError(f"two different arms are called {arm.label}")
-        metric, within = (
-            procedure.metric or "accuracy",
-            DEFAULT_WITHIN if procedure.within is None else procedure.within,
-        )
+        measure = metric_for(procedure.metric, on_losses=arms[0].run.dataset.target != "class")
+        metric, within = measure.name, measure.default_within if procedure.within is None else procedure.within
+        if omega and measure.is_loss:
+            raise ReplayBenchError("omega is a ratio of accuracies, and this target is measured by a loss")
         if omega is None:
             omega = metric == "omega" or arms[0].run.dataset.kind == "puzzles"
         arms = list(arms)
@@ -95,12 +113,15 @@ class Designer:
     def tuned(self, arm: ArmDesign[Run], grid: Grid) -> ArmDesign[Run]:
         """The arm with a trial for each combination of the settings that it can use."""
         trials: dict[str, TrialDesign] = {}
-        given = self._given[arm.run.id]
+        given, own = self._given[arm.run.id]
         for values in itertools.product(*grid.values()):
             tried = dict(zip(grid, values, strict=True))
-            final = self.run_for(given | tried)
+            own |= {name: tried[name] for name in own.keys() & tried}
+            final = self.run_for(given | tried, own)
             used = {name: value for name, value in tried.items() if name not in final.unused}
-            trials[final.id] = TrialDesign(used, self.run_for(given | tried | {"evaluate_on": "validation"}), final)
+            trials[final.id] = TrialDesign(
+                used, self.run_for(given | tried | {"evaluate_on": "validation"}, own), final
+            )
         first, *others = trials.values()
         if others:
             first.on_validation.tasks  # noqa: B018  Refused here if a task has nothing to hold out.
@@ -124,10 +145,10 @@ def with_control(run: Run, control: Control | None) -> Run:
 
 
 def _refuse_unmeasured(metric: str, arm: ArmDesign[Run], omega: bool) -> None:
-    if metric in ("anytime_accuracy", "worst_case_accuracy") and not arm.run.spec.eval_every:
+    if metric.startswith(("anytime", "worst_case")) and not arm.run.spec.eval_every:
         cause = "has no effect on" if "eval_every" in arm.run.unused else "is not set for"
         raise ReplayBenchError(f"the metric {metric} needs --eval-every, which {cause} {arm.label}")
-    if metric.endswith("_transfer") and arm.run.spec.tasks < 2:
+    if metric.endswith(("_transfer", "old_loss", "new_loss")) and len(arm.run.tasks) < 2:
         raise ReplayBenchError(f"the metric {metric} needs at least two tasks")
     if metric == "omega" and not omega:
         raise ReplayBenchError("the metric omega needs the offline reference, which is turned off")

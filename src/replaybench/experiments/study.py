@@ -77,7 +77,7 @@ class Study:
 
     def design(self, designer: Designer) -> Design:
         designer.excuse(self.left_out)
-        sections = [outline.section(designer) for outline in self.outlines]
+        sections = designer.designed(lambda: [outline.section(designer) for outline in self.outlines])
         present = {arm.label for section in sections for arm in section.arms}
         labels = {label: shown for label, shown in self.labels.items() if label in present} | {**self.procedure.labels}
         return Design(self.title, self.description, sections, self.procedure.budget, labels)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.spec import Spec
-from replaybench.targets import Classification
+from replaybench.targets import Target
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Part:
     # The run sets these three before it calls anything.
     settings: Spec
     model: nn.Module
-    target: Classification
+    target: Target
 
     summary = ""  # For `replaybench list`.
     defaults: Mapping[str, Any] = MappingProxyType({})  # Settings that it does not work without.
@@ -81,6 +81,7 @@ class Part:
     ignores: tuple[str, ...] = ()  # Settings that have no effect with it.
     needs_features = False
     needs_classes = False
+    needs_softmax = False  # It takes the outputs for the logits of one choice, as a puzzle's are too.
     needs_host = True  # It may read a tensor's value, or count in Python, during a step.
 
     def begin_task(self, task: TaskView) -> None:

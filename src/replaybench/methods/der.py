@@ -4,6 +4,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from replaybench.methods.base import Batch, Loss, Step
+from replaybench.spec import Spec
 
 
 class DarkExperience(Loss):
@@ -11,6 +12,9 @@ class DarkExperience(Loss):
     draws = 2
     reads = ("der_alpha", "der_beta")
     needs_host = False
+
+    def conflict(self, settings: Spec) -> str | None:
+        return "loss=der++ would store the logits of every token" if settings.target == "next-token" else None
 
     def store(self, batch: Batch) -> dict[str, Tensor]:
         return {"logits": batch.logits}

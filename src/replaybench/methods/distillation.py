@@ -13,7 +13,7 @@ class Distillation(Method):
     summary = "as finetune-batch, kept near the last task's predictions"
     schedule, source = "epochs", None
     reads = ("distill_lambda", "temperature")
-    needs_host = False
+    needs_softmax, needs_host = True, False
     teacher: nn.Module | None = None
 
     def gradients(self, step: Step) -> Tensor:

@@ -15,7 +15,7 @@ class ElasticWeights(Method):
     summary = "as finetune-batch, kept near the last task's weights"
     schedule, source = "epochs", None
     reads = ("ewc_lambda",)
-    needs_host = False
+    needs_softmax, needs_host = True, False
 
     def __init__(self) -> None:
         self.importance: dict[str, Tensor] = {}

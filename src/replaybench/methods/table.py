@@ -13,6 +13,7 @@ from replaybench.methods.der import DarkExperience
 from replaybench.methods.distillation import Distillation
 from replaybench.methods.er_ace import Asymmetric
 from replaybench.methods.ewc import ElasticWeights
+from replaybench.methods.moments import NearestMean, StreamingLDA
 from replaybench.methods.scr import Contrastive
 from replaybench.selection import strategies
 from replaybench.spec import Spec
@@ -36,6 +37,7 @@ METHODS = {
         "one pass, with samples replayed from a VAE",
         "stream",
         "generator",
+        needs_softmax=True,
         defaults={"soft_labels": True, "loss_scale": "tasks"},
     ),
     "agem": AveragedGEM(),
@@ -58,6 +60,8 @@ METHODS = {
         needs_classes=True,
         defaults={"keep": "class-balanced", "epochs": 20},
     ),
+    "ncm": NearestMean(),
+    "slda": StreamingLDA(),
 }
 LOSSES = {
     "ce": _plain(Loss, summary="cross-entropy on new and replayed samples"),
@@ -73,6 +77,11 @@ class Parts:
     loss: Loss
     storage: Policy
     strategy: strategies.Strategy
+
+    @property
+    def keeps_sums(self) -> bool:
+        """Whether the method has sums in place of a network."""
+        return isinstance(self.method, NearestMean)
 
     def by_setting(self) -> dict[str, Any]:
         """The objects that may hold state."""

@@ -25,8 +25,10 @@ MODELS: dict[str, tuple[Build, tuple[str, ...]]] = {
 
 
 def built_in(name: str, kind: str, head: str) -> Build:
+    if kind == "text":
+        raise ReplayBenchError("text needs a pretrained model: give --encoder NAME, or --model hf:NAME to fine-tune it")
     if name not in MODELS:
-        raise unknown_name("model", name, [*MODELS, "my_file.py:build"])
+        raise unknown_name("model", name, [*MODELS, "hf:NAME", "my_file.py:build"])
     build, kinds = MODELS[name]
     if kind not in kinds:
         raise ReplayBenchError(f"model {name} takes {' or '.join(kinds)}, not {kind}")
@@ -39,17 +41,18 @@ def built_in(name: str, kind: str, head: str) -> Build:
     return with_cosine_head if head == "cosine" else build
 
 
-def checked_build(build: Build, name: str, shape: tuple[int, ...], n_classes: int) -> nn.Module:
+def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None) -> nn.Module:
     """Builds a model and tries it on two samples, so that a mismatch shows before training."""
+    shape = tuple(pair.shape[1:])
     try:
-        model = build(shape, n_classes)
+        model = build(shape, width or 0)
         if not isinstance(model, nn.Module):
             raise ReplayBenchError(f"it returned {type(model).__name__}, not an nn.Module")
         model.eval()
         with torch.no_grad():
-            found = getattr(model(torch.zeros(2, *shape)), "shape", None)
-        if found != (2, n_classes):
-            raise ReplayBenchError(f"it must give logits shaped (2, {n_classes}) for two samples, not {found}")
+            found = getattr(model(pair), "shape", None)
+        if width and found != (2, width):
+            raise ReplayBenchError(f"it must give logits shaped (2, {width}) for two samples, not {found}")
         if not any(weight.requires_grad for weight in model.parameters()):
             raise ReplayBenchError("it has no parameter to train")
     except Exception as error:

@@ -9,7 +9,8 @@ import numpy as np
 
 from replaybench.errors import Diverged
 from replaybench.running.process_state import own_process_state
-from replaybench.training.evaluation import loss_and_accuracy
+from replaybench.training.evaluation import loss_and_merit
+from replaybench.training.network import SEQUENCES_IN_A_PASS
 from replaybench.training.rehearsal import in_mid_stream
 from replaybench.training.run import Run
 from replaybench.training.schedule import schedule_for
@@ -27,12 +28,12 @@ def estimated_seconds(run: Run) -> float:
         stored = np.zeros(held, np.int64)
         schedules = [schedule_for(network, learner.parts.method, task, stored) for task in range(len(tasks))]
         first, later = (
-            _seconds_of(partial(step, learner, schedule, second.rows[: schedule.batch]))
+            _seconds_of(partial(step, learner, schedule, second.rows[: len(schedule.usual_rows)]))
             for schedule in (schedules[0], schedules[-1])
         )
         steps = [schedule.epochs * math.ceil(len(schedule.rows) / schedule.batch) for schedule in schedules]
-        tested = np.resize(second.rows, _TEST_ROWS)
-        per_test_sample = _seconds_of(lambda: loss_and_accuracy(network, tested)) / _TEST_ROWS
+        tested = np.resize(second.rows, SEQUENCES_IN_A_PASS if run.dataset.target == "next-token" else _TEST_ROWS)
+        per_test_sample = _seconds_of(lambda: loss_and_merit(network, tested)) / len(tested)
     tests = len(tasks) + 1 + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
     return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(task.test) for task in tasks)
 

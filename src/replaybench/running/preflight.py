@@ -5,8 +5,6 @@ from collections.abc import Collection, Sequence
 from functools import partial
 from types import FunctionType
 
-import torch
-
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.models.precision import emulates_bfloat16
 from replaybench.part_state import UnsavableState
@@ -15,6 +13,7 @@ from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, norm_layers
 from replaybench.training.devices import device_of
 from replaybench.training.evaluation import final_features
+from replaybench.training.inputs import blank_pair
 from replaybench.training.network import initial_model
 from replaybench.training.rehearsal import try_own_parts
 from replaybench.training.run import Run
@@ -30,12 +29,12 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
         strategy, spec = run.parts.strategy, run.spec
         if runs_here:
             device_of(spec.device)
-        key = spec.model, run.dataset.checksum, spec.predict
+        key = spec.model, spec.adapter, run.dataset.checksum, spec.predict, spec.method if run.parts.keeps_sums else ""
         if key not in has_norm:
             with own_process_state(1):
                 model = evaluation_copy(initial_model(run))
                 if spec.predict == "ncm":
-                    final_features(model, torch.zeros(2, *run.dataset.x.shape[1:]))
+                    final_features(model, blank_pair(run.dataset))
             has_norm[key] = bool(norm_layers(model))
         # A plain score function runs in workers alone, where even a crash costs only its own runs.
         has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
@@ -74,11 +73,13 @@ def _try_own_parts(run: Run) -> None:
 
 def _described(run: Run) -> str:
     names, spec = run.dataset.class_names, run.spec
-    varies = (spec.class_order == "seeded") or run.settings["task_order"] == "by-seed"
+    has_classes = run.dataset.kind != "puzzles" and run.dataset.target == "class"
+    varies = spec.class_order == "seeded" or spec.scenario == "blurry" or run.settings["task_order"] == "by-seed"
     lines = [f"{run.dataset.name}, {spec.scenario} scenario" + f" (the order of seed {spec.seed})" * varies]
     for number, task in enumerate(run.tasks, start=1):
         classes = ", ".join(names[label] for label in task.classes) if len(task.classes) <= 10 else len(task.classes)
         held = f"classes {classes}" if isinstance(classes, str) else f"{classes} classes"
-        what = held if spec.scenario == "class" else task.name + f", {held}" * (run.dataset.kind != "puzzles")
-        lines.append(f"  task {number}: {what}; {len(task.train):,} to train, {len(task.test):,} {spec.evaluate_on}")
+        what = held if spec.scenario == "class" else task.name + f", {held}" * has_classes
+        use = "to replay" if number <= spec.pretrained_tasks else "to train"
+        lines.append(f"  task {number}: {what}; {len(task.train):,} {use}, {len(task.test):,} {spec.evaluate_on}")
     return "\n".join(lines)

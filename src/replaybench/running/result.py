@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from replaybench import metrics
 from replaybench.analysis import items
-from replaybench.analysis.results import FORMAT, Result
+from replaybench.analysis.measures import figures_of
+from replaybench.analysis.results import FORMAT, LOSS_FORMAT, Result
+from replaybench.data.dataset import Dataset
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
 from replaybench.running.process_state import own_process_state
@@ -19,7 +20,7 @@ from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.devices import device_of
 from replaybench.training.engine.group import Turns, alone
 from replaybench.training.evaluation import class_means
-from replaybench.training.learner import Learner, Progress
+from replaybench.training.learner import Learner
 from replaybench.training.loop import training
 from replaybench.training.matching import compute_matched
 from replaybench.training.run import Run
@@ -49,7 +50,8 @@ def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Out
     files = _files(learner, save_model)
     result = _result(run, learner, "finished", files)
     if steady:
-        result["metrics"]["steady_accuracy"] = float(np.mean([task.mean() for task in steady]))
+        name = "steady_loss" if learner.network.target.is_loss else "steady_accuracy"
+        result["metrics"][name] = _mean_of_tasks(steady)
     if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
         result["items"] = _items(learner, steady or None)
     if to_spend is not None:
@@ -58,38 +60,31 @@ def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Out
 
 
 def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
-    rows = [task.test for task in learner.network.tasks]
-
-    def unpacked(tests: list[list[bytes]]) -> list[list[np.ndarray]]:
-        return [
-            [
-                np.unpackbits(np.frombuffer(bits, np.uint8), count=len(own)) > 0
-                for bits, own in zip(test, rows, strict=False)
-            ]
-            for test in tests
-        ]
-
-    return items.encode(rows, unpacked(learner.progress.matrix_items), unpacked(learner.progress.curve_items), steady)
+    rows, target = [task.test for task in learner.network.tasks], learner.network.target
+    matrix, curve = (
+        [[target.unpacked(content, len(own)) for content, own in zip(test, rows, strict=False)] for test in tests]
+        for tests in (learner.progress.matrix_items, learner.progress.curve_items)
+    )
+    return items.encode(rows, matrix, curve, steady, learner.anytime_scores() if learner.spec.eval_every else None)
 
 
 def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
-    dataset, progress, usage = run.dataset, learner.progress, learner.source.usage
+    dataset, usage = run.dataset, learner.source.usage
     names, device = list(dataset.class_names), learner.network.device
     return {
-        "format": FORMAT,
+        "format": LOSS_FORMAT if learner.network.target.is_loss else FORMAT,
         "id": run.id,
         "status": status,
         "spec": run.settings,
-        "data": {"name": dataset.name, "kind": dataset.kind, "checksum": dataset.checksum, "class_names": names},
+        "data": _data(dataset),
         "code": run.code,
         "tasks": [
             {"name": t.name, "classes": [names[c] for c in t.classes], "train": len(t.train), "test": len(t.test)}
             for t in learner.network.tasks
         ],
-        "accuracy_matrix": progress.matrix,
-        "curve": progress.curve,
-        "metrics": _metrics(progress, bool(run.spec.eval_every)) if status == "finished" else {},
-        "cost": learner.network.cost.totals,
+        **_evaluations(learner),
+        "metrics": _metrics(learner) if status == "finished" else {},
+        "cost": learner.network.cost.totals | {"stored_bytes": int(learner.stored_bytes())},
         "replay": usage.summary() if usage and status == "finished" else None,
         "files": {name: f"files/{run.id}/{name}" for name in files},
         "versions": {
@@ -104,18 +99,40 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
     }
 
 
-def _metrics(progress: Progress, along_the_stream: bool) -> dict[str, Any]:
-    of_matrix = [metrics.accuracy, metrics.forgetting, metrics.average_accuracy]
-    if len(progress.matrix) > 1:
-        of_matrix += [metrics.backward_transfer, metrics.forward_transfer]
-    of_curve = [metrics.anytime_accuracy, metrics.worst_case_accuracy] if along_the_stream else []
-    return {f.__name__: f(progress.matrix) for f in of_matrix} | {f.__name__: f(progress.curve) for f in of_curve}
+def _data(dataset: Dataset) -> dict[str, Any]:
+    by_role: dict[str, list[str]] = {}
+    for name, role in dataset.columns:
+        by_role.setdefault(role, []).append(name)
+    told = {name: value for name, value in {"columns": by_role, "notes": list(dataset.notes)}.items() if value}
+    names = list(dataset.class_names)
+    return {"name": dataset.name, "kind": dataset.kind, "checksum": dataset.checksum, "class_names": names, **told}
+
+
+def _evaluations(learner: Learner) -> dict[str, Any]:
+    progress, target = learner.progress, learner.network.target
+    if not target.is_loss:
+        return {"accuracy_matrix": progress.matrix, "curve": progress.curve}
+    curve = [{"samples": at["samples"], "task": at["task"], "losses": at["accuracies"]} for at in progress.curve]
+    return {"measure": target.words, "loss_matrix": progress.matrix, "curve": curve}
+
+
+def _metrics(learner: Learner) -> dict[str, float]:
+    curve = [point["accuracies"] for point in learner.progress.curve] if learner.spec.eval_every else None
+    found = figures_of(learner.progress.matrix, curve, learner.network.target.is_loss)
+    if "anytime_accuracy" in found and (scores := learner.anytime_scores()) is not None:
+        ends = np.cumsum([len(task.test) for task in learner.network.tasks])
+        found["anytime_accuracy"] = _mean_of_tasks(np.split(scores, ends[:-1]))
+    return found
+
+
+def _mean_of_tasks(outcomes: list[np.ndarray]) -> float:
+    return float(np.mean([task.mean(dtype=float) for task in outcomes]))
 
 
 def _files(learner: Learner, save_model: bool) -> dict[str, bytes]:
     dataset, usage = learner.network.dataset, learner.source.usage
     files = {name: sheet_png(grid) for name, grid in learner.source.pictures().items()}
-    if usage and dataset.kind != "features" and len(rows := usage.most_replayed()):
+    if usage and dataset.kind in ("images", "puzzles") and len(rows := usage.most_replayed()):
         files["most-replayed.png"] = sheet_png(dataset.take(rows)[None])
     if save_model:
         model = learner.model_to_test()

@@ -1,17 +1,23 @@
 """Which settings a run uses, and which combinations it refuses."""
 
+from collections.abc import Iterator
+from itertools import chain
 from types import SimpleNamespace
 
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Loss
 from replaybench.methods.table import Parts
+from replaybench.models.building import MODELS
+from replaybench.selection import scores
 from replaybench.spec import ABOUT, Spec
+
+Conflicts = Iterator[tuple[bool, str]]
 
 
 def unused_settings(spec: Spec, dataset: Dataset, parts: Parts) -> dict[str, str]:
     """The settings that would have no effect, each with the reason."""
-    run = SimpleNamespace(spec=spec, dataset=dataset, **vars(parts))
+    run = SimpleNamespace(spec=spec, dataset=dataset, has_blank_model=spec.model in MODELS, **vars(parts))
 
     def reason(setting: str) -> str | None:
         run.setting = setting
@@ -36,7 +42,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
         f"loss={spec.loss}": loss.needs_classes,
         "predict=ncm": spec.predict == "ncm",
         "control=class-matched": spec.control == "class-matched",
-        "scenario=class": spec.scenario == "class",
+        f"scenario={spec.scenario}": spec.scenario in ("class", "blurry"),
     }
     needing_a_classifier = {
         "it needs predict=ncm": spec.predict != "ncm",
@@ -45,12 +51,12 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
     }
     conflicts = [
         (
-            method.replays and spec.candidates != "all" and spec.candidates < spec.replay_batch,
-            f"candidates ({spec.candidates}) must be at least the replay batch ({spec.replay_batch})",
+            method.replays and spec.candidates != "all" and spec.candidates < spec.largest_draw,
+            f"candidates ({spec.candidates}) must be at least the replay batch ({spec.largest_draw})",
         ),
         (
-            method.replays and not generated and spec.memory != "unbounded" and spec.memory < spec.replay_batch,
-            f"memory ({spec.memory}) must be at least the replay batch ({spec.replay_batch})",
+            method.replays and not generated and spec.memory != "unbounded" and spec.memory < spec.largest_draw,
+            f"memory ({spec.memory}) must be at least the replay batch ({spec.largest_draw})",
         ),
         ((spec.preset or "").startswith("raven") and not puzzles, f"--preset {spec.preset} is for RAVEN puzzles"),
         (
@@ -86,7 +92,64 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             spec.control is not None and strategy.is_control,
             f"{strategy.name} is a control itself, so control={spec.control} would explain nothing",
         ),
+        (
+            spec.preset == "best" and spec.model.startswith("hf:"),
+            "--preset best is tuned for networks that start blank, not for a pretrained one",
+        ),
+        (parts.keeps_sums and dataset.kind == "tokens", f"method={spec.method} needs features; give an --encoder"),
     ]
-    for conflict, reason in conflicts:
+    for conflict, reason in chain(_of_target(spec, dataset, parts), _of_stream(spec, parts), conflicts):
         if conflict:
             raise ReplayBenchError(reason)
+
+
+def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
+    if dataset.target == "class":
+        return
+    needs, target = parts.strategy.needs, f"target={dataset.target}"
+    is_by_loss = parts.strategy.score in (scores.loss, scores.interference) or "own" in needs
+    needing_classes = {
+        f"method={spec.method}": parts.method.needs_classes or parts.method.needs_softmax,
+        f"loss={spec.loss}": parts.loss.needs_classes or parts.loss.needs_softmax,
+        "predict=ncm": spec.predict == "ncm",
+        f"scenario={spec.scenario}": spec.scenario in ("class", "blurry"),
+    }
+    for name, needed in needing_classes.items():
+        yield needed, f"{name} needs classes, which {target} does not have"
+    yield (
+        "logits" in needs and not is_by_loss,
+        f"select={spec.select} needs class probabilities; with {target}, select by loss, max-loss or mir",
+    )
+    if dataset.target == "next-token":
+        for name, own in ((f"select={spec.select}", needs), (f"keep={spec.keep}", parts.storage.needs)):
+            yield "features" in own and "own" not in own, f"{name} needs one feature vector a sample, not {target}"
+
+
+def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
+    method, from_buffer = parts.method, parts.method.replays and parts.method.source == "buffer"
+    if spec.pretrained_tasks:
+        yield spec.pretrained_tasks >= spec.task_count, f"pretrained_tasks leaves none of {spec.task_count} to train"
+        yield spec.base_epochs > 0, "base_epochs trains the first task, which pretrained_tasks says is known"
+        yield method.source == "generator", "a generator would never learn the pretrained_tasks"
+    if spec.replay_share != "off":
+        yield spec.largest_draw >= spec.batch, f"replay_share leaves no new sample in a batch of {spec.batch}"
+        yield parts.loss.draws > 1, f"loss={spec.loss} draws several batches, which replay_share does not allow for"
+        yield spec.control == "compute-matched", "control=compute-matched adds replay, which replay_share holds fixed"
+    if spec.scenario == "blurry":
+        needing_boundaries = {
+            f"method={spec.method}": method.overrides("begin_task", "end_task")
+            or method.source == "generator"
+            or not (method.schedule == "stream" or method.restarts),
+            f"loss={spec.loss}": parts.loss.overrides("begin_task", "end_task"),
+            f"keep={spec.keep}": parts.storage.at_task_end,
+            f"select={spec.select}": parts.strategy.balanced,
+            "exclude_current=true": from_buffer and spec.exclude_current,
+            "replay_first_task=false": from_buffer and not spec.replay_first_task,
+            "loss_scale=tasks": spec.loss_scale == "tasks",
+            "test_mask=task": spec.test_mask == "task",
+            "epochs": spec.epochs > 1 and not method.restarts,
+            "base_epochs": spec.base_epochs > 0,
+            "pretrained_tasks": spec.pretrained_tasks > 0,
+        }
+        for name, needed in needing_boundaries.items():
+            yield needed, f"{name} needs to know where tasks end, which a blurry stream does not tell"

@@ -9,6 +9,7 @@ from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.drawing import default_candidates
 from replaybench.methods.base import Loss, Method
+from replaybench.methods.moments import NearestMean
 from replaybench.methods.table import loss_of, method_of, strategy_of
 from replaybench.settings.presets import PRESETS
 from replaybench.settings.traits import is_small_and_grey, usual_augmentation
@@ -20,6 +21,7 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "fashion-mnist": _MNIST,
     "cifar10": {"validation": 0.025},
     "cifar100": {"tasks": 20, "memory": 5000},
+    "banking77": {"tasks": 7},
     "miniimagenet": {"tasks": 20, "memory": 10000},
 }
 # Hayes and Kanan's protocol, with the network and the epochs cut down to suit a CPU.
@@ -34,6 +36,10 @@ _PUZZLES = {
     "loss_scale": "mean",
     "passes": "joint",
 }
+_BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
+_AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
+# As ReplayTrainer replays. Scoring a sequence costs a third of training on it, so candidates are few.
+_LANGUAGE = {"batch": 8, "memory": "unbounded", "replay_share": 0.25}
 
 
 def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> Spec:
@@ -48,6 +54,12 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
     settings = _for_data(dataset, given) | _for_method(method, dataset)
+    if given.get("encoder") and isinstance(method, NearestMean):
+        settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
+    if "replay_batch" in given:
+        settings.pop("replay_share", None)
+    if (settings | given).get("replay_share", "off") != "off":
+        settings |= _AT_A_SHARE
     settings["method"] = method_name
     if preset:
         settings |= preset.settings(Spec(**settings | given), dataset)
@@ -63,24 +75,32 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
         spec.weight_decay = 0.01
-    if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and dataset.kind != "puzzles":
+    has_own_rate = dataset.kind == "puzzles" or spec.model.startswith("hf:")
+    if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_own_rate:
         spec.lr = 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
     if "candidates" not in chosen:
         # A generator has no whole buffer to draw from.
         strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
-        spec.candidates = default_candidates(strategy, spec.replay_batch)
+        spec.candidates = default_candidates(strategy, spec.largest_draw)
+        if dataset.target == "next-token" and spec.candidates != "all":
+            spec.candidates = max(spec.batch, 4 * spec.largest_draw)
     return spec
 
 
 def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     scenario = given.get("scenario", "class" if dataset.task is None else "domain")
-    tasks = {"class": min(5, max(2, len(dataset.class_names) // 2)), "instance": 5}.get(scenario)
+    by_class = min(5, max(2, len(dataset.class_names) // 2))
+    tasks = {"class": by_class, "blurry": by_class, "instance": 5}.get(scenario)
     settings = {"scenario": scenario, "tasks": tasks or len(dataset.task_names) or 1}
     if dataset.kind == "puzzles":
         return settings | _PUZZLES
     settings["model"] = "mlp" if dataset.kind == "features" or is_small_and_grey(dataset) else "resnet18"
     settings |= _BY_NAME.get(str(given.get("data")), {})
+    settings |= (_BLURRY if scenario == "blurry" else {}) | (_LANGUAGE if dataset.target == "next-token" else {})
+    if given.get("model", "").startswith("hf:"):
+        lr = 1e-3 if given.get("adapter") == "lora" or given.get("optimizer") == "sgd" else 1e-4
+        settings |= {"optimizer": "adamw", "lr": lr, "passes": "joint"}
     if scenario == "factors":
         settings["tasks"] = len(dataset.task_names)
     if dataset.level is not None and np.ptp(dataset.level):

@@ -73,7 +73,7 @@ def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any] = {"model": "rel-base", "lr": 3e-4, "base_epochs": 50, "replay_batch": 32}
     if spec.method in METHODS and METHODS[spec.method].restarts:
         return settings | {"epochs": 250, "patience": 10, "min_epochs": 50}
-    return settings | {"epochs": 50}
+    return settings | ({"epochs": 50} if spec.epochs > 1 else {})  # A method that streams keeps its one pass.
 
 
 def _raven_quick(spec: Spec, dataset: Dataset) -> dict[str, Any]:

@@ -51,6 +51,9 @@ class BufferSource(Source):
         capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
         self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, storage, Access(), load, targets)
         room = min(capacity or stream, stream)
+        self._task_of = np.zeros(len(network.dataset.y), np.int32)  # For the record. The memory may not be told.
+        for number, task in enumerate(network.tasks):
+            self._task_of[task.train] = number
         self._columns = StoredColumns(network, parts.loss, room)
         # The memory may be some steps ahead of `update`, which therefore keeps the cached scores by itself.
         self._scores: Array | None = (
@@ -66,17 +69,19 @@ class BufferSource(Source):
 
     # Host
 
-    def prepare_draws(self, task: int, count: int, rng: Generator | None) -> list[PlannedDraw]:
+    def prepare_draws(self, task: int, count: int, wanted: int, rng: Generator | None) -> list[PlannedDraw]:
         if self.needs_host:
             return []
         with self.network.cost.selecting:
-            return list(self._draws(task, count, rng, _NO_MODEL if self._is_blind else None))
+            return list(self._draws(task, count, wanted, rng, _NO_MODEL if self._is_blind else None))
 
-    def _draws(self, task: int, count: int, rng: Generator | None, view: ModelView | None) -> Iterator[PlannedDraw]:
+    def _draws(
+        self, task: int, count: int, k: int, rng: Generator | None, view: ModelView | None
+    ) -> Iterator[PlannedDraw]:
         """Given a view, the strategy chooses here. Without one, the draws hold its candidates."""
-        memory, k = self.memory, self.spec.replay_batch
+        memory = self.memory
         excluded = task if task and self.spec.exclude_current else None
-        for _ in range(count if len(memory) and (task or self.spec.replay_first_task) else 0):
+        for _ in range(count if k and len(memory) and (task or self.spec.replay_first_task) else 0):
             noise = None
             if view:
                 pool = memory.choose(k, view, excluded)
@@ -90,8 +95,7 @@ class BufferSource(Source):
                 if noise and isinstance(self._scores, Tensor) and self.spec.candidates == "all":
                     pool, noise = _padded(pool, noise)
                 rows, augmentation = self.stored_rows()[pool.slots], self.inputs.draw_augmentation(wanted, rng)
-                columns = {"id": pool.ids, "task": pool.tasks}
-                yield PlannedDraw(pool.slots, rows, wanted, augmentation, noise, columns, pool.items.step)
+                yield PlannedDraw(pool.slots, rows, wanted, augmentation, noise, pool.ids, pool.items.step)
 
     def prepare_storage(self, task: int, rows: np.ndarray) -> np.ndarray | None:
         return None if self.needs_host or self.stores_at_task_end else self._store(task, rows, _NO_MODEL, score=False)
@@ -119,10 +123,10 @@ class BufferSource(Source):
 
     def account(self, task: int, draw: PlannedDraw, positions: np.ndarray) -> None:
         rows = draw.rows[positions]
-        self.usage.record(self.inputs.labels(rows), task - draw.columns["task"][positions], rows)
+        self.usage.record(self.inputs.labels(rows), task - self._task_of[rows], rows)
         if draw.noise is not None:
             pool = self.memory.stored(draw.slots[positions])
-            self.memory.count_use(pool[pool.ids == draw.columns["id"][positions]], draw.number)
+            self.memory.count_use(pool[pool.ids == draw.ids[positions]], draw.number)
 
     # Device
 
@@ -130,7 +134,7 @@ class BufferSource(Source):
         view = _NO_MODEL if self._is_blind else self.network.view(partial(self.inputs.pool_of, new), stepped)
         with self.network.cost.selecting:
             if self.needs_host:
-                plan.draws = list(self._draws(plan.task, count, plan.rng, view))
+                plan.draws = list(self._draws(plan.task, count, plan.wanted, plan.rng, view))
             chosen = [self._choose(draw, view) for draw in plan.draws]
         batches = []
         for draw, positions in zip(plan.draws, chosen, strict=True):
@@ -156,7 +160,7 @@ class BufferSource(Source):
             for batch in old if self.strategy.cached_score else ():
                 with self.network.cost.selecting:
                     self.memory.rescore(self.memory.stored(batch.slots), view, self._exact_logits(batch))
-            if plan.is_last_update and not self.stores_at_task_end:
+            if plan.stores and not self.stores_at_task_end:
                 slots = self._store(plan.task, new.rows, view, logits=self._exact_logits(new))
         if slots is not None and self._columns.are_wanted:
             self._columns.write(slots, new)
@@ -206,6 +210,10 @@ class BufferSource(Source):
     def stored_rows(self) -> np.ndarray:
         size = len(self.memory)
         return self.memory.contents.tensors[0].numpy()[:size] if size else super().stored_rows()
+
+    def stored_bytes(self) -> int:
+        columns = self._columns.state(len(self.memory)).values()
+        return self.inputs.bytes_of(self.stored_rows()) + sum(column.nbytes for column in columns)
 
     def state(self) -> dict[str, Any]:
         self._hand_scores_to_memory()

@@ -1,9 +1,9 @@
-"""Seconds and floating-point operations spent by a run."""
+"""Seconds, floating-point operations and bytes spent by a run."""
 
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -109,6 +109,13 @@ class _SelectionClock:
         self.totals["select_s"] += time.perf_counter() - self.since
 
 
+def bytes_in(state: Any) -> int:
+    """Of the tensors and arrays within it."""
+    if isinstance(state, Mapping | list | tuple):
+        return sum(map(bytes_in, state.values() if isinstance(state, Mapping) else state))
+    return getattr(state, "nbytes", 0)
+
+
 def flops_of(work: Callable[[], object]) -> int:
     counter = FlopCounterMode(
         display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
@@ -129,11 +136,12 @@ def _convolution_backward(output: torch.Size, inputs: torch.Size, weight: torch.
     return 2 * math.prod(inputs if is_transposed else output) * math.prod(weight[1:]) * (wanted[0] + wanted[1])
 
 
-def prices_of(model: nn.Module, input_shape: tuple[int, ...]) -> dict[str, int]:
-    """FLOPs per sample of each kind of pass."""
+def prices_of(model: nn.Module, *pair: torch.Tensor) -> dict[str, int]:
+    """FLOPs per sample of each kind of pass, from the model's arguments for two samples."""
     twin: Any = evaluation_copy(model).cpu()
-    pair = torch.zeros(2, *input_shape)
-    passes = {"forward": lambda: twin(pair), "training": lambda: twin(pair).sum().backward()}
+    passes = {"forward": lambda: twin(*pair)}
+    if any(weight.requires_grad for weight in twin.parameters()):
+        passes["training"] = lambda: twin(*pair).sum().backward()
     if hasattr(twin, "replay_features"):
-        passes["embedding"] = lambda: twin.replay_features(pair)
+        passes["embedding"] = lambda: twin.replay_features(*pair)
     return {kind: flops_of(work) // 2 for kind, work in passes.items()}

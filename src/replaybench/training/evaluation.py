@@ -14,7 +14,7 @@ from replaybench.parts import NearestClassMean, reestimate_norm
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
 from replaybench.training.inputs import Inputs
-from replaybench.training.network import Network
+from replaybench.training.network import SEQUENCES_IN_A_PASS, Network
 
 
 def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
@@ -27,11 +27,10 @@ def with_norm_of(network: Network, model: nn.Module, rows: np.ndarray) -> nn.Mod
 
 
 def outcomes(
-    network: Network, model: nn.Module, stored_rows: np.ndarray, tasks: list[Task], current: int
+    network: Network, model: nn.Module, stored_rows: np.ndarray, tasks: list[Task], seen: np.ndarray
 ) -> list[np.ndarray]:
-    """For each task, the target's metric of each test item."""
+    """For each task, the outcome of each test item. `seen` holds the classes that have come so far."""
     spec = network.spec
-    seen = np.concatenate([task.classes for task in network.tasks[: current + 1]])
     with isolated(model), torch.no_grad():
         class_scores = model if spec.predict == "logits" else _class_mean_scores(network, model, stored_rows)
         return [
@@ -40,22 +39,36 @@ def outcomes(
         ]
 
 
-def loss_and_accuracy(network: Network, rows: np.ndarray) -> tuple[float, float]:
+def loss_and_merit(network: Network, rows: np.ndarray) -> tuple[float, float]:
+    """The merit is the accuracy, or else minus the loss."""
+    target = network.target
     with isolated(network.model), torch.no_grad():
-        logits = torch.cat([network.model(x) for x in _chunks(network.inputs, rows)]).cpu()
-    target, wanted = network.target, network.inputs.targets(rows)
-    return target.loss(logits, torch.from_numpy(wanted)).item(), float(target.outcomes(logits.numpy(), wanted).mean())
+        chunks = _scored(network, network.model, rows)
+        losses, outcomes = zip(*((target.losses(*pair), target.outcomes(*pair)) for pair in chunks), strict=True)
+    merit = torch.cat(outcomes).double().mean().item()
+    return torch.cat(losses).mean().item(), -merit if target.is_loss else merit
 
 
 def _outcomes(
     network: Network, class_scores: Callable[[Tensor], Tensor], rows: np.ndarray, allowed: np.ndarray | None
 ) -> np.ndarray:
-    scores = torch.cat([class_scores(x) for x in _chunks(network.inputs, rows)]).cpu().numpy()
-    if np.isnan(scores).any() or np.isposinf(scores).any():
-        raise Diverged("the model's outputs are NaN or infinite")
-    if allowed is not None:
-        scores[:, ~np.isin(np.arange(scores.shape[1]), allowed)] = -np.inf
-    return network.target.outcomes(scores, network.inputs.targets(rows))
+    parts = []
+    for scores, wanted in _scored(network, class_scores, rows):
+        if not scores.max() < torch.inf:
+            raise Diverged("the model's outputs are NaN or infinite")
+        if allowed is not None:
+            scores = scores.masked_fill(torch.from_numpy(~np.isin(np.arange(scores.shape[1]), allowed)), -torch.inf)
+        parts.append(network.target.outcomes(scores, wanted))
+    if not np.isfinite(outcomes := torch.cat(parts).numpy()).all():
+        raise Diverged("the test loss is infinite")
+    return outcomes
+
+
+def _scored(network: Network, model: Callable[[Tensor], Tensor], rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
+    """Outputs and targets on the host, a few at a time, since all of them may not fit."""
+    done = 0
+    for x in _chunks(network.inputs, rows):
+        yield model(x).cpu(), torch.from_numpy(network.inputs.targets(rows[done : (done := done + len(x))]))
 
 
 def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> NearestClassMean | None:
@@ -87,4 +100,6 @@ def _chunks(inputs: Inputs, rows: np.ndarray) -> Iterator[Tensor]:
     # On a CPU, feature maps that fit its cache are faster than large batches.
     values = 200_000 if inputs.device.type == "cpu" else 4_000_000
     size = min(1024, max(16, values // math.prod(inputs.dataset.x.shape[1:])))
+    if inputs.spec.model.startswith("hf:"):  # Its inputs say little about its size.
+        size = SEQUENCES_IN_A_PASS if inputs.dataset.target == "next-token" else 32
     return (inputs.x(rows[start : start + size]) for start in range(0, len(rows), size))

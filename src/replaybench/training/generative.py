@@ -17,7 +17,7 @@ from replaybench.selection.access import Access
 from replaybench.selection.isolation import evaluation_copy, seed_global_generators
 from replaybench.selection.lookahead import Stepped
 from replaybench.settings.traits import is_small_and_grey
-from replaybench.training.cost import flops_of
+from replaybench.training.cost import bytes_in, flops_of
 from replaybench.training.network import Network
 from replaybench.training.plan import Array, StepPlan
 from replaybench.training.source import Source
@@ -96,6 +96,9 @@ class GeneratorSource(Source):
         if not all(weight.isfinite().all() for weight in self.vae.parameters()):
             raise Diverged("the VAE's weights are NaN or infinite")
         self._freeze()
+
+    def stored_bytes(self) -> int:
+        return bytes_in([self.vae.state_dict(), self.frozen and self.frozen.state_dict()])
 
     def pictures(self) -> dict[str, np.ndarray]:
         """The paper's figures 4 and 5, a row per task: replayed samples, and held-out images with reconstructions."""

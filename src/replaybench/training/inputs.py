@@ -56,6 +56,12 @@ class Inputs:
     def targets(self, rows: Array) -> Array:
         return (self._resident_targets if isinstance(rows, Tensor) else self._targets)[rows]
 
+    def bytes_of(self, rows: np.ndarray) -> int:
+        """What it takes to keep these samples as the data holds them, with their targets and without padding."""
+        dataset = self.dataset
+        values = (dataset.take(rows) >= 0).sum() if dataset.kind == "tokens" else len(rows) * dataset.x[0].size
+        return int(values * dataset.x.itemsize + (dataset.target != "next-token") * self._targets[rows].nbytes)
+
     def x(self, rows: Array) -> Tensor:
         if self._resident is not None:
             raw = self._resident[self.on_device(rows)]
@@ -64,6 +70,8 @@ class Inputs:
             return self.from_pixels(torch.from_numpy(np.divide(self.dataset.take(rows), 255, dtype=np.float32)))
         else:
             raw = self.on_device(self.dataset.take(rows))
+        if self.dataset.kind == "tokens":
+            return raw.long()
         if self.dataset.kind == "features":
             return raw if self._moments is None else (raw - self._moments[0]) / self._moments[1]
         if self.dataset.kind == "puzzles":
@@ -115,6 +123,14 @@ class Inputs:
         candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
         x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == batch.y[:, None]).long().argmax(1)
         return replace(batch, x=x, y=y, labels=y, order=order)
+
+
+def blank_pair(dataset: Dataset) -> Tensor:
+    """Two inputs to try a model on and to price it by. Texts are of the mean length, since padding is not counted."""
+    if dataset.kind != "tokens":
+        return torch.zeros(2, *dataset.x.shape[1:])
+    sample = dataset.take(slice(None, None, -(-len(dataset.x) // 10_000)))
+    return torch.zeros(2, max(1, round((sample >= 0).sum(1).mean())), dtype=torch.long)
 
 
 def _tensor(values: Array) -> Tensor:

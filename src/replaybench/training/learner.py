@@ -1,6 +1,7 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,10 +12,12 @@ from torch import Tensor, nn
 from replaybench.errors import Diverged
 from replaybench.methods.base import Batch, Loss, Method, TaskView
 from replaybench.models.building import Build
+from replaybench.part_state import UnsavableState, saved_state
 from replaybench.parts import AveragedWeights
 from replaybench.selection.isolation import seed_global_generators
 from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
+from replaybench.training.cost import bytes_in
 from replaybench.training.generative import GeneratorSource
 from replaybench.training.network import Network
 from replaybench.training.run import Run
@@ -33,9 +36,12 @@ class Progress:
     steps: int = 0
     matrix: list[list[float]] = field(default_factory=list)
     curve: list[dict[str, Any]] = field(default_factory=list)
-    # The test items behind each of those figures, as packed bits.
+    # The test items behind each of those figures, as the target packs them.
     matrix_items: list[list[bytes]] = field(default_factory=list)
     curve_items: list[list[bytes]] = field(default_factory=list)
+    # In a blurry stream, each test item's part in the accuracy on the classes seen, summed over evaluations.
+    anytime: Tensor | None = None
+    anytime_points: int = 0
 
 
 class Learner:
@@ -60,6 +66,9 @@ class Learner:
 
     def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
         return self._base if is_base else self._streaming
+
+    def told_task(self, task: int) -> int:
+        return 0 if self.spec.scenario == "blurry" else task
 
     def keep_on_device(self) -> None:
         """From now on `update` takes plans whose arrays are tensors."""
@@ -106,8 +115,9 @@ class Learner:
         seed_global_generators(self.network.streams.at("task end", schedule.task))
         if schedule.is_base:
             self.start_training(is_base=False)
-        if schedule.is_base or self.source.stores_at_task_end:
-            self.source.absorb(schedule.task, schedule.rows, schedule.epochs)
+        is_known = not schedule.epochs and self.parts.method.replays
+        if schedule.is_base or is_known or self.source.stores_at_task_end:
+            self.source.absorb(schedule.task, schedule.rows, schedule.epochs or 1)
         self._tell_parts("end_task", schedule)
         self.source.end_task(schedule.task)
 
@@ -138,7 +148,33 @@ class Learner:
             seed_global_generators(network.streams.at("evaluation"))
             model = self.steady.model() if is_steady else self.model_to_test()
             tasks, stored = network.tasks[:n_tasks], self.source.stored_rows()
-            return [] if model is None else evaluation.outcomes(network, model, stored, tasks, self.progress.task)
+            seen = np.concatenate([task.classes for task in network.tasks[: self.progress.task + 1]])
+            seen = np.flatnonzero(self.seen_classes) if self.spec.scenario == "blurry" else seen
+            return [] if model is None else evaluation.outcomes(network, model, stored, tasks, seen)
+
+    def add_anytime_point(self, outcomes: list[np.ndarray]) -> None:
+        rows, progress = np.concatenate([task.test for task in self.network.tasks]), self.progress
+        if (counted := self.seen_classes[self.network.inputs.labels(rows)]).any():
+            parts = torch.from_numpy(np.concatenate(outcomes) * counted / counted.sum())
+            progress.anytime = parts if progress.anytime is None else progress.anytime + parts
+            progress.anytime_points += 1
+
+    def anytime_scores(self) -> np.ndarray | None:
+        """For each test item of a blurry stream, such that anytime accuracy is the mean of the tasks' means."""
+        sizes, progress = [len(task.test) for task in self.network.tasks], self.progress
+        if progress.anytime is None:
+            return None
+        return progress.anytime.numpy() * np.repeat(sizes, sizes) * len(sizes) / progress.anytime_points
+
+    def stored_bytes(self) -> int:
+        """What the learner keeps besides one network and its optimiser."""
+        network, method = self.network, self.parts.method
+        kept = [network.model] * network.keeps_sums + ([self.average.model] if self.average else [])
+        states: list[Any] = [model.state_dict() for model in kept]
+        with suppress(UnsavableState):
+            states += [saved_state(part) for part in self.parts.by_setting().values()]
+        rows = [task.train for task in network.tasks if method.schedule == "cumulative"]
+        return bytes_in(states) + self.source.stored_bytes() + sum(map(network.inputs.bytes_of, rows))
 
     def refuse_non_finite_loss(self) -> None:
         if not self.network.loss_total.isfinite():

@@ -31,10 +31,10 @@ def training(learner: Learner, checkpoints: Checkpoints) -> Turns[None]:
             learner.end_task(schedule)
         progress, outcomes = learner.progress, learner.test(n_tasks)
         progress.matrix.append(_means(outcomes))
-        progress.matrix_items.append(_packed(outcomes))
+        progress.matrix_items.append(_packed(learner, outcomes))
         _add_to_curve(learner, outcomes[: schedule.task + 1], share_of_task=1)
         progress.task, progress.epoch = progress.task + 1, 0
-        if progress.task < n_tasks:
+        if schedule.epochs and progress.task < n_tasks:
             checkpoints.save(learner)
 
 
@@ -62,8 +62,8 @@ def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engin
                 with network.cost.timing("eval_s"):
                     learner.steady.add_snapshot(snapshots.index(done))
             share = (progress.epoch + progress.batch / len(batches)) / schedule.epochs
-            if eval_every and progress.steps % eval_every == 0 and share < 1:
-                _add_to_curve(learner, learner.test(schedule.task + 1), share)
+            if eval_every and progress.steps % eval_every == 0:
+                _test_along_the_way(learner, share)
             checkpoints.on_step(schedule.task + share, len(network.tasks))
             checkpoints.save_if_due(learner)
             if not engine and learner.spec.engine == "graph":  # Its group must not wait for it.
@@ -73,16 +73,24 @@ def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engin
         progress.epoch, progress.batch = schedule.epochs if stop else progress.epoch + 1, 0
 
 
+def _test_along_the_way(learner: Learner, share_of_task: float) -> None:
+    begun, outcomes = learner.progress.task + 1, None
+    if learner.spec.scenario == "blurry":  # A class may come before its task does.
+        learner.add_anytime_point(outcomes := learner.test(len(learner.network.tasks)))
+    if share_of_task < 1:
+        _add_to_curve(learner, (outcomes or learner.test(begun))[:begun], share_of_task)
+
+
 def _add_to_curve(learner: Learner, outcomes: list[np.ndarray], share_of_task: float) -> None:
     *earlier, current = (len(task.train) for task in learner.network.tasks[: len(outcomes)])
     samples = sum(earlier) + round(share_of_task * current)
     learner.progress.curve.append({"samples": samples, "task": len(earlier), "accuracies": _means(outcomes)})
-    learner.progress.curve_items.append(_packed(outcomes))
+    learner.progress.curve_items.append(_packed(learner, outcomes))
 
 
 def _means(outcomes: list[np.ndarray]) -> list[float]:
-    return [float(task.mean()) for task in outcomes]
+    return [float(task.mean(dtype=np.float64)) for task in outcomes]
 
 
-def _packed(outcomes: list[np.ndarray]) -> list[bytes]:
-    return [np.packbits(task).tobytes() for task in outcomes]
+def _packed(learner: Learner, outcomes: list[np.ndarray]) -> list[bytes]:
+    return [learner.network.target.packed(task) for task in outcomes]

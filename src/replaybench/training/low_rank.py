@@ -23,7 +23,9 @@ def suits(network: Network, parts: Parts) -> bool:
     spec = network.spec
     plain_sgd = spec.optimizer == "sgd" and not (spec.momentum or spec.weight_decay)
     plain_parts = type(parts.method) is Method and type(parts.loss) is Loss and parts.loss.draws == 1
-    is_mlp = network.is_built_in and isinstance(network.model, MLP) and spec.head == "linear"
+    is_mlp = (
+        network.is_built_in and isinstance(network.model, MLP) and spec.head == "linear" and not network.target.is_loss
+    )
     return spec.fast_paths and spec.precision == "float32" and plain_sgd and plain_parts and is_mlp
 
 
@@ -78,7 +80,7 @@ class LowRankDescent(Method):
         """The weighted sum of the batches' mean cross-entropies, and its gradient."""
         model = self.model
         assert isinstance(model, MLP)
-        first, second, head = model.children()
+        first, second, head = model.first, model.second, model.head
         sizes = tuple(map(len, batches))
         x = torch.cat([batch.x for batch in batches]).flatten(1)
         hidden = functional.linear(x, first.weight, first.bias).relu_()

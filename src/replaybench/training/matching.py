@@ -47,8 +47,10 @@ def _rehearse(run: Run) -> tuple[float, int]:
     cost.prices |= real.cost.prices
     for progress.task in range(len(real.tasks)):
         schedule = learner.begin_task()
-        for rows in () if schedule.is_base else schedule.batches(real, 0):
-            step(learner, schedule, rows)
+        for progress.epoch in range(0 if schedule.is_base else schedule.epochs):
+            for rows in schedule.batches(real, progress.epoch):
+                step(learner, schedule, rows)
+        progress.epoch = 0
         learner.end_task(schedule)
     assert learner.source.usage is not None
     return cost.totals["select_flops"], int(learner.source.usage.by_class.sum())
@@ -61,7 +63,7 @@ def _flops_per_replayed_item(run: Run) -> float:
         one_update = {"select": "random", "updates": 1, "memory": "unbounded", "candidates": replay_batch}
         learner, schedule = in_mid_stream(_harmless(run).changed(replay_batch=replay_batch, **one_update))
         before = learner.network.cost.totals["flops"]
-        step(learner, schedule, schedule.rows[: schedule.batch])
+        step(learner, schedule, schedule.usual_rows)
         return learner.network.cost.totals["flops"] - before
 
     return (flops_of_a_step(2) - flops_of_a_step(1)) / run.parts.loss.draws

@@ -11,30 +11,35 @@ from torch import Tensor, nn
 
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
+from replaybench.methods.moments import NearestMean
 from replaybench.models.building import Build, built_in, checked_build, norms_of_one_value, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
 from replaybench.models.precision import use_bfloat16
 from replaybench.randomness import Streams
+from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
 from replaybench.selection.layers import through_head
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import DROPOUT_REMEDY, ModelView
-from replaybench.targets import CLASSIFICATION
+from replaybench.targets import TARGETS
 from replaybench.training.cost import Cost, prices_of
 from replaybench.training.devices import device_of
-from replaybench.training.inputs import Inputs
+from replaybench.training.inputs import Inputs, blank_pair
 from replaybench.training.run import Run
 
+SEQUENCES_IN_A_PASS = 4  # Every token has a logit for each word of the vocabulary.
 _NO_BLAME = nullcontext()
 
 
 def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     spec, dataset = run.spec, run.dataset
-    build = build or _own_build(run) or built_in(spec.model, dataset.kind, spec.head)
-    outputs = run.parts.loss.outputs or len(dataset.class_names)
+    parts, build = run.parts, build or _own_build(run) or built_in(spec.model, dataset.kind, spec.head)
     seed_global_generators(Streams(spec.seed).at("weights"))
-    return checked_build(build, spec.model, dataset.x.shape[1:], outputs)
+    if isinstance(parts.method, NearestMean):
+        return parts.method.sums(spec, dataset.x.shape[1:], len(dataset.class_names))
+    width = parts.loss.outputs or TARGETS[dataset.target].width(dataset)
+    return checked_build(build, spec.model, blank_pair(dataset), width)
 
 
 def _own_build(run: Run) -> Build | None:
@@ -47,12 +52,13 @@ def described(value: Any) -> str:
 
 class Network:
     optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
-    target = CLASSIFICATION
 
     def __init__(self, run: Run, build: Build | None = None) -> None:
         """`build` stands in for the run's own model."""
         self.run, self.spec, self.dataset, self.tasks = run, run.spec, run.dataset, run.tasks
         self.device, self.streams = device_of(run.spec.device), Streams(run.spec.seed)
+        self.target, self.keeps_sums = TARGETS[self.dataset.target], run.parts.keeps_sums
+        self._access = Access(loss=self._sequence_losses if self.dataset.target == "next-token" else None)
         self._build = build or _own_build(run)
         self.is_built_in = self._build is None
         training_rows = np.concatenate([task.train for task in self.tasks])
@@ -71,7 +77,8 @@ class Network:
         self.model = initial_model(self.run, self._build).to(self.device)
         if self.spec.fast_paths and isinstance(self.model, ResNet18):
             self.model.use_fast_layout()
-        self.cost.prices = self.cost.prices or prices_of(self.model, self.dataset.x.shape[1:])
+        labels = [torch.zeros(2, dtype=torch.long)] if self.keeps_sums else []
+        self.cost.prices = self.cost.prices or prices_of(self.model, blank_pair(self.dataset), *labels)
         if self.spec.precision == "bf16":
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
         self.cost.watch(self.model, self.run.has_own_update)
@@ -82,8 +89,10 @@ class Network:
             for layer in norm_layers(self.model):
                 layer.requires_grad_(False)
         weights = [weight for weight in (*self.model.parameters(), *parts_weights) if weight.requires_grad]
+        weights = weights or [torch.empty(0)]  # A method that keeps sums has none, which an optimiser refuses.
         lr = spec.base_lr if is_base else spec.lr
-        fused = (spec.fast_paths and self.is_built_in and self.device.type != "mps") or None
+        is_known = self.is_built_in or spec.model.startswith("hf:")
+        fused = (spec.fast_paths and is_known and self.device.type != "mps") or None
         if spec.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
         else:
@@ -139,9 +148,13 @@ class Network:
         self, incoming: Callable[[], Pool] | None, stepped: Stepped | None = None, norm: Norm | None = None
     ) -> ModelView:
         norm, count, is_stateless = norm or self.spec.scoring_norm, self.cost.count_selection, self.treats_samples_alike
+        model, access, target = self.model, self._access, self.target
         return ModelView(
-            self.model, None, norm, incoming, self.optimizer, stepped, count, is_stateless, self.target, self._watch
+            model, access, norm, incoming, self.optimizer, stepped, count, is_stateless, target, self._watch
         )
+
+    def _sequence_losses(self, model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
+        return torch.cat([self.target.losses(model(x), x) for x in samples[0].split(SEQUENCES_IN_A_PASS)])
 
     def _watch(self, values: Tensor) -> None:
         self.loss_total += (values * 0).sum()

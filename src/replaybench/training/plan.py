@@ -6,7 +6,6 @@ comparisons stay on the host. Any other value is frozen into a graph, so plans t
 
 from dataclasses import dataclass, field
 
-import numpy as np
 from numpy.random import Generator
 
 from replaybench.selection.arrays import Array
@@ -24,15 +23,17 @@ class PlannedDraw:
     augmentation: Augmentation
     noise: list[Array] | None = None  # For the strategy; None if it has chosen already.
     # For `account`, which may come after other items have taken these slots.
-    columns: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
+    ids: Array = field(default=None, compare=False)
     number: int = field(default=0, compare=False)
 
 
 @dataclass
 class StepPlan:
-    task: int
+    task: int  # As the learner is told it.
     is_base: bool
     is_last_update: bool
+    stores: bool  # A batch is stored once, however many updates and epochs it gets.
+    wanted: int  # Items in a draw.
     rows: Array
     augmentation: Augmentation
     seen_classes: Array

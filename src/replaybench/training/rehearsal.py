@@ -24,7 +24,7 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
     memory = stream if run.spec.memory == "unbounded" else min(stream, run.spec.memory)
     learner = Learner(run.changed(memory=memory))
     first = learner.begin_task()
-    stepped = first.batches(learner.network, 0)[:first_steps]
+    stepped = first.batches(learner.network, 0)[: first_steps if first.epochs else 0]
     for rows in stepped:
         step(learner, first, rows)
     rest = first.rows[sum(map(len, stepped)) : stored_rows]
@@ -38,7 +38,7 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
 def try_own_parts(run: Run) -> None:
     """Calls each of their hooks, so that a fault shows now and not after the first task."""
     learner, schedule = in_mid_stream(run, first_steps=2)
-    for rows in schedule.batches(learner.network, 0)[:2]:
+    for rows in [schedule.usual_rows] * 2 if schedule.replay_share else schedule.batches(learner.network, 0)[:2]:
         step(learner, schedule, rows)
     if run.has_own_update and not schedule.is_base:
         _check_what_is_asked_for(run, learner)

@@ -127,6 +127,8 @@ class Run:
         parts = self.parts
         if not (parts.method.replays and parts.method.source == "buffer") or self.has_own_update:
             return None
+        if self.spec.pretrained_tasks:  # There is no training to share.
+            return None
         if (
             parts.storage.needs_host
             or parts.strategy.cached_score

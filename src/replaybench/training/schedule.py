@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from replaybench.data.scenarios import in_order
+from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Method
-from replaybench.training.evaluation import loss_and_accuracy
+from replaybench.training.evaluation import loss_and_merit
 from replaybench.training.network import Network
 
 
@@ -20,12 +21,22 @@ class Schedule:
     batch: int
     is_base: bool
     mixes_tasks: bool
+    replay_share: float | None = None  # Of each batch, in place of new samples.
+
+    @property
+    def usual_rows(self) -> np.ndarray:
+        """A batch beside which there is as much replay as there ever is."""
+        return self.rows[: self.batch - math.ceil(round(self.batch * (self.replay_share or 0), 9))]
 
     def batches(self, network: Network, epoch: int) -> list[np.ndarray]:
         rows = self.rows
         if epoch or self.mixes_tasks:
             shuffled = network.streams.at(f"epochs of task {self.task}", epoch).permutation(rows)
             rows = shuffled if self.mixes_tasks else in_order(network.dataset, shuffled, network.spec.order)
+        if self.replay_share is not None:
+            # Every share takes the same number of full batches, so a larger one gets less far through the task.
+            trained = self.batch * np.arange(1, len(rows) // self.batch + 1)
+            return np.split(rows, trained - np.floor(trained * self.replay_share + 1e-9).astype(int))[:-1]
         # A last batch of one joins its neighbour, since batch norm cannot train on it.
         last_start = len(rows) - 1 if self.batch > 1 else len(rows)
         return np.split(rows, range(self.batch, last_start, self.batch))
@@ -35,6 +46,12 @@ def schedule_for(network: Network, method: Method, task: int, stored_rows: np.nd
     spec, schedule, rows = network.spec, method.schedule, network.tasks[task].train
     if task == 0 and spec.base_epochs:
         return Schedule(task, rows, spec.base_epochs, spec.base_batch, is_base=True, mixes_tasks=False)
+    if task < spec.pretrained_tasks:
+        return Schedule(task, rows, 0, spec.batch, is_base=False, mixes_tasks=False)
+    if spec.replay_share != "off" and (task or spec.replay_first_task):
+        if len(rows) < spec.batch:
+            raise ReplayBenchError(f"replay_share needs a whole batch, but task {task + 1} has {len(rows)} samples")
+        return Schedule(task, rows, spec.epochs, spec.batch, False, False, spec.replay_share)
     if schedule == "cumulative":
         rows = np.concatenate([earlier.train for earlier in network.tasks[: task + 1]])
     elif schedule == "buffer":
@@ -50,7 +67,7 @@ class EarlyStopping:
 
     least_loss: float = math.inf
     epochs_since: int = 0
-    best_accuracy: float = -1.0
+    best_accuracy: float = -math.inf  # Or minus the loss, where the target is no class.
     best_weights: dict[str, Any] = field(default_factory=dict)
 
     def says_stop(self, network: Network, task: int, epoch: int) -> bool:
@@ -58,7 +75,7 @@ class EarlyStopping:
         if spec.patience == "off":
             return False
         rows = np.concatenate([earlier.validation for earlier in network.tasks[: task + 1]])
-        loss, accuracy = loss_and_accuracy(network, rows)
+        loss, accuracy = loss_and_merit(network, rows)
         network.cost.count("forward", len(rows))
         self.epochs_since = 0 if loss < self.least_loss else self.epochs_since + 1
         self.least_loss = min(self.least_loss, loss)

@@ -29,7 +29,7 @@ class Source:
         """Those that `draw` and `learn` change."""
         return []
 
-    def prepare_draws(self, task: int, count: int, rng: Generator | None) -> list[PlannedDraw]:
+    def prepare_draws(self, task: int, count: int, wanted: int, rng: Generator | None) -> list[PlannedDraw]:
         return []
 
     def prepare_storage(self, task: int, rows: np.ndarray) -> np.ndarray | None:
@@ -53,6 +53,9 @@ class Source:
 
     def stored_rows(self) -> np.ndarray:
         return np.empty(0, np.int64)
+
+    def stored_bytes(self) -> int:
+        return 0
 
     def pictures(self) -> dict[str, np.ndarray]:
         """Grids of uint8 images, shaped (rows, columns, C, H, W), by file name."""

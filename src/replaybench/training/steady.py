@@ -27,9 +27,13 @@ class SteadyWeights:
         self._network, self._snapshots = network, 0
         self._mean: nn.Module | None = None
         self._is_whole = True
+        # Early stopping has chosen its weights already, and their neighbours are not at the end. Sums do not wander.
+        self._is_the_model = network.spec.patience != "off" or network.keeps_sums
 
     def add_snapshot(self, number: int) -> None:
         """A checkpoint from before this metric lacks the first ones, and its run then goes without."""
+        if self._is_the_model:
+            return
         self._is_whole &= number == self._snapshots
         self._snapshots += 1
         if self._mean is None:
@@ -39,8 +43,7 @@ class SteadyWeights:
     def model(self) -> nn.Module | None:
         """Batch norm is measured on samples of the whole stream, which are the same for every arm."""
         network = self._network
-        # Early stopping has chosen its weights already, and their neighbours are not at the end.
-        mean = network.model if network.spec.patience != "off" else self._mean if self._is_whole else None
+        mean = network.model if self._is_the_model else self._mean if self._is_whole else None
         if mean is None or not norm_layers(mean):
             return mean
         stream = np.sort(np.concatenate([task.train for task in network.tasks]))

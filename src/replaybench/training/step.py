@@ -22,19 +22,22 @@ def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
 
 def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[StepPlan]:
     """Host: randomness, candidates and storage for each update on a batch. It never reads a weight."""
-    inputs, task, is_base = learner.network.inputs, schedule.task, schedule.is_base
+    inputs, task, is_base = learner.network.inputs, learner.told_task(schedule.task), schedule.is_base
+    wanted = learner.spec.replay_batch if schedule.replay_share is None else schedule.batch - len(rows)
     _, loss, source = learner.parts_in_use(is_base)
     updates, steps = 1 if is_base else learner.spec.updates, learner.progress.steps
     learner.progress.steps += 1
     learner.note_classes(rows)
     for number in range(updates):
         is_last = number == updates - 1
+        stores = is_last and not learner.progress.epoch
         rng = learner.network.streams.at("augmentation", steps * updates + number) if inputs.augments else None
         augmentation = inputs.draw_augmentation(len(rows), rng)
-        draws = source.prepare_draws(task, loss.draws, rng)
-        slots = source.prepare_storage(task, rows) if is_last else None
+        draws = source.prepare_draws(task, loss.draws, wanted, rng)
+        slots = source.prepare_storage(task, rows) if stores else None
         share = np.array(learner.average.next_share()) if learner.average and not is_base else None
-        yield StepPlan(task, is_base, is_last, rows, augmentation, learner.seen_classes, draws, slots, share, rng)
+        seen = learner.seen_classes
+        yield StepPlan(task, is_base, is_last, stores, wanted, rows, augmentation, seen, draws, slots, share, rng)
 
 
 def update(learner: Learner, plan: StepPlan) -> StepOutcome:
@@ -55,4 +58,4 @@ def account(learner: Learner, plan: StepPlan, outcome: StepOutcome) -> None:
     """Host: use counts, the replay record and FLOPs. It may lag behind `update`."""
     learner.network.cost.add(outcome.flops)
     for draw, positions in zip(plan.draws, outcome.chosen, strict=False):
-        learner.source.account(plan.task, draw, positions)
+        learner.source.account(learner.progress.task, draw, positions)

@@ -8,6 +8,7 @@ from PIL import Image
 
 from replaybench.data.cache import Store
 from replaybench.data.dataset import Dataset
+from replaybench.data.formats.images import within_room
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.raven.configurations import CANDIDATES, CONFIGURATIONS, PANEL_SIDE
@@ -61,7 +62,7 @@ def assemble(
             targets.append(target)
             yield shrink(panels, size)[None]
 
-    x = store(blocks())
+    x = store(within_room(blocks(), len(entries)))
     return Dataset(
         name=name,
         kind="puzzles",

@@ -40,6 +40,8 @@ def why_not_captured(run: Run) -> str | None:
     for setting, needs_host in declared.items():
         if needs_host:
             return f"{setting}={getattr(run.spec, setting)} needs the host during a step"
+    if run.dataset.kind == "tokens":
+        return "a batch of texts is as wide as its longest one"
     if device.type == "mps":
         return "MPS has no float64 to rank in"
     if not fits_on(run.dataset, device):
@@ -58,7 +60,7 @@ def watch_steps(run: Run) -> None:
     """Raises NotCapturable if an update does what a graph could not repeat."""
     learner, schedule = in_mid_stream(run.changed(device="cpu", precision="float32"), stored_rows=64)
     learner.keep_on_device()
-    rows = schedule.rows[: schedule.batch]
+    rows = schedule.usual_rows
     operations: dict[object, list[Any]] = {}
     for number in range(3):
         for own in map(packed, prepare(learner, schedule, rows)):
