@@ -153,7 +153,7 @@ def test_early_stopping_watches_the_loss_and_keeps_the_most_accurate_weights(mon
         kept.append(copy.deepcopy(network.model.state_dict()))
         return next(script)
 
-    monkeypatch.setattr("replaybench.training.schedule.loss_and_accuracy", validate)
+    monkeypatch.setattr("replaybench.training.schedule.loss_and_merit", validate)
     learner = trained(method="offline", tasks=1, epochs=20, patience=2)
     assert len(kept) == 5
     torch.testing.assert_close(learner.network.model.state_dict(), kept[2])

@@ -28,9 +28,8 @@ from replaybench import Loss, Method, ReplayBenchError, ReplayBuffer
 from replaybench.experiments.designer import Designer
 from replaybench.methods.agem import projected
 from replaybench.running.result import execute
-from replaybench.targets import Classification
+from replaybench.targets import TARGETS, Classification
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.network import Network
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 OWN = {
@@ -362,7 +361,7 @@ def test_what_is_learned_is_apart_from_what_groups(monkeypatch):
         def of(self, dataset):
             return dataset.y.astype(np.int64) % 2
 
-    monkeypatch.setattr(Network, "target", Parity())
+    monkeypatch.setitem(TARGETS, "class", Parity())
     for select in ("loss", "mir", "max-loss", "loss:balanced"):
         learner = trained(select=select, keep="class-balanced", memory=12, updates=5)
         x, _ = learner.network.inputs.samples(np.arange(90))

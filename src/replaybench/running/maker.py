@@ -2,11 +2,11 @@
 
 import logging
 import os
+import pickle
 from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any
 
-from replaybench.data import sources
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
 from replaybench.errors import ReplayBenchError, unknown_name
@@ -14,6 +14,8 @@ from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
 from replaybench.models.building import MODELS
+from replaybench.pretrained import data as pretrained_data
+from replaybench.pretrained.networks import PREFIX, builder
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
 from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
@@ -27,6 +29,8 @@ from replaybench.training.run import Data, Run, UserFunction, loaded
 # Names that a user's function may not pass for.
 _BUILT_IN: dict[str, Container[str]] = {"method": METHODS, "loss": LOSSES, "keep": POLICIES}
 _BUILT_IN |= dict.fromkeys(("select", "model"), RECIPES.keys() | MODELS.keys())
+_PATHS = ("root", "encoder")
+_PREPARING = ("encoder", "per_class", "max_tokens", "device")
 
 log = logging.getLogger("replaybench")
 
@@ -53,8 +57,7 @@ class RunMaker:
         source = settings.get("data")
         source = "mnist-5k" if source is None else os.fspath(source) if isinstance(source, os.PathLike) else source
         named["data"] = source if isinstance(source, str) else "data from Python"
-        if isinstance(settings.get("root"), os.PathLike):
-            named["root"] = os.fspath(settings["root"])
+        named |= {name: os.fspath(path) for name in _PATHS if isinstance(path := settings.get(name), os.PathLike)}
         given = checked(named)
         if given.get("target") == "class":
             del given["target"]
@@ -70,6 +73,10 @@ class RunMaker:
         unused = unused_settings(spec, dataset, parts_of(spec, own))
         spec = spec.model_copy(update={name: Spec.model_fields[name].default for name in unused})
         used_functions = {name: function for name, function in functions.items() if name not in unused}
+        if spec.model.startswith(PREFIX):
+            # Like a user's model, it travels as its builder. Its revision stands for the checksum.
+            build, revision = builder(spec.model, dataset, spec.adapter, spec.lora_rank)
+            used_functions["model"] = UserFunction(pickle.dumps(build), revision)
         run = Run(spec, frozenset(unused), Data(dataset), used_functions)
         refuse_conflicts(spec, dataset, run.parts)
         return run, {name: reason for name, reason in unused.items() if name in given}
@@ -82,9 +89,13 @@ class RunMaker:
         given = _with_preset_reading(given)
         options = ReadOptions(**{field.name: given.get(field.name) for field in fields(ReadOptions)})
         factors = given.get("scenario") == "factors"
-        key = self._identity(source), options, factors
+        model = name if (name := given.get("model", "")).startswith(PREFIX) else None
+        preparing = {name: given.get(name) for name in _PREPARING}
+        if factors and preparing["encoder"]:
+            raise ReplayBenchError("scenario=factors alters images, but an encoder leaves only their features")
+        key = self._identity(source), options, factors, model, *(preparing | {"device": None}).values()
         if key not in self._datasets:
-            dataset = sources.load(source, options)
+            dataset = pretrained_data.load(source, options, model=model, **preparing)
             for note in dataset.notes:
                 log.info("%s", note)
             self._datasets[key] = with_factors(dataset) if factors else dataset
