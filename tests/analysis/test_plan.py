@@ -78,6 +78,13 @@ def test_a_method_without_an_order_stays_beside_the_shuffled_runs():
     assert (section.baseline, len(section.arms)) == ("random", 2)
 
 
+def test_results_of_a_release_that_had_fewer_settings_are_pooled_with_later_ones():
+    later = {"precision": "float32", "replay_share": "off", "pretrained_tasks": 0, "epochs": 1}
+    earlier = result(epochs=None), result("mir", epochs=None)
+    (section,) = sections(*earlier, result(seed=1, **later), result("mir", control="placebo", **later))
+    assert sizes(section) == {"random": 2, "mir": 1, "mir, placebo": 1} and section.arms[2].explains == "mir"
+
+
 def test_the_baseline_is_the_random_arm_most_like_the_others():
     runs = [result("random", memory=100), result("random", memory=200), result("mir", memory=200)]
     (section,) = sections(*runs)

@@ -73,3 +73,39 @@ def test_a_budget_that_ends_in_tuning_shows_what_was_measured(monkeypatch, train
     for record in replaybench.load_results("out"):
         assert f"lr={record['lr']}: {100 * record['accuracy']:.1f} (1 of 2 seeds)" in printed
     assert "budget ran out after 4 runs" in printed and "no strategy made a difference" not in printed
+
+
+def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
+    from analysis.synthetic import summary
+
+    random, noise = np.array([0.6, 0.61, 0.62, 0.6, 0.61]), np.array([1, -1, 0, 1, -1]) / 1000
+
+    def verdict(preset):
+        arms = {"random": random.tolist(), "slda": [0.9] * 5, "ncm": [0.8] * 5, "preset best": preset.tolist()}
+        best, reason = recommendation._verdict(summary(arms), out_of_time=False)
+        return best.label, "You do not need replay" in reason
+
+    assert verdict(0.85 + noise) == verdict(0.902 + noise) == ("slda", True)
+    assert verdict(0.89 + 30 * noise) == ("slda", False)
+    assert verdict(0.92 + noise) == ("preset best", False)
+
+
+def test_a_race_on_features_can_choose_no_replay(monkeypatch):
+    monkeypatch.setattr(recommendation, "_LR_FACTORS", (1, 0.3))
+    monkeypatch.setattr(recommendation, "_SEEDS_TO_TUNE", 1)
+    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 1e6 * (":" in run.spec.select))
+    classes = np.arange(600) % 20
+    points = (np.random.default_rng(0).normal(size=(600, 20)) + 8 * np.eye(20)[classes]).astype(np.float32)
+    advice = replaybench.recommend(data=(points, classes), tasks=2, memory=10, batch=300, lr=0.001, jobs=1)
+    assert advice["choice"] in ("slda", "ncm") and "You do not need replay" in advice["reason"]
+    assert "left out entropy:hard and bald:hard" in advice["reason"] and "at most" not in advice["reason"]
+    assert replaybench.run(**advice["settings"])["metrics"]["accuracy"] > 0.95
+
+
+def test_regression_races_only_what_needs_no_classes():
+    data = X, X[:, 0].copy(), Y % 2
+    plain = Designer().run_for({"data": data, "target": "regression"})
+    assert not recommendation._recipes(plain)
+    for select in recommendation.shortlist(plain):
+        assert replaybench.run(data=data, target="regression", select=select, samples_per_task=20)["metrics"]["loss"]
+    assert replaybench.recommend(data=data, target="regression", budget=0)["choice"] == "random"

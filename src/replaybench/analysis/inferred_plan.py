@@ -8,10 +8,11 @@ from replaybench.analysis.measures import metric_for
 from replaybench.analysis.plan import Arm, Plan, Section, read_plan
 from replaybench.analysis.results import Folder, Result, holds_losses, is_judged
 from replaybench.errors import ReplayBenchError
-from replaybench.spec import Scope, settings_in
+from replaybench.spec import Scope, Spec, settings_in
 
 # A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
 _STREAM_SETTINGS = settings_in(Scope.PROBLEM | Scope.STREAM)
+_DEFAULTS = {name: field.default for name, field in Spec.model_fields.items()}
 _NAMING = ("preset", "method", "select", "select code")
 _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
 
@@ -49,16 +50,21 @@ def settings_of(run: Result) -> Settings:
     return spec | {f"{name} code": checksum[:12] for name, checksum in run["code"].items()}
 
 
+def _departures(settings: Settings) -> Settings:
+    """A setting at its default is as good as one that does not apply, or that an earlier release did not have."""
+    return {key: value for key, value in settings.items() if value != _DEFAULTS.get(key)}
+
+
 def _problem(run: Result) -> Settings:
-    stream = {key: run["spec"].get(key) for key in _STREAM_SETTINGS}
-    stream["order"] = stream["order"] or "shuffled"  # Unset for the methods that shuffle all their data.
+    own = _departures(settings_of(run))
+    stream = {key: own.get(key, _DEFAULTS[key]) for key in _STREAM_SETTINGS}
     return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
 
 
 def _section(title: str, runs: list[Result]) -> Section:
     groups = [
         repeat
-        for same in _grouped(runs, lambda run: _frozen([settings_of(run), run["code"]]))
+        for same in _grouped(runs, lambda run: _frozen([_departures(settings_of(run)), run["code"]]))
         for repeat in _one_run_per_seed(same)
     ]
     settings = [settings_of(group[0]) for group in groups]
@@ -68,10 +74,10 @@ def _section(title: str, runs: list[Result]) -> Section:
     variants = [own for own in settings if all(own.get(key) == reference.get(key) for key in _NAMING)]
     ambiguous = {key for own in variants for key in _changes(own, reference)}
     labels = _told_apart([_name(own, reference, ambiguous) for own in settings], settings)
-    arms = []
+    arms, identities = [], list(map(_departures, settings))
     for label, own, group in zip(labels, settings, groups, strict=True):
-        uncontrolled = {key: value for key, value in own.items() if key != "control"}
-        explains = labels[settings.index(uncontrolled)] if "control" in own and uncontrolled in settings else None
+        uncontrolled = {key: value for key, value in _departures(own).items() if key != "control"}
+        explains = labels[identities.index(uncontrolled)] if "control" in own and uncontrolled in identities else None
         arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
     baseline = labels[settings.index(reference)] if random else None
     arms.sort(key=lambda arm: (arm.label != baseline, arm.label))

@@ -1,7 +1,8 @@
 """Printing a recommendation."""
 
 from replaybench.cli.terminal import say
-from replaybench.experiments.recommendation import Advice
+from replaybench.experiments.advice import Advice
+from replaybench.training.run import Run
 
 
 def show_advice(advice: Advice) -> None:
@@ -12,27 +13,58 @@ def show_advice(advice: Advice) -> None:
 
 def python_lines(advice: Advice) -> str:
     run, spec = advice.run, advice.run.spec
-    typed = {name: run.settings[name] for name in advice.settings} | {"lr": spec.lr}
-    name, *suffixes = spec.select.split(".py:")[-1].split(":")
-    # The buffer takes a user's score as the function itself.
-    own = f"({', '.join([name, *map(repr, suffixes)])})" if suffixes else name
-    select = own if "select" in run.functions else repr(spec.select)
-    buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={select}"]
-    buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
-    ready = "len(buffer)" if spec.replay_first_task else "task > 0"
-    excluded = ", exclude_task=task" if spec.exclude_current else ""
+    typed = {name: run.settings[name] for name in [*advice.settings, "lr"] if name not in run.unused}
     lines = [
         "import replaybench",
         "",
         f"result = replaybench.run({', '.join(f'{name}={value!r}' for name, value in typed.items())})",
-        "",
-        f"# In your own loop, with {spec.optimizer} at lr={spec.lr}:",
-        f"buffer = replaybench.ReplayBuffer({', '.join(buffer)})",
-        f"# Before each step, if {ready}: old_x, old_y = buffer.sample({spec.replay_batch}, model{excluded})",
-        "# After each step: buffer.add((x, y), task=task)",
     ]
+    if run.parts.method.replays:
+        lines += ["", *(_in_a_trainer(run) if spec.model.startswith("hf:") else _in_own_loop(run))]
     if advice.averages:
-        lines.append("# Test the model of a replaybench.parts.AveragedWeights, as the result's steady_accuracy does.")
+        lines.append("# Test the model of a replaybench.parts.AveragedWeights, as the result's steady metric does.")
     if spec.preset:
         lines.append("# The preset's other parts are in replaybench.parts; examples/best_recipe.py puts them together.")
     return "\n".join(lines)
+
+
+def _in_own_loop(run: Run) -> list[str]:
+    spec = run.spec
+    buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={_select(run)}"]
+    buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
+    buffer += ["loss=loss_of_each_item"] * (run.dataset.target != "class" and spec.select != "random")
+    ready = "len(buffer)" if spec.replay_first_task else "task > 0"
+    excluded = ", exclude_task=task" if spec.exclude_current else ""
+    count = spec.replay_batch if spec.replay_share == "off" else round(spec.replay_share * spec.batch)
+    return [
+        f"# In your own loop, with {spec.optimizer} at lr={spec.lr}:",
+        f"buffer = replaybench.ReplayBuffer({', '.join(buffer)})",
+        f"# Before each step, if {ready}: old_x, old_y = buffer.sample({count}, model{excluded})",
+        "# After each step: buffer.add((x, y), task=task)",
+    ]
+
+
+def _in_a_trainer(run: Run) -> list[str]:
+    spec = run.spec
+    if spec.replay_share == "off":
+        share, new = round(spec.replay_batch / (spec.batch + spec.replay_batch), 3), spec.batch
+    else:  # The Trainer adds replayed samples to a batch, where a run makes room for them.
+        share, new = spec.replay_share, max(1, round(spec.batch * (1 - spec.replay_share)))
+    select = "" if spec.select == "random" or not share else f" replay_select={_select(run)},"
+    return [
+        f"# With the Hugging Face Trainer, at learning_rate={spec.lr} and per_device_train_batch_size={new}:",
+        "from replaybench.integrations.transformers import ReplayTrainer",
+        "",
+        "trainer = ReplayTrainer(",
+        "    model=model, args=args, train_dataset=new, data_collator=collator,",
+        f"    replay_dataset=old, replay_share={share:g},{select}",
+        ")",
+        *[f"# The strategy chose among {spec.candidates} candidates here; the Trainer may score more."] * bool(select),
+    ]
+
+
+def _select(run: Run) -> str:
+    """A user's score goes as the function itself."""
+    name, *suffixes = run.spec.select.split(".py:")[-1].split(":")
+    own = f"({', '.join([name, *map(repr, suffixes)])})" if suffixes else name
+    return own if "select" in run.functions else repr(run.spec.select)

@@ -149,8 +149,8 @@ def study(
 
 
 @with_settings(
-    *["data", "root", "image_size", "scenario", "tasks", "samples_per_task", "order", "model", "memory"],
-    *["candidates", "replay_batch", "batch", "device", "threads", "select"],
+    *["data", "root", "image_size", "scenario", "tasks", "samples_per_task", "order", "model", "encoder"],
+    *["memory", "candidates", "replay_batch", "batch", "lr", "device", "threads", "select"],
 )
 def recommend(
     context: typer.Context,
@@ -165,8 +165,8 @@ def recommend(
 ) -> None:
     """Find what to replay on your data, by a race on validation data.
 
-    --select takes a list of strategies to race, in place of the shortlist and the best preset. The verdict is on steady
-    accuracy, unless --metric names another.
+    --select takes a list of strategies to race, in place of the usual contenders. The verdict is on steady accuracy or
+    loss, unless --metric names another. With --set target=next-token, it finds how much a language model should replay.
     """
     with _resumable():
         from replaybench.cli.advice import show_advice

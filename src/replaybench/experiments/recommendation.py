@@ -3,18 +3,21 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from replaybench.analysis.statistics import FEWEST_SEEDS
+from replaybench.analysis.arms import difference, shared_seeds
+from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS
 from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
-from replaybench.analysis.text import change, counted
+from replaybench.analysis.text import change, counted, listed, size
 from replaybench.errors import ReplayBenchError
+from replaybench.experiments.advice import Advice, usable
 from replaybench.experiments.comparison import listed_values, numbered_label
 from replaybench.experiments.design import ArmDesign, Design
 from replaybench.experiments.designer import Designer
 from replaybench.experiments.findings import Findings, Watch, train_design
 from replaybench.experiments.procedure import AUTO, Procedure
+from replaybench.experiments.replay_shares import recommend_share
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.training.run import Run
@@ -29,20 +32,9 @@ _FEWEST_BATCHES = 5
 # Yang et al. found BALD best with 2 and 5 classes in a task, and poor with 121. The line between is ours.
 _FEW_CLASSES = 10
 _BEST = "preset best"
+_WITHOUT_REPLAY = ("slda", "ncm")
 
 log = logging.getLogger("replaybench")
-
-
-@dataclass(frozen=True)
-class Advice:
-    """`settings` make `run`. `findings` is None if nothing was run."""
-
-    choice: str
-    reason: str
-    settings: dict[str, Any]
-    run: Run
-    averages: bool = False  # Whether the choice holds for averaged weights only.
-    findings: Findings | None = None
 
 
 def recommend(
@@ -60,14 +52,29 @@ def recommend(
             raise ReplayBenchError("select, metric and within have no effect with a budget of 0")
         designer.check([plain])
         return _unmeasured(designer, shared, plain, "Nothing was measured on your data; give a budget to test this.")
-    contenders = _contenders(designer, shared, selects or shortlist(plain), with_recipe=not selects)
-    procedure = procedure.over(Procedure(metric="steady_accuracy"))
-    design, note = _race(designer, shared, contenders, procedure), ""
+    deadline = start + budget
+    if plain.dataset.target == "next-token":
+        return recommend_share(designer, shared, selects, procedure, deadline, _FIRST_SEED, execution, command, watch)
+    contenders = _contenders(designer, shared, selects or shortlist(plain), {} if selects else _recipes(plain))
+    procedure = procedure.over(
+        Procedure(metric="steady_accuracy" if plain.dataset.target == "class" else "steady_loss")
+    )
+    first = partial(_race, designer, shared, contenders, procedure)
+    # Omega's offline arm is the one that a shared `epochs` is meant for.
+    design, note = designer.designed(first) if procedure.metric == "omega" else first(), ""
     designer.check(design.first_runs(), runs_here=execution.dask is None)
-    if shorter := _affordable_samples(design.first_runs(), execution, budget - (time.monotonic() - start)):
-        note = f" To fit the budget, the race used at most {shorter:,} training samples per task."
-        design = _race(designer, shared | {"samples_per_task": shorter}, contenders, procedure)
-    design.description, design.budget = note.strip(), max(0, budget - (time.monotonic() - start))
+    arms = design.sections[0].arms
+    seconds = {arm.label: _seconds_in_race(arm) / min(len(arms), execution.width(design.first_runs())) for arm in arms}
+    if not selects and "slda" in contenders and sum(seconds.values()) > deadline - time.monotonic():
+        # Whether replay is needed at all is the larger question, and a short stream would answer another.
+        left_out = shortlist(plain)
+        contenders = {label: own for label, own in contenders.items() if label not in left_out}
+        seconds = {label: own for label, own in seconds.items() if label not in left_out}
+        note = f" To fit the budget, the race left out {listed(left_out)}."
+    if shorter := _affordable_samples(arms[0].run, sum(seconds.values()), deadline - time.monotonic()):
+        note += f" To fit the budget, the race used at most {shorter:,} training samples per task."
+    design = _race(designer, shared | ({"samples_per_task": shorter} if shorter else {}), contenders, procedure)
+    design.description, design.budget = note.strip(), max(0, deadline - time.monotonic())
     log.info("racing %s against random", ", ".join(list(contenders)[1:]))
     findings = train_design(design, execution, command, watch)
     if findings.failures:
@@ -79,32 +86,47 @@ def recommend(
     best, reason = _verdict(section, findings.out_of_time)
     if best is None:
         return _unmeasured(designer, shared, plain, reason + note, findings)
-    assert best.search and best.search.chosen
+    tuned = best.search.chosen.settings if best.search and best.search.chosen else {}
     # Made afresh, since a preset's settings depend on the length of the stream.
-    chosen = shared | contenders[best.label] | best.search.chosen.settings
+    chosen = shared | contenders[best.label] | tuned
     run = designer.run_for(chosen)
-    averages = section.metric.name == "steady_accuracy" and not run.spec.average
-    return Advice(best.label, reason + note, chosen, run, averages, findings)
+    chosen |= {"epochs": run.spec.epochs} if "epochs" in chosen else {}
+    averages = section.metric.name.startswith("steady") and not run.spec.average and "lr" not in run.unused
+    return Advice(best.label, reason + note, usable(chosen, run), run, averages, findings)
 
 
 def shortlist(run: Run) -> list[str]:
-    """The strategies that section 4.6 of Yang et al. makes worth trying."""
-    if max(len(task.classes) for task in run.tasks) > _FEW_CLASSES:
+    """The strategies that section 4.6 of Yang et al. makes worth trying. Most need classes."""
+    if run.dataset.target != "class":
+        return ["loss:hard", "mir"]
+    if max(len(task.classes) for task in run.tasks) > _FEW_CLASSES or _is_fine_tuned(run):
         return ["entropy:hard", "confidence:hard", "margin:hard"]
     return ["entropy:hard", "bald:hard"]
 
 
+def _is_fine_tuned(run: Run) -> bool:
+    return run.spec.model.startswith("hf:")
+
+
+def _recipes(run: Run) -> dict[str, dict[str, Any]]:
+    """The best preset was found for small classifiers that are trained from scratch."""
+    if run.dataset.target != "class" or _is_fine_tuned(run):
+        return {}
+    without_replay = _WITHOUT_REPLAY if run.dataset.kind == "features" else ()
+    return {**{method: {"method": method} for method in without_replay}, _BEST: {"preset": "best"}}
+
+
 def _contenders(
-    designer: Designer, shared: Mapping[str, Any], selects: list[Any], with_recipe: bool
+    designer: Designer, shared: Mapping[str, Any], selects: list[Any], recipes: Mapping[str, dict[str, Any]]
 ) -> dict[str, dict[str, Any]]:
     """By label. Random replay and the likeliest winner come first, in case the budget ends early."""
     runs = [designer.run_for(shared, {"select": select}) for select in ("random", *selects)]
     own = {
         numbered_label(run, runs): {"select": select} for run, select in zip(runs, ("random", *selects), strict=True)
     }
-    if not with_recipe and len(own) < 2:
+    if len(own) < 2:
         raise ReplayBenchError("select needs a strategy other than random")
-    return {"random": own["random"], _BEST: {"preset": "best"}} | own if with_recipe else own
+    return {"random": own["random"], **recipes} | own
 
 
 def _race(
@@ -114,7 +136,9 @@ def _race(
     for label, own in contenders.items():
         run = designer.run_for(settings, own)
         rates = [float(f"{run.spec.lr * factor:.2g}") for factor in _LR_FACTORS]
-        arms.append(designer.tuned(ArmDesign(label, run), {"lr": rates}))
+        arms.append(
+            ArmDesign(label, run) if "lr" in run.unused else designer.tuned(ArmDesign(label, run), {"lr": rates})
+        )
     name = arms[0].run.dataset.name
     omega = procedure.metric == "omega"
     section = designer.section(name, AUTO, arms, "random", settings, False, omega, procedure, _FIRST_SEED)
@@ -131,6 +155,8 @@ def _verdict(section: SectionSummary, out_of_time: bool) -> tuple[ArmSummary | N
     gains = {label: own.times(metric.sign) for label, own in section.differences.items()}
     better = [arm for arm in section.arms if arm.comparison and arm.comparison.outcome == "better"]
     more = " The budget ran out; repeat the command to carry on." * out_of_time
+    if found := _without_replay(section):
+        return found[0], found[1] + more
     if better:
         best = max(better, key=lambda arm: gains[arm.label].mean)
         times = [best.estimates[cost].mean / baseline.estimates[cost].mean for cost in ("train_s", "flops")]
@@ -153,6 +179,31 @@ def _verdict(section: SectionSummary, out_of_time: bool) -> tuple[ArmSummary | N
     return baseline, f"Nothing is shown to beat it in {metric.words} on validation data.{more}"
 
 
+def _without_replay(section: SectionSummary) -> tuple[ArmSummary, str] | None:
+    """The best arm that replays nothing, if it is shown to be no worse than every arm that does, within the margin."""
+    metric, arms = section.metric, [arm for arm in section.arms if arm.finished and not arm.bound]
+    free = [arm for arm in arms if arm.label in _WITHOUT_REPLAY and not arm.diverged]
+    replaying = [arm for arm in section.arms if arm.label not in _WITHOUT_REPLAY and not arm.bound]
+    if not free or not all(arm.finished for arm in replaying):
+        return None
+    best = max(free, key=lambda arm: metric.sign * arm.estimates[metric.name].mean)
+    assert best.comparison
+    within, leads = best.comparison.within, []
+    for rival in replaying:
+        found = difference(best, rival, metric.name, shared_seeds(best, rival), sequential=True)
+        # Every rival must be ruled out, so only the choice among the arms without replay needs a correction.
+        if not found or metric.sign * found.mean - found.margin_at(ALPHA / len(free)) <= -within / metric.scale:
+            return None
+        leads.append((found.times(metric.sign), rival))
+    lead, closest = min(leads, key=lambda pair: pair[0].mean)
+    stored = [size(arm.estimates["stored_bytes"].mean) for arm in (best, closest) if "stored_bytes" in arm.estimates]
+    return best, (
+        f"You do not need replay: on validation data, no arm with replay is better than it by {within:g} or more. "
+        f"Against the best of them, {closest.label}, it gains {change(lead, metric)} {metric.unit} ({lead.n} seeds)"
+        + (f", and stores {stored[0]} against {stored[1]}." if len(stored) == 2 else ".")
+    )
+
+
 def _rivals(section: SectionSummary) -> list[ArmSummary]:
     return [arm for arm in section.arms if arm.comparison]
 
@@ -164,17 +215,22 @@ def _unmeasured(
     if plain.dataset.kind == "puzzles":
         reason = "On our generated puzzles, no policy is shown to beat it."
         return Advice("random", f"{why} {reason}", shared | {"select": "random"}, plain, findings=findings)
+    if _BEST not in _recipes(plain):
+        choice = f"random at {plain.spec.replay_share:.0%}" if plain.dataset.target == "next-token" else "random"
+        return Advice(choice, f"It is a starting point. {why}", shared | {"select": "random"}, plain, findings=findings)
     settings = shared | {"preset": "best"}
     reason = "It is a starting point, from our results on MNIST and CIFAR-10, where it is far ahead of random replay."
     return Advice(_BEST, f"{reason} {why}", settings, designer.run_for(settings), findings=findings)
 
 
-def _affordable_samples(runs: list[Run], execution: Execution, seconds: float) -> int | None:
+def _seconds_in_race(arm: ArmDesign[Run]) -> float:
+    return (len(arm.trials) * _SEEDS_TO_TUNE + _SEEDS_TO_AFFORD) * estimated_seconds(arm.run)
+
+
+def _affordable_samples(run: Run, needed: float, seconds: float) -> int | None:
     """A shorter stream, if the whole one would leave too few seeds to decide anything."""
-    rounds = len(_LR_FACTORS) * _SEEDS_TO_TUNE + _SEEDS_TO_AFFORD
-    needed = rounds * sum(map(estimated_seconds, runs)) / min(len(runs), execution.width(runs))
     # In halves, so that a repeated command is likely to find the same runs.
-    shorter = longest = max(len(task.train) for task in runs[0].tasks)
-    while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * runs[0].spec.batch:
+    shorter = longest = max(len(task.train) for task in run.tasks)
+    while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * run.spec.batch:
         shorter, needed = shorter // 2, needed / 2
     return shorter if shorter < longest else None
