@@ -1,6 +1,7 @@
 """Decode a source once into a memory-mapped file that all processes share."""
 
 import hashlib
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,7 @@ import platformdirs
 from filelock import FileLock
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.limits import GIB
 from replaybench.errors import ReplayBenchError
 
 FORMAT = 2
@@ -22,6 +24,15 @@ Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 
 def cache_folder() -> Path:
     return Path(os.environ.get("REPLAYBENCH_CACHE") or platformdirs.user_cache_dir("replaybench")).expanduser()
+
+
+def check_disk(origin: object, needed: int, advice: str = "") -> None:
+    """Refuses what the cache's disk has no room for."""
+    folder = cache_folder().absolute()
+    free = shutil.disk_usage(next(filter(os.path.exists, (folder, *folder.parents)))).free
+    if needed > free:
+        room = f"{needed / GIB:,.1f} GiB in {folder}, where {free / GIB:,.1f} GiB are free"
+        raise ReplayBenchError(f"{origin}: needs {room}{advice}")
 
 
 def cached(
@@ -52,7 +63,7 @@ def open_entry(folder: Path) -> Dataset:
     return Dataset(
         name=meta["name"],
         kind=meta["kind"],
-        x=np.memmap(folder / "x.bin", meta["dtype"], "r", shape=tuple(meta["shape"])),
+        x=np.memmap(folder / meta["samples"], meta["dtype"], "r", shape=tuple(meta["shape"])),
         class_names=tuple(meta["class_names"]),
         task_names=tuple(meta["task_names"]),
         target=meta["target"],
@@ -79,22 +90,24 @@ def _stamp(sources: Iterable[Path]) -> str:
 def _is_current(folder: Path, stamp: str) -> bool:
     try:
         meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
-        whole = meta["written"] == _sizes_and_times(folder)
+        whole = meta["written"] == _sizes_and_times(folder / meta["samples"])
         same = meta["format"] == FORMAT and meta["stamp"] == stamp
         return whole and same and meta["linked_stamp"] == _stamp(map(Path, meta["linked"]))
     except (OSError, ValueError, KeyError, TypeError):
         return False
 
 
-def _sizes_and_times(folder: Path) -> list[list[int]]:
-    return [[stat.st_size, stat.st_mtime_ns] for stat in ((folder / name).stat() for name in ("x.bin", "columns.npz"))]
+def _sizes_and_times(samples: Path) -> list[list[int]]:
+    return [[stat.st_size, stat.st_mtime_ns] for stat in map(Path.stat, (samples, samples.with_name("columns.npz")))]
 
 
 def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked: Sequence[Path]) -> None:
     shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir()
+    folder.mkdir(exist_ok=True)
+    # Windows can neither delete nor overwrite a file that is still mapped. A later rebuild removes it.
+    samples = next(path for n in itertools.count() if not (path := folder / f"x{n or ''}.bin").exists())
     try:
-        dataset = build(lambda blocks: _write_blocks(folder / "x.bin", blocks))
+        dataset = build(lambda blocks: _write_blocks(samples, blocks))
         columns = {name: getattr(dataset, name) for name in _COLUMNS if getattr(dataset, name) is not None}
         np.savez(folder / "columns.npz", **columns)
         described = (
@@ -109,7 +122,7 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked
             "checksum",
         )
         meta = {name: getattr(dataset, name) for name in described}
-        meta |= {"format": FORMAT, "stamp": stamp, "written": _sizes_and_times(folder)}
+        meta |= {"format": FORMAT, "stamp": stamp, "samples": samples.name, "written": _sizes_and_times(samples)}
         meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
         meta |= {"linked": [str(path) for path in linked], "linked_stamp": _stamp(linked)}
         # Written last: an entry without it is unfinished.

@@ -65,7 +65,9 @@ class ResNet18(nn.Module):
         for module in self.modules():
             if isinstance(module, ConvNorm):
                 module.folds = True
-                module.conv.weight.data = module.conv.weight.data.contiguous(memory_format=torch.channels_last)
+                # On Apple GPUs, batch norm has wrong gradients in this layout (pytorch issue 175189).
+                if not (weight := module.conv.weight).is_mps:
+                    weight.data = weight.data.contiguous(memory_format=torch.channels_last)
 
     def replay_features(self, x: Tensor) -> Tensor:
         return self._through_layer3(x).mean((2, 3))

@@ -44,6 +44,21 @@ class _PositionDropout(nn.Dropout1d):
         return super().forward(x.transpose(1, 2)).transpose(1, 2)
 
 
+class _SpanMeans(nn.AdaptiveAvgPool1d):
+    """Apple GPUs refuse a length that is no multiple of the output's, so there the same spans are averaged singly."""
+
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.count = count
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not x.is_mps:
+            return super().forward(x)
+        length, count = x.shape[-1], self.count
+        spans = (x[..., n * length // count : math.ceil((n + 1) * length / count)] for n in range(count))
+        return torch.stack([span.mean(-1) for span in spans], -1)
+
+
 class _Residual2d(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
@@ -86,7 +101,7 @@ class RelBase(_CandidateScorer):
             _Residual1d(_CONTEXT + 1, 64, 128),
             nn.MaxPool1d(6, 4, 1),
             _Residual1d(128, 128, 64),
-            nn.AdaptiveAvgPool1d(16),
+            _SpanMeans(16),
             nn.Flatten(),
         )
         self.hidden = nn.Sequential(nn.Linear(1024, 512), nn.ELU(), nn.BatchNorm1d(512), nn.Dropout(0.5))

@@ -4,12 +4,11 @@ import os
 import signal
 import sys
 import threading
-import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import contextmanager, suppress
 from multiprocessing import Pipe, resource_tracker
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, wait
 from typing import Protocol
 
 import loky
@@ -63,8 +62,9 @@ class LocalProcesses:
         self.width: float = width
         self.workers, self._gpus = width, gpus
         self._gpu_of: dict[loky.ProcessPoolExecutor, int] = {}
-        # Workers stop when this pipe closes, which it also does if this process is killed.
-        self._lifeline, self._held_end = Pipe(duplex=False)
+        # Workers save and stop when the first pipe closes, and exit with the second. Killing this process closes both.
+        self._stop_line, self._stop_end = Pipe(duplex=False)
+        self._exit_line, self._exit_end = Pipe(duplex=False)
         self._pools: dict[loky.ProcessPoolExecutor, Future[list[Reply]]] = {}
         self._others_feeders = _feeder_threads()
 
@@ -79,23 +79,24 @@ class LocalProcesses:
                     return self._start(pool, group)
             pool.shutdown(kill_workers=True)
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
-        single = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+        env = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
+        env["LOKY_MAX_MEMORY_LEAK_SIZE"] = str(1 << 50)  # It would take a larger run for a leak, and warn.
         gpu = min(range(self._gpus), key=[self._gpu_of[pool] for pool in self._pools].count, default=0)
-        arguments = self._lifeline, os.getpid(), gpu
-        pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=arguments, env=single)
+        arguments = self._stop_line, self._exit_line, gpu
+        pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=arguments, env=env)
         self._gpu_of[pool] = gpu
         with _stop_signals_held():
             return self._start(pool, group)
 
     def stop(self) -> None:
-        self._held_end.close()
+        self._stop_end.close()
 
     def close(self, is_complete: bool) -> None:
         # Everything is on disk by now, and waiting for torch to unload would add a second.
         for pool in self._pools:
             pool.shutdown(kill_workers=True)
-        self._held_end.close()
-        self._lifeline.close()
+        for end in (self._stop_end, self._stop_line, self._exit_end, self._exit_line):
+            end.close()
         # A pool does not wait for this daemon thread, which may be the one to release its semaphores. If Python exits
         # in the middle of that, the resource tracker prints a warning.
         for feeder in _feeder_threads() - self._others_feeders:
@@ -133,16 +134,15 @@ def _work(group: Group) -> list[Reply]:
         return train_in_worker(group, _STOP.is_set)
 
 
-def _prepare_worker(lifeline: Connection, parent: int, gpu: int) -> None:
+def _prepare_worker(stop_line: Connection, exit_line: Connection, gpu: int) -> None:
     keep_freed_memory()
     if gpu:
         torch.cuda.set_device(gpu)
 
     def stop_with_parent() -> None:
-        lifeline.poll(None)
+        wait([stop_line])  # On Windows, poll() raises if the pipe has closed already.
         _STOP.set()
-        while os.getppid() == parent:
-            time.sleep(0.1)
+        wait([exit_line])
         with _WORKING:
             os._exit(1)
 

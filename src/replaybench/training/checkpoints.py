@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.serialization import default_restore_location
 
 from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import acquiring, write_atomically
@@ -105,7 +106,7 @@ def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
 
     def place(storage: Any, saved_on: str) -> Any:
         """What was on the host stays there; what was on an accelerator goes to this run's device."""
-        return storage if saved_on == "cpu" or device.type == "cpu" else storage.to(device=device)
+        return default_restore_location(storage, "cpu" if saved_on == "cpu" else str(device))
 
     if header.startswith(_MAGIC) and checksum == b"%d" % zlib.crc32(body):
         with suppress(pickle.UnpicklingError):

@@ -1,14 +1,23 @@
 """From a name to a device."""
 
-import torch
+import copy
+import logging
+from functools import cache
 
-from replaybench.errors import ReplayBenchError, unknown_name
+import torch
+from torch import Tensor, nn
+
+from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.models.classifiers import ResNet18
+from replaybench.selection.isolation import kept_random_state, outside_inference_mode
+
+_GRADIENT_TOLERANCE = 0.02  # Rounding may flip a ReLU, whereas a faulty kernel is off by whole factors.
 
 
 def device_of(name: str) -> torch.device:
     present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
     if name == "auto":
-        name = next(kind for kind, there in present.items() if there)
+        name = "cuda" if present["cuda"] else "mps" if present["mps"] and _agrees_with_cpu("mps") else "cpu"
     kind, _, index = check_device_name(name).partition(":")
     if not present[kind] or (index and int(index) >= torch.cuda.device_count()):
         raise ReplayBenchError(f"device {name} is not available on this machine")
@@ -24,3 +33,27 @@ def check_device_name(name: str) -> str:
     if name not in ("auto", "cpu", "cuda", "mps") and not (name.startswith("cuda:") and name[5:].isdecimal()):
         raise unknown_name("device", name, ["auto", "cpu", "cuda", "cuda:0", "mps"])
     return name
+
+
+@cache
+def _agrees_with_cpu(device: str) -> bool:
+    """Whether a training pass gives the CPU's gradients there. Some of torch's kernels for MPS silently do not."""
+    with kept_random_state(), outside_inference_mode(), torch.enable_grad():
+        torch.default_generator.manual_seed(0)
+        model, x = ResNet18((3, 16, 16), 4), torch.randn(4, 3, 16, 16)
+        try:
+            there = copy.deepcopy(model).to(device)
+            there.use_fast_layout()
+            pairs = zip(_gradients(model, x), _gradients(there, x.to(device)), strict=True)
+            if all((found - wanted).norm() <= _GRADIENT_TOLERANCE * wanted.norm() for wanted, found in pairs):
+                return True
+            fault = "its gradients differ from the CPU's"
+        except (RuntimeError, TypeError) as error:
+            fault = one_line(error)
+    logging.getLogger("replaybench").warning("the CPU is used, since %s failed a check: %s", device, fault)
+    return False
+
+
+def _gradients(model: nn.Module, x: Tensor) -> list[Tensor]:
+    loss = nn.functional.cross_entropy(model(x), torch.arange(len(x), device=x.device))
+    return [gradient.cpu() for gradient in torch.autograd.grad(loss, list(model.parameters()))]
