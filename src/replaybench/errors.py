@@ -16,6 +16,13 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ReplayBenchEr
     return ReplayBenchError(f"unknown {kind} {name!r}; {hint}")
 
 
+def refuse_other_types(kind: Any, wanted: str, **arguments: object) -> None:
+    """`wanted` is `kind` in words."""
+    for name, value in arguments.items():
+        if not isinstance(value, kind):
+            raise ReplayBenchError(f"{name} should be {wanted}, not {' '.join(repr(value).split()):.60}")
+
+
 def one_line(error: BaseException) -> str:
     text = " ".join(str(error).split())
     if isinstance(error, ReplayBenchError):

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
 from replaybench.analysis.caveats import cautions
 from replaybench.analysis.exports import arm_records
 from replaybench.analysis.results import Result, flat_record
 from replaybench.analysis.summary import summarise, summarise_tables
-from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.errors import ReplayBenchError, refuse_other_types, unknown_name
 from replaybench.experiments import recommendation
 from replaybench.experiments.comparison import design_comparison
 from replaybench.experiments.designer import Designer
@@ -54,6 +56,8 @@ def compare(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Strategies beside random replay, as a flat record per run for `pandas.DataFrame`. `out` gets the report."""
+    refuse_other_types(str | None, "a name", preset=settings.get("preset"))
+    _check_flags(controls=controls, omega=omega, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
     designer, settings = Designer(), settings | {"select": select}
@@ -86,6 +90,9 @@ def study(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """A named study or a study file, as a flat record per run. What is given here wins over the file."""
+    refuse_other_types(str | os.PathLike, "a study's name or a path", name_or_file=name_or_file)
+    refuse_other_types(str | None, "a section's title", only=only)
+    _check_flags(quick=quick, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
     designer, name = Designer(), os.fspath(name_or_file)
@@ -157,8 +164,15 @@ def recommend(
     return {"choice": advice.choice, "reason": advice.reason, "settings": advice.settings, "arms": arms}
 
 
+def _check_flags(**flags: object) -> None:
+    """The text "false" would count as true."""
+    refuse_other_types(int | np.integer | np.bool_ | None, "True or False", **flags)
+
+
 @contextmanager
 def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
+    refuse_other_types(str | os.PathLike | None, "a folder's path", out=out)
+    _check_flags(save_model=save_model)
     if out is not None:
         yield Path(out)
         return

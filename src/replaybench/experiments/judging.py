@@ -11,6 +11,7 @@ from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.procedure import Procedure, is_automatic, seed_list
 from replaybench.running.own_training import RESERVED, OwnRun, OwnSpec
 from replaybench.running.user_code import from_callable
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import checked
 
 
@@ -33,7 +34,8 @@ def design_judgement(
     baseline = next(iter(arms)) if baseline is None else baseline
     if not isinstance(baseline, str) or baseline not in arms:
         raise unknown_name("baseline", baseline, arms)
-    spec = OwnSpec(seed=0, threads=checked({"threads": threads}).get("threads", 1))
+    refuse_absurd(given := checked({"threads": threads}))
+    spec = OwnSpec(seed=0, threads=given.get("threads", 1))
     runs = [_run(train, label, arms[label], spec) for label in sorted(arms, key=lambda label: label != baseline)]
     name = getattr(train, "__name__", type(train).__name__)
     section = SectionDesign(

@@ -9,6 +9,7 @@ from typing import Any
 from replaybench.analysis.measures import metric_named
 from replaybench.analysis.plan import checked_within
 from replaybench.errors import ReplayBenchError
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import Scope, checked, settings_in
 
 AUTO = "auto"
@@ -54,7 +55,9 @@ def procedure_from(
     bounds: bool | None = None,
     labels: Any = None,
 ) -> Procedure:
-    if not isinstance(labels, Mapping | None):
+    if labels is not None and not (
+        isinstance(labels, Mapping) and all(isinstance(own, str) for own in labels.values())
+    ):
         raise ReplayBenchError(f"labels should map arms to their new labels, not {labels!r}")
     if len(swept := _grid("sweep", sweep, _ARMS_OWN)) > 1:
         raise ReplayBenchError("sweep takes one setting; a study's grid takes several")
@@ -90,6 +93,7 @@ def seed_list(seeds: Any, first: int = 0) -> list[int]:
     if isinstance(listed, list | tuple | range) and listed[_MOST_SEEDS:]:
         raise ReplayBenchError(f"seeds should be at most {_MOST_SEEDS:,}")
     if isinstance(listed, list | tuple | range) and listed and all(type(seed) is int and seed >= 0 for seed in listed):
+        refuse_absurd({"seed": max(listed)})
         if len(set(listed)) < len(listed):
             raise ReplayBenchError(f"a seed is listed twice in {list(listed)}")
         return list(listed)

@@ -1,6 +1,7 @@
 """Reading a study's TOML file."""
 
 import codecs
+import math
 import re
 import tomllib
 from pathlib import Path
@@ -16,6 +17,7 @@ from replaybench.spec import Spec, checked
 
 _NAMED = Path(__file__).with_name("studies")
 _FIGURES = (*METRICS, "train_s", "flops")
+_MOST_COMBINATIONS = 10_000
 _SEEDS_HINT = "seeds go above the first table, as seeds = 20 or seeds = [3, 4]"
 
 
@@ -91,6 +93,8 @@ def read_study(path: Path) -> StudyFile:
     try:
         study = StudyFile.model_validate(stored)
         for table in (study, *study.section):
+            if math.prod(map(len, (study.grid | table.grid).values())) > _MOST_COMBINATIONS:
+                raise ReplayBenchError(f"a grid takes at most {_MOST_COMBINATIONS:,} combinations")
             _check_settings(table)
             _check_paper(table)
             table.procedure.refuse_if_set(table.settings)
@@ -132,7 +136,7 @@ def _check_paper(table: SectionTable) -> None:
         for name, value in figures.items():
             if name not in _FIGURES:
                 raise unknown_name("figure", name, _FIGURES)
-            if name in METRICS and not abs(value) <= 2:  # Omega may pass 1.
+            if name in METRICS and METRICS[name].is_share and not abs(value) <= 2:  # Omega may pass 1.
                 raise ReplayBenchError(f"the paper's {name} of {label} should be a share such as 0.87, not {value:g}")
 
 

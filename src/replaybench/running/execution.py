@@ -15,6 +15,8 @@ from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
 from replaybench.training.devices import gpus_for
 from replaybench.training.run import Run
 
+_MOST_JOBS = 1024
+
 
 @dataclass(frozen=True)
 class Execution:
@@ -33,8 +35,8 @@ class Execution:
         object.__setattr__(self, "out", self.out.expanduser())
         if file := next(filter(os.path.isfile, (self.out, *self.out.parents)), None):
             raise ReplayBenchError(f"cannot use {self.out} as the output folder: {file} is a file")
-        if self.jobs is not None and (type(self.jobs) is not int or self.jobs < 1):
-            raise ReplayBenchError(f"jobs should be a whole number of 1 or more, not {self.jobs!r}")
+        if self.jobs is not None and (type(self.jobs) is not int or not 1 <= self.jobs <= _MOST_JOBS):
+            raise ReplayBenchError(f"jobs should be a whole number from 1 to {_MOST_JOBS:,}, not {self.jobs!r}")
         if self.jobs is not None and self.dask is not None:
             raise ReplayBenchError("give --jobs or --dask, not both: on a cluster, its workers set the number of jobs")
         if self.dask is not None and not (hasattr(self.dask, "get_executor") or _is_address(self.dask)):

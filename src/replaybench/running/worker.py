@@ -11,6 +11,8 @@ from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Literal
 
+import torch
+
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.files import acquiring
 from replaybench.running.folder import Folder
@@ -65,10 +67,22 @@ def train(
     starts = [partial(_attempting, run, attempt, should_stop, on_step) for run, attempt in group]
     with own_process_state(first.spec.threads):
         for position, reply in in_turns(starts, device):
+            if isinstance(reply, BaseException) and not isinstance(first, OwnRun):
+                reply = _explained(reply)
             if raises and isinstance(reply, BaseException):
                 raise reply
             replies[position] = reply if isinstance(reply, Reply) else failure(reply)
     return [replies[position] for position in range(len(group))]
+
+
+def _explained(error: BaseException) -> BaseException:
+    """On a CPU, torch has no error class for a lack of memory."""
+    if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
+        return error
+    remedy = "lower batch, replay_batch, candidates, image_size or jobs"
+    explained = ReplayBenchError(f"out of memory; {remedy} ({one_line(error):.200})")
+    explained.__cause__ = error
+    return explained
 
 
 def _attempting(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Reply]:
