@@ -54,6 +54,7 @@ SHARING_THEIR_INPUT = {
 WITH_ANOTHER_PATH = {
     "skip": lambda model, h: model.b(h.square()) + model.a(h),
     "narrow skip": lambda model, h: model.up(h[:, :3]).add_(model.a(h)),
+    "averaged": lambda model, h: torch.stack([model.b(h.square()), model.a(h)]).mean(0),
     "residual": lambda model, h: h[:, :2] + model.a(h),
     "low rank by hand": lambda model, h: model.a(h) + h @ model.down.weight.T @ model.up.weight.T,
 }
@@ -137,6 +138,12 @@ def test_heads_that_see_some_rows_are_refused_and_the_remedy_works():
         with pytest.raises(ReplayBenchError, match=message):
             ModelView(model, Access(features=where)).features(pool_of(X))
     assert_close(ModelView(model, Access(features="trunk")).features(pool_of(X)).float(), model.trunk(X))
+
+
+@pytest.mark.parametrize("join", [lambda parts: torch.cat(parts, 1), lambda parts: torch.stack(parts)[TASK, range(8)]])
+def test_heads_side_by_side_on_different_inputs_are_refused(join):
+    with pytest.raises(ReplayBenchError, match="different inputs"):
+        ModelView(Headed(lambda model, h: join([model.a(h), model.b(-h)]))).features(pool_of(X))
 
 
 def test_a_compiled_model_gives_the_plain_ones_features_and_dropout():

@@ -9,10 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 _PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum", "cdist", "cosine_similarity"}
 _READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
-_ARITHMETIC = {"add", "iadd", "radd", "sub", "isub", "rsub", "mul", "imul", "rmul", "div", "truediv", "lerp"}
+_ARITHMETIC = {"add", "iadd", "sub", "isub", "mul", "imul", "div", "truediv", "lerp", "max", "maximum", "logaddexp"}
 _KEPT_INPUTS = 32 << 20  # Values. Holding every layer's input would take as much memory as training does.
 _OTHER = -1  # Stands for a layer that is no nn.Linear, such as a cosine head.
 _APART = -2  # Layers gave different parts of the tensor, as the heads of different tasks do.
+_STACKED = -3  # The same, unless the next operation averages them.
 
 
 class HeadTrace(TorchFunctionMode):
@@ -44,7 +45,7 @@ class HeadTrace(TorchFunctionMode):
         There are no layers if something else with weights had the last word.
         """
         sources = self._sources.get(_key(logits), frozenset())
-        calls, adapters = sorted(sources - {_OTHER, _APART}), []
+        calls, adapters = sorted(call for call in sources if call >= 0), []
         if _APART not in sources:
             adapters = [call for call in calls if self._is_adapter(call, calls)]
             calls = [call for call in calls if call not in adapters]
@@ -76,7 +77,9 @@ class HeadTrace(TorchFunctionMode):
             each = set() if takes_no_values else set(filter(None, map(self._sources_of, read)))
             sources = frozenset().union(*each)
             if len(each) > 1 and not (name.strip("_") in _ARITHMETIC and written[0].ndim == 2):
-                sources |= {_APART}
+                sources |= {_STACKED if name == "stack" else _APART}
+            elif _STACKED in sources:
+                sources = sources - {_STACKED} | (set() if name in ("mean", "sum") else {_APART})
             # A product with a fixed matrix, such as a mask or a map of classes, is no layer.
             is_fixed = name in ("matmul", "__matmul__", "mm") and sum(map(bool, map(self._sources_of, read))) == 1
             is_layer = name in _PRODUCTS and not (is_fixed and ((read[-1] == 0) | (read[-1] == 1)).all())
