@@ -46,7 +46,8 @@ class HeadTrace(TorchFunctionMode):
         """
         sources = self._sources.get(_key(logits), frozenset())
         calls, adapters = sorted(call for call in sources if call >= 0), []
-        if _APART not in sources:
+        is_apart = bool(sources & {_APART, _STACKED})
+        if not is_apart:
             adapters = [call for call in calls if self._is_adapter(call, calls)]
             calls = [call for call in calls if call not in adapters]
         elif _OTHER in sources or not all(call in self._inputs for call in calls):
@@ -55,7 +56,7 @@ class HeadTrace(TorchFunctionMode):
             return [], [], False
         last = self._inputs[calls[-1]]
         others = [call for call in calls if not _same(self._inputs.get(call), last)]
-        heads = calls if _APART in sources else [call for call in calls if call not in others]
+        heads = calls if is_apart else [call for call in calls if call not in others]
         layers = [self._layers[call] for call in (*map(self._fed_by.__getitem__, adapters), *heads)]
         inputs = [last, *(self._inputs[call] for call in others if call in heads)]
         return list(dict.fromkeys(layers)), inputs, heads != calls or _OTHER in sources

@@ -18,7 +18,7 @@ from replaybench.selection.access import Access, usual_target
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
-from replaybench.targets import CLASSIFICATION, Classification, are_probabilities
+from replaybench.targets import CLASSIFICATION, Target, are_probabilities
 
 _LARGEST_PASS = 256
 _DROPOUT_SAMPLES = 10
@@ -38,7 +38,7 @@ class ModelView:
         stepped: Stepped | None = None,
         count: Callable[[str, int], None] = lambda kind, samples: None,
         is_stateless: bool = False,
-        target: Classification = CLASSIFICATION,
+        target: Target = CLASSIFICATION,
         watch: Callable[[Tensor], None] = lambda values: None,
     ) -> None:
         """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass.
