@@ -12,7 +12,7 @@ _LARGEST = {
     "threads": 1024,
     "lora_rank": 4096,
     "tasks": 10_000,
-    **dict.fromkeys(("updates", "epochs", "base_epochs", "stream_epochs", "vae_latent", "random_features"), 100_000),
+    **dict.fromkeys(("updates", "epochs", "base_epochs", "vae_latent"), 100_000),
     "max_tokens": 1_000_000,
 }
 _MOST_REPLAYED = 100_000
