@@ -75,7 +75,7 @@ def _text(file: Path, task: Path, earlier_bytes: int) -> str:
         content = read_at_most(stream, MAX_TABLE_BYTES + 1)
     check_bytes(task, earlier_bytes + len(content), MAX_TABLE_BYTES, advice)
     if b"\0" in content:
-        raise ReplayBenchError(f"{file}: not UTF-8 text; if it is UTF-16, save it as UTF-8")
+        raise ReplayBenchError(f"{file}: holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8")
     try:
         return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:

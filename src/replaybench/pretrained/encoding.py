@@ -22,6 +22,7 @@ from replaybench.randomness import Streams
 
 _VERSION = 1  # Raise this when the same model gives other features.
 _BATCH = 32
+_IMAGES_ON_CPU = 4  # More are slower: their activations take fresh pages from the system each time.
 _BLOCK = 4096
 
 Encode = Callable[[np.ndarray], np.ndarray]
@@ -87,7 +88,7 @@ def _encoder(source: Dataset, pretrained: Pretrained, normalises: bool, device: 
         network = TextFeatures(pretrained)
     if device == "auto":
         device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
-
+    at_once = _IMAGES_ON_CPU if (source.kind, device) == ("images", "cpu") else _BATCH
     with quietly(pretrained, f"run on device {device}"):
         network.to(device).eval()
 
@@ -96,7 +97,8 @@ def _encoder(source: Dataset, pretrained: Pretrained, normalises: bool, device: 
         if source.kind == "images":
             x = x / 127.5 - 1 if x.shape[1] == 3 else x / 255
         with quietly(pretrained, f"encode {source.name}"), torch.no_grad():
-            features = functional.normalize(network(x)) if normalises else network(x)
+            features = torch.cat([network(own) for own in x.split(at_once)])
+        features = functional.normalize(features) if normalises else features
         if not features.isfinite().all():
             raise ReplayBenchError(f"{pretrained.name}: gives features that are not finite; choose another encoder")
         return features.float().cpu().numpy()
