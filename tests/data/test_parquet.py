@@ -1,16 +1,14 @@
 import io
 import json
-import sys
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from data.builders import LFS_POINTER, labels, noise, notes, read, refusal, write
 from PIL import Image
 
 from replaybench.data.dataset import TEST, TRAIN
-
-pa = pytest.importorskip("pyarrow")
-pq = pytest.importorskip("pyarrow.parquet")
 
 X = noise(6, 5, 5, 3)
 
@@ -47,9 +45,7 @@ def test_a_linked_file_of_features_and_vectors(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "expected"),
     [
-        ({"a": [1, None, 3, 4], "label": [0, 1, 0, 1]}, "row 2, column 'a'"),
-        ({"a": [1, 2, 3, 4], "label": [0, 1, None, 1]}, "row 3: the label is missing"),
-        ({"a": [[1], [2, 3], [4], [5]], "b": [1, 2, 3, 4], "label": [0, 1, 0, 1]}, "column 'a'"),
+        ({"a": [1, np.inf, 3, 4], "label": [0, 1, 0, 1]}, "row 2, column 'a'"),
         ({"image": [b"words"] * 4, "label": [0, 1, 0, 1]}, "row 1: corrupt"),
     ],
 )
@@ -58,10 +54,33 @@ def test_bad_cells_are_named(tmp_path, columns, expected):
     assert expected in refusal(tmp_path / "data.parquet")
 
 
-def test_bad_files_and_a_missing_extra_are_named(tmp_path, monkeypatch):
+def test_bad_files_are_named(tmp_path):
     assert "a.parquet: is a Git LFS pointer" in refusal(write(tmp_path / "a.parquet", LFS_POINTER))
     assert "a.parquet: corrupt" in refusal(write(tmp_path / "a.parquet", b"PAR1 and no more"))
     write_images(tmp_path / "b.parquet", X, [0, 2, -1] * 2)
     assert "the label -1 is none of its 3 named classes" in refusal(tmp_path / "b.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    assert "replaybench[parquet]" in refusal(tmp_path / "a.parquet")
+
+
+def test_images_without_a_label_are_left_out(tmp_path):
+    write_images(tmp_path / "train.parquet", X, [0, 2] * 3)
+    table = pq.read_table(tmp_path / "train.parquet")
+    pq.write_table(table.set_column(1, "fine_label", pa.array([0, None, 2, 0, 2, 0])), tmp_path / "train.parquet")
+    write_images(tmp_path / "test.parquet", X, [-1] * 6)
+    dataset = read(tmp_path)
+    assert np.array_equal(dataset.x, X[[0, 2, 3, 4, 5]].transpose(0, 3, 1, 2)) and dataset.y.tolist() == [0, 1, 0, 1, 0]
+    assert "test.parquet has no labels" in notes(dataset) and "train.parquet: row 2" in notes(dataset)
+
+
+def test_a_missing_vector_is_filled(tmp_path):
+    columns = {"v": [[1, 2], None, [3, 8], [9, 9]], "label": [0, 1, 1, 0], "split": ["train"] * 3 + ["test"]}
+    pq.write_table(pa.table(columns), tmp_path / "data.parquet")
+    assert read(tmp_path / "data.parquet").x.tolist() == [[1, 2], [2, 5], [3, 8], [9, 9]]
+
+
+def test_texts_with_lists_of_named_labels(tmp_path):
+    described = json.dumps({"info": {"features": {"labels": {"feature": {"names": ["joy", "fear", "anger"]}}}}})
+    table = pa.table({"text": [*"abcd"], "labels": [[0, 2], [], [1], [2]]}, metadata={"huggingface": described})
+    pq.write_table(table, tmp_path / "data.parquet")
+    dataset = read(tmp_path / "data.parquet", target="multi-label")
+    assert dataset.x.tolist() == [b"a", b"b", b"c", b"d"] and dataset.target_names == ("joy", "fear", "anger")
+    assert dataset.targets.tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0], [0, 0, 1]]

@@ -31,6 +31,22 @@ FORMS = {
     "y as a feature": PLAIN.replace("a,b,", "x,y,"),
     "numeric header": PLAIN.replace("a,b,", "400.5,410.5,"),
     "repeated header": PLAIN.replace("5,0.125", "a,b,label\n5,0.125"),
+    "ragged empty cells": PLAIN.replace("4,tea", "4,tea,,"),
+    "spaces before quotes": with_column("place", *['"Ely, UK"'] * 4)
+    .replace(",t", ', "t')
+    .replace("a\n", 'a"\n')
+    .replace("é", 'é"'),
+    "aligned with spaces": "".join(f"  {line.replace(',', '   ')} \n" for line in PLAIN.splitlines()),
+    "R's write.table": with_column("", '"1"', '"2"', '"3"', '"4"')
+    .replace(",", " ")
+    .replace(" a b label", '"a" "b" "label"'),
+    "utf-16 without a bom": PLAIN.encode("utf-16-le"),
+    "old mac": PLAIN.replace("\n", "\r").removesuffix("\r"),
+    "decomposed": PLAIN.replace("é", "e\u0301"),
+    "a total": PLAIN + "1247.75,10,\n",
+    "sizes": with_column("size", "S", "2XL", "M", "L"),
+    "ordinals": with_column("grade", "11th", "9th", "1st", "11th"),
+    "dates": with_column("day", "01.03.2024", "02.03.2024", "", "03.03.2024"),
     "pandas index": with_column("", 0, 1, 2, 3),
     "id": with_column("SampleID", 17, 4, 99, 3),
     "remarks": with_column("remarks", "checked", "", "2024-01-05", "see row 1"),
@@ -79,14 +95,16 @@ def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        (PLAIN.replace("0.125", "NaN"), "line 4, column 'b': 'NaN'"),
+        (PLAIN.replace("0.125", "oops"), "line 4, column 'b': 'oops'"),
+        (with_column("note", '"a\nb"', "c", "d", "e").replace("0.125", "12x"), "line 5, column 'b': '12x'"),
+        ("title\n\n" + PLAIN.replace("\n", "\n\n \n").replace("0.125", "12x"), "line 12, column 'b': '12x'"),
+        (PLAIN.replace("\n", ",\n").replace("4,tea,", "4,tea,9"), "line 3 has 4 cells, but line 1 has 3"),
+        ('text\tlabel\n"Great\ta\nfine\tb\n5" wide\ta\nbad\tb\n', "line 2: a quotation mark is left open"),
         (PLAIN.replace("0.125", "-inf"), "line 4, column 'b': '-inf'"),
         (PLAIN.replace("0.125", "1e99"), "too large"),
-        (PLAIN.replace("0.125", ""), "line 4, column 'b': the value is missing"),
         (with_column("share", "5%", "6%", "7%", "8%"), "line 2, column 'share': '5%'"),
         (GERMAN.replace("0,125", "0.125"), "not a number with a decimal comma"),
         (PLAIN.replace("0.125", "0,125"), "line 4 has 4 cells, but line 1 has 3"),
-        (PLAIN + "1247.75,10,\n", "line 6: the label is missing"),
         (PLAIN.replace("8,tea", "8,Tea"), "differ only in case"),
         (PLAIN.replace("4,tea", '4,"tea'), "quotation mark"),
         (PLAIN.replace("b,label", "class,label"), "'class' and 'label' could each be the label"),

@@ -24,7 +24,7 @@ def inspect(
         Path | None, typer.Option(metavar="FILE.png", help=f"Where to draw the samples. Default: {_SHEET}.")
     ] = None,
 ) -> None:
-    """Show what was understood: shape, classes, tasks and a contact sheet."""
+    """Show what was understood: shape, columns, classes, tasks and a contact sheet."""
     from replaybench.analysis.text import printable
     from replaybench.data import inspection
     from replaybench.experiments.designer import Designer
@@ -35,17 +35,28 @@ def inspect(
     if sheet and sheet.suffix.lower() != ".png":
         raise ReplayBenchError(f"--sheet should end in .png, not {sheet.name!r}")
     run = Designer().run_for({}, settings | {"data": source})
-    if sheet and run.dataset.kind == "features":
-        raise ReplayBenchError("--sheet has no effect on features, which cannot be drawn")
     dataset, tasks = run.dataset, run.tasks
+    drawn = dataset.kind in ("images", "puzzles")
+    if sheet and not drawn:
+        raise ReplayBenchError(f"--sheet has no effect on {dataset.kind}, which cannot be drawn")
     print(printable(inspection.overview(dataset)))
-    if dataset.kind != "puzzles":
+    if dataset.columns:
         print()
-        show_table(["Class", "Train", "Validation", "Test"], inspection.class_rows(dataset), [False, True, True, True])
+        show_table(["Column", "Role"], [list(column) for column in dataset.columns], [False, False])
+    if dataset.kind != "puzzles" and dataset.target != "next-token":
+        print()
+        header, rows = inspection.target_rows(dataset)
+        show_table(header, rows, [False] + [True] * (len(header) - 1))
     print(f"\n{run.spec.scenario} scenario")
+    shown = [0, 1, 2, 3, 4] if dataset.target == "class" else [0, 2, 3, 4]
     header = ["Task", "Classes", "Train", "Validation", "Test"]
-    show_table(header, inspection.task_rows(tasks), [False, True, True, True, True])
-    if dataset.kind != "features":
+    rows = [[row[index] for index in shown] for row in [header, *inspection.task_rows(tasks)]]
+    show_table(rows[0], rows[1:], [index > 0 for index in shown])
+    if dataset.kind == "text":
+        print()
+        group = "Class" if dataset.target == "class" else "Task"
+        show_table([group, "Each task's first text"], inspection.text_rows(dataset, tasks), [False, False])
+    if drawn:
         write_atomically(sheet or _SHEET, inspection.contact_sheet(dataset, tasks))
         print(f"\nContact sheet: {sheet or _SHEET}")
 

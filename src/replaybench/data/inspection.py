@@ -11,23 +11,50 @@ from replaybench.data.scenarios import Task
 from replaybench.pictures import sheet_png
 
 _MOST_ROWS, _COLUMNS, _TILE = 40, 12, 56
+_MOST_LISTED = 200
 
 
 def overview(dataset: Dataset) -> str:
     shape = dataset.x.shape[1:]
-    what = f"vectors of {shape[0]:,} features"
-    if dataset.kind == "images":
+    what = "texts"
+    if dataset.kind == "features":
+        what = f"vectors of {shape[0]:,} features"
+    elif dataset.kind == "tokens":
+        what = f"sequences of up to {shape[0]:,} tokens"
+    elif dataset.kind == "images":
         what = f"{'grey' if shape[0] == 1 else 'colour'} images of {shape[2]}x{shape[1]}"
     elif dataset.kind == "puzzles":
         what = f"puzzles with {shape[0]} panels of {shape[2]}x{shape[1]}"
-    classes = "" if dataset.kind == "puzzles" else f" in {len(dataset.class_names):,} classes"
-    return f"{dataset.name}: {len(dataset.y):,} {what}{classes}; shape {shape}; checksum {dataset.checksum[:12]}"
+    if dataset.target != "class":
+        what += f" for {dataset.target}"
+    elif dataset.kind != "puzzles":
+        what += f" in {len(dataset.class_names):,} classes"
+    what += f"; shape {shape}" if shape else ""
+    return f"{dataset.name}: {len(dataset.y):,} {what}; checksum {dataset.checksum[:12]}"
 
 
-def class_rows(dataset: Dataset) -> list[list[str]]:
-    names = dataset.class_names
-    counts = [np.bincount(dataset.y[dataset.part == part], minlength=len(names)) for part in (TRAIN, VALIDATION, TEST)]
-    return [[name, *(f"{count[label]:,}" for count in counts)] for label, name in enumerate(names)]
+def target_rows(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
+    """A header, and a row for each class, label or quantity."""
+    header, names, targets = ["Class", "Train", "Validation", "Test"], dataset.class_names, dataset.targets
+    parts = [dataset.part == part for part in (TRAIN, VALIDATION, TEST)]
+    if targets is None:
+        figures, form = [np.bincount(dataset.y[rows], minlength=len(names)) for rows in parts], ","
+    elif dataset.target == "multi-label":
+        header[0], names = "Label", dataset.target_names
+        figures, form = [np.count_nonzero(targets[rows], axis=0) for rows in parts], ","
+    else:
+        header, names = ["Target, in training", "Mean", "Deviation", "Least", "Most"], dataset.target_names
+        train = targets[parts[0]].astype(np.float64)
+        figures, form = [train.mean(axis=0), train.std(axis=0), train.min(axis=0), train.max(axis=0)], ".6g"
+    rows = [[name, *(format(column[i], form) for column in figures)] for i, name in enumerate(names[:_MOST_LISTED])]
+    rest = [f"and {len(names) - _MOST_LISTED:,} more", *[""] * len(figures)]
+    return header, rows + [rest] * (len(names) > _MOST_LISTED)
+
+
+def text_rows(dataset: Dataset, tasks: list[Task]) -> list[list[str]]:
+    """The first training text of each task."""
+    texts = [(task.train[0], " ".join(dataset.x[task.train[0]].decode().split())) for task in tasks[:_MOST_ROWS]]
+    return [[dataset.class_names[dataset.y[row]], text[:77] + "..." * (len(text) > 77)] for row, text in texts]
 
 
 def task_rows(tasks: list[Task]) -> list[list[str]]:
@@ -47,6 +74,7 @@ def contact_sheet(dataset: Dataset, tasks: list[Task]) -> bytes:
     columns, height = (5, 216) if is_puzzle else (_COLUMNS, _TILE)
     strips: list[tuple[str, Image.Image]] = []
     for name, rows in groups[:_MOST_ROWS]:
+        rows = rows if dataset.task is None else rows[:: max(1, len(rows) // columns)]  # So that every task shows.
         strip: Image.Image = Image.open(
             io.BytesIO(sheet_png(dataset.take(rows[:columns])[None], gap=8 if is_puzzle else 1))
         )
@@ -75,4 +103,8 @@ def _groups(dataset: Dataset, tasks: list[Task]) -> list[tuple[str, np.ndarray]]
     if dataset.kind == "puzzles":
         return [(task.name, task.train) for task in tasks]
     rows = np.concatenate([task.train for task in tasks])
-    return [(dataset.class_names[label], rows[dataset.y[rows] == label]) for label in np.unique(dataset.y[rows])]
+    rows = rows[np.argsort(dataset.y[rows], kind="stable")]
+    labels, starts = np.unique(dataset.y[rows], return_index=True)
+    return [
+        (dataset.class_names[label], group) for label, group in zip(labels, np.split(rows, starts[1:]), strict=True)
+    ]

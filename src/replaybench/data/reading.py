@@ -10,6 +10,7 @@ import numpy as np
 
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
+from replaybench.data.formats.images import within_room
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
 from replaybench.data.parts import split_by_group
 from replaybench.errors import ReplayBenchError
@@ -81,7 +82,7 @@ def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
     if not (reading.part == TEST).any():
         _hold_out_test_part(reading)
     _check_coverage(reading)
-    x = store(reading.blocks)
+    x = store(within_room(reading.blocks, len(reading.y)))
     return Dataset(
         name=name,
         kind="text" if x.ndim == 1 else "features" if x.ndim == 2 else "images",

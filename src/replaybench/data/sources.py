@@ -72,7 +72,7 @@ def _load_named(name: str, options: ReadOptions) -> Dataset:
         allow_only(options, name)
         return load_banking77(options)
 
-    from replaybench.data.named import cifar, miniimagenet, mnist, mnist_5k, openloris
+    from replaybench.data.named import cifar, mnist, mnist_5k, openloris
 
     allow_only(options, name, "image_size")
     if name in ("mnist", "fashion-mnist"):
@@ -80,6 +80,8 @@ def _load_named(name: str, options: ReadOptions) -> Dataset:
     if name in ("cifar10", "cifar100"):
         return cifar.load_cifar(name, options)
     if name == "miniimagenet":
+        from replaybench.data.named import miniimagenet  # It loads Arrow, which takes a while.
+
         return miniimagenet.load_miniimagenet(options)
     if name == "openloris":
         return openloris.load_openloris(options)

@@ -1,6 +1,5 @@
-"""CSV and TSV files as people and spreadsheets save them."""
+"""CSV files and their kin, as people and spreadsheets save them. Arrow splits the cells."""
 
-import codecs
 import csv
 import io
 import re
@@ -8,142 +7,146 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
-from replaybench.data.formats.images import is_image_name
-from replaybench.data.formats.listing import composed
-from replaybench.data.formats.numbers import looks_numeric
-from replaybench.data.formats.opening import open_data, read_at_most
-from replaybench.data.formats.table import Column, Table, plain_name
-from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
-from replaybench.errors import ReplayBenchError
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
 
-TABLE_SUFFIXES = (".csv", ".tsv", ".tab", ".csv.gz", ".tsv.gz")
+from replaybench.data.formats.header import SAMPLED_ROWS, Row, Start, find_start, mentions, table_below
+from replaybench.data.formats.opening import read_as_utf8
+from replaybench.data.formats.table import Table, Texts, joined, plain_name
+from replaybench.errors import ReplayBenchError, one_line
+
 _DELIMITERS = "\t;|,"  # In a tie the first wins: commas also occur inside numbers and text.
-_SAMPLED_ROWS = 100
-_INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u200e\u200f\x1a"))
-
-_Row = tuple[int, list[str]]  # Line number and cells.
+_SAMPLED_BYTES = 1 << 21
+_QUOTED = '"(?:[^"]|"")*"'
 
 
-def read_delimited(path: Path, header_names: Sequence[str]) -> Table:
-    """`header_names` are names that mark a row as the header, so that titles above it can be skipped."""
-    text = _read_text(path)
+def read_delimited(path: Path, header_names: Sequence[str], header: bool | None = None) -> Table:
+    """`header_names` are names that mark a row as the header."""
+    content = read_as_utf8(path)
     wanted = {plain_name(name) for name in header_names}
+    delimiter = _find_delimiter(_head(content), wanted)
+    if delimiter == " ":
+        content = _replaced(_replaced(content, "[ \t]+", " "), "(?m)^ | $", "")
+    elif re.search(f'(?:^|[{delimiter}\n]) +"'.encode(), content):  # Arrow takes such a quotation mark for text.
+        content = _replaced(content, f"(^|[{delimiter}\n]) *({_QUOTED})", r"\1\2")
     try:
-        delimiter = max(_DELIMITERS, key=lambda candidate: _fit(text, candidate, wanted))
-        rows = list(_rows(text, delimiter))
-    except csv.Error as error:
-        raise ReplayBenchError(f"{path}: is not a table ({error}); a quotation mark may be left open") from error
-    if not rows or _usual_width(rows[:_SAMPLED_ROWS]) < 2:
-        raise ReplayBenchError(f"{path}: has no columns separated by commas, semicolons or tabs")
-    start, has_header = _find_start(rows[:_SAMPLED_ROWS], wanted)
-    notes = [f"{path.name}: the text above line {rows[start][0]} was skipped as a title"] if start else []
-    first = rows[start][1]
-    # Joining files with `cat` repeats the header.
-    body = [row for row in rows[start:] if not has_header or row[1] != first]
-    if not body:
-        raise ReplayBenchError(f"{path}: has a header, but no rows")
-    width = max(i + 1 for i, cell in enumerate(first) if cell)
-    for line, cells in body:
-        if len(cells) < width or any(cells[width:]):
-            raise ReplayBenchError(
-                f"{path}: line {line} has {len(cells)} cells, but line {rows[start][0]} has {width}"
-                + ("; decimal commas need quotes, or semicolons between cells" if _split_numbers(cells, width) else "")
-            )
-    names = first[:width] if has_header else [f"column {index + 1}" for index in range(width)]
-    if not has_header:
-        notes.append(f"{path.name} has no header; line {rows[start][0]} is a sample")
-    columns: list[Column] = list(islice(zip(*(cells for _, cells in body), strict=False), width))
-    used = [index for index in range(width) if first[index] or any(columns[index])]
-    lines = [line for line, _ in body]
-    return Table(path, [names[i] for i in used], [columns[i] for i in used], lines, delimiter, tuple(notes))
+        rows = list(islice(_rows(_head(content), delimiter), SAMPLED_ROWS))
+        start = find_start(path, rows, wanted, header)
+        body = [cells for line, cells in rows if line > start.line]
+        if start.header and delimiter in " \t" and {(len(c), bool(c[-1])) for c in body} == {(start.width + 1, True)}:
+            start.header, start.width = ["", *start.header], start.width + 1  # R gives its row names no heading.
+        count = Counter(len(cells) for cells in body).most_common(1)[0][0] if body else 0
+        first = start.line + (sum(cell.count("\n") for cell in start.header) + 1 if start.header else 0)
+        table = table_below(path, start, *_split(path, content, delimiter, start, first, max(count, start.width)))
+    except (csv.Error, pa.ArrowInvalid) as error:
+        raise ReplayBenchError(
+            f"{path}: is not a table ({one_line(error)}); a quotation mark may be left open"
+        ) from error
+    table.delimiter = delimiter
+    return table
 
 
-def _split_numbers(cells: list[str], width: int) -> bool:
-    return len(cells) > width and sum(cell.lstrip("-").isdigit() for cell in cells) >= 2
+def _split(
+    path: Path, content: Any, delimiter: str, start: Start, first: int, count: int
+) -> tuple[list[Texts], np.ndarray]:
+    """The columns from line `first` on, and each row's line. Most rows have `count` cells."""
+    offset = max((end.end() for end in islice(re.finditer(b"\n", content), first - 1)), default=0)
+    odd: dict[int, str] = {}  # Rows with another number of cells, by their place among all rows.
+
+    def set_aside(row: Any) -> str:
+        odd[row.number - 1] = row.text
+        return "skip"
+
+    names = list(map(str, range(count)))
+    cells = pyarrow.csv.read_csv(
+        pa.BufferReader(pa.py_buffer(content)[offset:] or b"\n"),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_SAMPLED_BYTES, count << 10)),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
+        ),
+        pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    ).columns
+    regular = np.delete(np.arange(len(cells[0]) + len(odd)), list(odd))
+    spans = np.ones(len(regular) + len(odd), np.int64)
+    spans[list(odd)] += np.array([text.count("\n") for text in odd.values()], np.int64)
+    has_breaks = len(spans) < np.count_nonzero(np.frombuffer(content, np.uint8, offset=offset) == ord("\n"))
+    columns = []
+    while cells:  # Each is freed once it is encoded.
+        column = cells.pop(0).combine_chunks()
+        spans[regular] += pc.count_substring(column, "\n").to_numpy() if has_breaks else 0
+        columns.append(Texts.of(pc.utf8_trim_whitespace(column).cast(pa.large_string())))
+    lines = first + spans.cumsum() - spans
+    if has_breaks:
+        _refuse_open_quotes(path, content, delimiter, offset)
+    others = [(lines[place], row) for place, text in odd.items() for _, row in _rows(text, delimiter)]
+    lines = lines[regular]
+    overfull = [
+        (lines[row], count) for extra in columns[start.width :] for row in np.flatnonzero(~extra.among([""]))[:1]
+    ]
+    misfits = [(line, len(row)) for line, row in others if len(row) < start.width or any(row[start.width :])]
+    if overfull or misfits:
+        line, found = min(overfull + misfits)
+        needs_quotes = "; commas in numbers or texts need quotes" if found > start.width and delimiter == "," else ""
+        raise ReplayBenchError(
+            f"{path}: line {line} has {found} cells, but line {start.line} has {start.width}{needs_quotes}"
+        )
+    if not others:
+        return columns[: start.width], lines
+    lines = np.append(lines, [line for line, _ in others])
+    order = lines.argsort()
+    whole = (joined([columns[i], Texts.of_values(row[i] for _, row in others)]) for i in range(start.width))
+    return [column[order] for column in whole if isinstance(column, Texts)], lines[order]
 
 
-def _read_text(path: Path) -> str:
-    with open_data(path, "a table") as stream:
-        content = read_at_most(stream, MAX_TABLE_BYTES + 1)
-    check_bytes(path, len(content), MAX_TABLE_BYTES, "; save it as npz or parquet")
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise ReplayBenchError(f"{path}: is a workbook or an archive, not text; save it as CSV")
-    for encoding in _likely_encodings(content):
-        try:
-            text = content.decode(encoding)
-        except UnicodeError:
-            continue
-        if "\0" not in text:
-            return composed(text.translate(_INVISIBLE))
-    raise ReplayBenchError(f"{path}: corrupt, or not text in UTF-8, UTF-16 or Windows-1252")
+def _refuse_open_quotes(path: Path, content: Any, delimiter: str, offset: int) -> None:
+    """A quotation mark that only happens to start a cell would swallow the rows up to the next one."""
+    quoted = re.compile(f'(?<![^{delimiter}\n])"((?:[^"]++|"")*+)("[ \t]*(?=[{delimiter}\n]))?'.encode())
+    for match in quoted.finditer(content, offset):
+        if not match[2] and b"\n" in match[1]:
+            line = bytes(content[: match.start()]).count(b"\n") + 1
+            raise ReplayBenchError(f"{path}: line {line}: a quotation mark is left open; quote the cell, and double it")
 
 
-def _likely_encodings(content: bytearray) -> tuple[str, ...]:
-    if content.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return ("utf-32",)
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return ("utf-16",)
-    if content[1:4:2] == b"\0\0":
-        return ("utf-16-le",)
-    return ("utf-8", "cp1252")
+def _replaced(content: Any, pattern: str, replacement: str) -> Any:
+    text = pa.array([bytes(content)], pa.large_binary())
+    return memoryview(pc.replace_substring_regex(text, pattern, replacement)[0].as_buffer())
 
 
-def _rows(text: str, delimiter: str) -> Iterator[_Row]:
-    """The rows that are not blank."""
-    reader = csv.reader(io.StringIO(text, newline=None), delimiter=delimiter, skipinitialspace=True)
-    short: dict[str, str] = {}  # Pixel tables repeat a few hundred strings millions of times.
+def _head(content: Any) -> str:
+    head = bytes(content[:_SAMPLED_BYTES]).decode(errors="ignore")
+    return head[: head.rfind("\n") + 1] or head
+
+
+def _rows(text: str, delimiter: str) -> Iterator[Row]:
+    """The rows that are not blank. Arrow reads only rows of one length, and these may be titles."""
+    reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
     for raw in reader:
-        cells = [short.setdefault(cell, cell) if len(cell) < 5 else cell for cell in map(str.strip, raw)]
+        cells = [cell.strip() for cell in raw]
         if any(cells) and not re.fullmatch("sep=.?", cells[0]):
-            yield reader.line_num, cells
+            yield line, cells
+        line = reader.line_num + 1
 
 
-def _fit(text: str, delimiter: str, wanted: set[str]) -> tuple[bool, bool, int]:
+def _find_delimiter(head: str, wanted: set[str]) -> str:
+    fits = {delimiter: _fit(head, delimiter, wanted) for delimiter in _DELIMITERS}
+    best = max(fits, key=fits.__getitem__)
+    if fits[best][0]:
+        return best
+    splits, _, count = _fit("\n".join(" ".join(line.split()) for line in head.split("\n")), " ", wanted)
+    return " " if splits and count > 0.75 * fits[best][2] else best
+
+
+def _fit(head: str, delimiter: str, wanted: set[str]) -> tuple[bool, bool, int]:
+    """Whether most rows have several cells, whether one looks like the header, and how many are equally long."""
     try:
-        rows = list(islice(_rows(text[: 1 << 21], delimiter), _SAMPLED_ROWS))
+        rows = [cells for _, cells in islice(_rows(head, delimiter), SAMPLED_ROWS)]
     except csv.Error:
         rows = []
     if not rows:
         return False, False, 0
-    width, count = Counter(len(cells) for _, cells in rows).most_common(1)[0]
-    return width > 1, any(_mentions(cells, wanted) for _, cells in rows if len(cells) > 1), count
-
-
-def _mentions(cells: list[str], wanted: set[str]) -> bool:
-    return any(plain_name(cell) in wanted for cell in cells)
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(map(bool, cells))
-
-
-def _usual_width(rows: list[_Row]) -> int:
-    counts = Counter(_filled(cells) for _, cells in rows)
-    return max(counts, key=lambda width: (width > 1, counts[width], width))
-
-
-def _find_start(rows: list[_Row], wanted: set[str]) -> tuple[int, bool]:
-    """The index of the table's first row, and whether that row is a header."""
-    width = _usual_width(rows)
-    wide = [(index, cells) for index, (_, cells) in enumerate(rows) if _filled(cells) >= max(2, width / 2)]
-    for index, cells in wide:
-        # Headers may hold numbers (wavelengths, say), but then a value such as the label `y` could pass for a name.
-        if _mentions(cells, wanted) and not _is_value_in_its_column(cells, rows, wanted):
-            if any(_filled(above) >= width and _mostly_values(above) for _, above in rows[:index]):
-                break  # Samples are never skipped as a title.
-            return index, True
-    start = next(index for index, cells in wide if _filled(cells) >= width - 1)
-    first = [cell for cell in rows[start][1] if cell]
-    counts_columns = len(first) > 2 and first == [str(index) for index in range(len(first))]  # As pandas names them.
-    return start, counts_columns or not _mostly_values(first)
-
-
-def _is_value_in_its_column(cells: list[str], rows: list[_Row], wanted: set[str]) -> bool:
-    marks = [column for column, cell in enumerate(cells) if plain_name(cell) in wanted]
-    recurs = any(other != cells and other[mark : mark + 1] == [cells[mark]] for _, other in rows for mark in marks)
-    return recurs and _mostly_values(cells)
-
-
-def _mostly_values(cells: list[str]) -> bool:
-    return any(map(is_image_name, cells)) or 2 * sum(map(looks_numeric, cells)) >= _filled(cells)
+    width, count = Counter(map(len, rows)).most_common(1)[0]
+    return width > 1, any(mentions(cells, wanted) for cells in rows if len(cells) > 1), count

@@ -1,87 +1,107 @@
 """Numbers in tables, with a decimal point or a decimal comma. One table has one convention."""
 
-import itertools
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from replaybench.data.formats.table import Column, Table
+from replaybench.data.formats.table import MISSING, Column, Table, Texts, is_missing
 from replaybench.errors import ReplayBenchError
 
 _SPACES = " \u00a0\u202f\u2009'\u2019"  # These only ever group thousands.
+_MINUS = "\u2212"
 
 
-def _pattern(mark: str, grouping: str) -> re.Pattern[str]:
+def _pattern(mark: str, grouping: str) -> str:
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{grouping}{_SPACES}]\d{{3}})+)"
-    return re.compile(rf"[-+\u2212]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?", re.ASCII)
+    return rf"[-+{_MINUS}]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
 
 
-_PATTERNS = {"point": _pattern(".", ","), "comma": _pattern(",", ".")}
-_TO_PYTHON = {
-    "point": str.maketrans("\u2212", "-", "," + _SPACES),
-    "comma": str.maketrans("\u2212,", "-.", "." + _SPACES),
-}
-# With room for a currency sign or bracket before, and a unit after.
-_MEANT_AS_NUMBER = re.compile(r"\W{0,3}(\d[\d.,'\s]*(e[-+]?\d+)?\D{0,6}|nan|inf|infinity|true|false)", re.IGNORECASE)
-_TRUTH_VALUES = {"true": 1.0, "false": 0.0}
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # Of decimals, and of thousands.
+_PATTERNS = {name: _pattern(*marks) for name, marks in _MARKS.items()}
+_NUMBER = re.compile("|".join(_PATTERNS.values()), re.ASCII)
+# Amounts and shares are meant as numbers too, so they are reported rather than left out.
+_MEANT_AS_NUMBER = (
+    f"[-(]?[$€£¥]?[{_SPACES}]?(?:{_NUMBER.pattern})[{_SPACES}]?[$€£¥%]?\\)?|(?i:[-+]?(?:inf|infinity)|true|false)"
+)
 
 
 def looks_numeric(cell: str) -> bool:
-    return any(pattern.fullmatch(cell) for pattern in _PATTERNS.values())
+    return bool(_NUMBER.fullmatch(cell))
 
 
-def holds_no_numbers(cells: Column) -> bool:
-    """True for names, dates and remarks. False even for broken numbers, which must be reported rather than dropped."""
-    return not isinstance(cells, np.ndarray) and not any(map(_MEANT_AS_NUMBER.fullmatch, dict.fromkeys(cells)))
+def holds_numbers(column: Column) -> bool:
+    """False for names, dates and codes. True despite a stray word, which must be reported rather than dropped."""
+    if not isinstance(column, Texts) or _plain(column) is not None:
+        return not is_missing(column).all()
+    numeric = _matches(column.distinct, _MEANT_AS_NUMBER)
+    words = ~numeric & ~_matches(column.distinct, "|".join(map(re.escape, MISSING)))
+    numbers, strays = column.each(numeric).sum(), column.each(words).sum()
+    few_kinds = words.sum() <= 3 and numeric.sum() >= 4 * words.sum()
+    return bool(numbers > strays and (few_kinds or strays <= max(1, numbers / 19)))
 
 
-def read_numbers(table: Table, columns: Sequence[int], decimal: str) -> np.ndarray:
-    """Float32 (rows, columns). NaN, infinity and anything that is no number are refused by row and column."""
-    numbers = np.empty((len(table.lines), len(columns)), np.float32)
-    for position, index in enumerate(columns):
-        cells = table.columns[index]
-        with np.errstate(over="ignore"):
-            if isinstance(cells, np.ndarray):
-                numbers[:, position] = cells
-            else:
-                values = {cell: _value(cell, decimal) for cell in set(cells)}
-                numbers[:, position] = [values[cell] for cell in cells]
-        if len(bad := np.flatnonzero(~np.isfinite(numbers[:, position]))):
-            raise ReplayBenchError(f"{table.cell(bad[0], index)}: {_fault(str(cells[bad[0]]), decimal)}")
+def as_numbers(column: Column, decimal: str) -> np.ndarray:
+    """NaN for whatever is no number."""
+    if not isinstance(column, Texts):
+        return column
+    if decimal == "point" and (plain := _plain(column)) is not None:
+        return column.each(plain)
+    mark, grouping = _MARKS[decimal]
+    cells = pc.if_else(_matches(column.distinct, _PATTERNS[decimal]), column.distinct, None)
+    cells = pc.replace_substring_regex(cells, f"[{grouping}{_SPACES}]", "")
+    numbers = np.array(pc.replace_substring(pc.replace_substring(cells, mark, "."), _MINUS, "-").cast(pa.float64()))
+    for number, word in enumerate(("false", "true")):
+        numbers[np.asarray(pc.equal(pc.utf8_lower(column.distinct), word))] = number
+    return column.each(numbers)
+
+
+def read_numbers(table: Table, index: int, decimal: str) -> np.ndarray:
+    """Float32, and NaN where a cell is missing. Anything else that is no finite number is refused by line."""
+    with np.errstate(over="ignore"):
+        numbers = as_numbers(table.columns[index], decimal).astype(np.float32)
+    bad = ~np.isfinite(numbers)
+    if bad.any() and len(rows := np.flatnonzero(bad & ~is_missing(table.columns[index]))):
+        raise ReplayBenchError(f"{table.cell(rows[0], index)}: {_fault(table.value(rows[0], index), decimal)}")
     return numbers
 
 
-def _value(cell: str, decimal: str) -> float:
-    if _PATTERNS[decimal].fullmatch(cell):
-        return float(cell.translate(_TO_PYTHON[decimal]))
-    return _TRUTH_VALUES.get(cell.lower(), np.nan)
-
-
 def _fault(cell: str, decimal: str) -> str:
-    if not cell:
-        return "the value is missing"
-    if _PATTERNS[decimal].fullmatch(cell):
+    if re.fullmatch(_PATTERNS[decimal], cell, re.ASCII):
         return f"{cell} is too large for float32"
     if looks_numeric(cell):
         return f"{cell!r} is not a number with a decimal {decimal}; a table keeps to one of --set decimal=point|comma"
-    return f"{cell!r} is not a finite number"
+    return (
+        f"{cell[:60]!r} is not a finite number; mend it, write NA, or leave the column out with --set drop_columns=NAME"
+    )
 
 
-def find_decimal(tables: Sequence[Table], columns: Sequence[int]) -> str:
+def find_decimal(table: Table, indices: Sequence[int]) -> str:
     """The convention of the first cell that fits only one. `1,234` and `1.234` fit both."""
-    unsure = ""
-    for table, index in itertools.product(tables, columns):
-        cells = table.columns[index]
-        for cell in () if isinstance(cells, np.ndarray) else dict.fromkeys(cells):
-            if "," not in cell and "." not in cell:
-                continue
-            fitting = [name for name, pattern in _PATTERNS.items() if pattern.fullmatch(cell)]
-            if len(fitting) == 1:
-                return fitting[0]
-            # Points group thousands only in the countries whose spreadsheets write semicolons.
-            if fitting and not unsure and ("," in cell or table.delimiter == ";"):
-                unsure = f"{table.cell(list(cells).index(cell), index)}: {cell}"
+    # Points group thousands only in the countries whose spreadsheets write semicolons.
+    doubtful, unsure = "[.,]" if table.delimiter == ";" else ",", ""
+    for index in indices:
+        if isinstance(column := table.columns[index], Texts) and _matches(column.distinct, ".*[.,].*").any():
+            point, comma = (_matches(column.distinct, pattern) for pattern in _PATTERNS.values())
+            if (point != comma).any():
+                return "point" if point[(point != comma).argmax()] else "comma"
+            if not unsure and (both := column.each(point & _matches(column.distinct, f".*{doubtful}.*"))).any():
+                unsure = f"{table.cell(int(both.argmax()), index)}: {table.value(int(both.argmax()), index)}"
     if unsure:
         raise ReplayBenchError(f"{unsure} may have decimals or thousands; say which with --set decimal=point|comma")
     return "point"
+
+
+def _plain(column: Texts) -> Any:
+    """The distinct cells as numbers, if Arrow can read them all. That is quicker than any pattern."""
+    with suppress(pa.ArrowInvalid):
+        return column.distinct.cast(pa.float64())
+    return None
+
+
+def _matches(cells: Any, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(cells, f"^(?:{pattern})$"))

@@ -1,14 +1,20 @@
 """Opening data files by what they hold, whatever their name says, and naming the ones that are broken."""
 
 import gzip
+import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
+from replaybench.data.formats.listing import composed
+from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError, one_line
 
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
+_INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
 
 
 @contextmanager
@@ -52,4 +58,23 @@ def read_at_most(stream: IO[bytes], count: int) -> bytearray:
     content = bytearray()
     while len(content) < count and (chunk := stream.read(min(count - len(content), 1 << 24))):
         content += chunk
+    return content
+
+
+def read_as_utf8(path: Path) -> bytearray:
+    """A text file with composed letters and no invisible marks. Every line ends in a line feed."""
+    import chardet
+
+    with open_data(path, "text in UTF-8, UTF-16 or Windows-1252") as stream:
+        size = stream.seek(MAX_TABLE_BYTES + 1) if isinstance(stream, gzip.GzipFile) else path.stat().st_size
+        check_bytes(path, size, MAX_TABLE_BYTES, "; save it as npz or parquet")
+        stream.seek(0)
+        encoding = chardet.detect(stream.read(), max_bytes=size + 1, include_encodings=_ENCODINGS)["encoding"]
+        stream.seek(0)
+        text, content = io.TextIOWrapper(stream, encoding or "utf-8"), bytearray()
+        while lines := text.read(1 << 20) + text.readline():
+            content += composed(_INVISIBLE.sub("", lines)).encode()
+        if b"\0" in content:
+            raise ValueError("it holds zero bytes")
+    content += b"" if content.endswith(b"\n") else b"\n"
     return content

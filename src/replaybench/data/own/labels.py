@@ -6,13 +6,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from replaybench.data.dataset import TRAIN
-from replaybench.data.formats.listing import composed
+from replaybench.data.formats.table import MISSING, Texts, as_text
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.reading import Reading
 from replaybench.errors import ReplayBenchError
 
 _NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d+)?", re.ASCII)
-_MISSING = {"", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL"}
 _LEVEL_WORDS = {"easy": 0, "medium": 1, "hard": 2}
 
 Where = Callable[[int], str]  # Names a row in a message.
@@ -28,7 +27,7 @@ def numbered(texts: Sequence[str], names: Sequence[str] = ()) -> tuple[np.ndarra
     return np.array([places[text] for text in texts], np.int64), tuple(names)
 
 
-def as_texts(values: Sequence[str] | np.ndarray, origin: object) -> list[str]:
+def as_texts(values: Sequence[str] | Texts | np.ndarray, origin: object) -> list[str]:
     """One text per sample, from text cells or an array shaped (N,), (N, 1) or one-hot."""
     if not isinstance(values, np.ndarray):
         return list(values)
@@ -36,18 +35,13 @@ def as_texts(values: Sequence[str] | np.ndarray, origin: object) -> list[str]:
         values = values.argmax(axis=1)
     if values.ndim == 0 or values.size != len(values):
         raise ReplayBenchError(f"{origin}: has shape {values.shape}; give one value per sample, or one-hot rows")
-    return [_as_text(value) for value in values.ravel().tolist()]
-
-
-def _as_text(value: object) -> str:
-    if isinstance(value, bytes):
-        value = value.decode(errors="backslashreplace")
-    return "" if value is None else composed(str(value)).strip()
+    return [as_text(value) for value in values.ravel().tolist()]
 
 
 def annotated(origin: object, columns: dict[str, list[str]], where: Where, part: np.ndarray | None) -> Reading:
     """A reading, still without samples, from a `label` column and optional `task`, `split` and `level` columns."""
     columns = {role: _cleaned(texts, role, where) for role, texts in columns.items()}
+    notes = _drop_full_stops(columns["label"])
     y, class_names = numbered(columns["label"])
     _refuse_doubtful_classes(class_names, columns["label"], where)
     if "split" in columns:
@@ -55,7 +49,7 @@ def annotated(origin: object, columns: dict[str, list[str]], where: Where, part:
         if part is not None and len(differing := np.flatnonzero(stated != part)):
             raise ReplayBenchError(f"{where(differing[0])}: its split column contradicts the file's name")
         part = stated
-    reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN) if part is None else part)
+    reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN) if part is None else part, notes)
     if "task" in columns:
         in_order_of_appearance = list(dict.fromkeys(columns["task"]))
         numeric = all(map(_NUMBER.fullmatch, in_order_of_appearance))
@@ -65,6 +59,16 @@ def annotated(origin: object, columns: dict[str, list[str]], where: Where, part:
         known = _LEVEL_WORDS if texts[0] in _LEVEL_WORDS else {str(level): level for level in range(10)}
         reading.level = np.unique(_looked_up(texts, known, "level", where), return_inverse=True)[1]
     return reading
+
+
+def order_tasks(reading: Reading) -> None:
+    """Put names that differ only by one number (`week 2`, `week 10`) or by an ISO date in that order."""
+    pieces = [re.split(r"(\d{4}-\d\d(?:-\d\d)?(?!\d)|\d{1,30})", name) for name in reading.task_names]
+    if reading.task is not None and len({tuple(piece[::2]) for piece in pieces}) == 1 and len(pieces[0]) == 3:
+        order = sorted(range(len(pieces)), key=lambda task: list(map(int, pieces[task][1].split("-"))))
+        if not all(map(_NUMBER.fullmatch, reading.task_names)):  # Those are in order, and may be negative.
+            reading.task = np.argsort(order)[reading.task]
+            reading.task_names = tuple(reading.task_names[task] for task in order)
 
 
 def name_classes(reading: Reading, names: Sequence[str]) -> None:
@@ -80,7 +84,7 @@ def name_classes(reading: Reading, names: Sequence[str]) -> None:
 def _cleaned(texts: list[str], role: str, where: Where) -> list[str]:
     spellings = {}
     for text in dict.fromkeys(texts):
-        if text in _MISSING or "\n" in text:
+        if text in MISSING or "\n" in text:
             fault = "spans lines; a quotation mark may be left open" if "\n" in text else f"is missing ({text!r})"
             raise ReplayBenchError(f"{where(texts.index(text))}: the {role} {fault}")
         whole = re.fullmatch(r"([-+]?\d{1,30})(\.0+|,0{1,2})?", text, re.ASCII)
@@ -93,6 +97,15 @@ def _whole_in_exponent_form(text: str) -> str:
     if re.fullmatch(r"-?\d\.\d+[eE]\+0\d", text, re.ASCII) and float(text).is_integer():
         return str(int(float(text)))
     return text
+
+
+def _drop_full_stops(labels: list[str]) -> list[str]:
+    """The test part of the Adult data ends every label with one."""
+    bare = {label for label in labels if not label.endswith(".")}
+    if len(bare) < 2 or {f"{label}." for label in bare} != set(labels) - bare:
+        return []
+    labels[:] = [label.removesuffix(".") for label in labels]
+    return ["every label also occurs with a full stop at its end, which is taken as the same class"]
 
 
 def _refuse_doubtful_classes(names: Sequence[str], labels: list[str], where: Where) -> None:
@@ -112,6 +125,6 @@ def _looked_up(texts: list[str], known: dict[str, int], role: str, where: Where)
         if text not in known:
             raise ReplayBenchError(
                 f"{where(row)}: the {role} {text!r} is none of {', '.join(known)}; "
-                f"rename the column if it means something else"
+                "if the column means something else, rename it or leave it out with --set drop_columns=NAME"
             )
     return np.array([known[text] for text in texts], np.int64)

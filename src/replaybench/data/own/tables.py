@@ -1,127 +1,180 @@
-"""Tables of features, or of image paths, with a label for each row."""
+"""Tables of features, texts or image paths, with a label for each row."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from replaybench.data.dataset import ReadOptions
+from replaybench.data.dataset import TRAIN, ReadOptions
 from replaybench.data.formats.delimited import read_delimited
-from replaybench.data.formats.images import decode_files, is_image_name
-from replaybench.data.formats.listing import decomposed
-from replaybench.data.formats.numbers import find_decimal, holds_no_numbers, read_numbers
-from replaybench.data.formats.table import Table
+from replaybench.data.formats.images import decode_files
+from replaybench.data.formats.numbers import as_numbers, find_decimal
+from replaybench.data.formats.opening import open_data
+from replaybench.data.formats.records import read_json_lines, read_workbook
+from replaybench.data.formats.table import Table, Texts, is_missing, joined
 from replaybench.data.options import allow_only
-from replaybench.data.own.columns import LABEL_NAMES, find_roles, has_label_name, identifies_rows
-from replaybench.data.own.labels import annotated, as_texts
-from replaybench.data.parts import part_column
+from replaybench.data.own import columns as role
+from replaybench.data.own.columns import LABEL_NAMES, Roles, is_category
+from replaybench.data.own.features import feature_blocks
+from replaybench.data.own.labels import annotated, as_texts, order_tasks
+from replaybench.data.own.listed import image_files
+from replaybench.data.own.table_targets import read_classes, read_targets, unlabelled
 from replaybench.data.reading import Reading, text_block
 from replaybench.errors import ReplayBenchError
 
 PartFiles = dict[Path, int | None]  # Each file with the part that its name states; None for a file on its own.
 
+_NOTES = {
+    role.IDENTIFIER: "identify or count rows, so they are not features",
+    role.OTHER_LABEL: "are other labels, so they are not features",
+    role.EMPTY: "are empty, so they are not features",
+    role.WORDS: "hold no numbers, so they are not features",
+    role.UNUSED: "are not used",
+    role.ONE_HOT: "are categories, with one 0/1 feature for each value",
+    role.SUSPECT: "look like identifiers, which may give the label away (--set drop_columns=NAME leaves them out)",
+}
+
 
 def read_text_tables(origin: Path, files: PartFiles, options: ReadOptions) -> Reading:
-    header_names = LABEL_NAMES if options.label_column in (None, "first", "last") else (options.label_column,)
-    return read_tables(origin, [read_delimited(path, header_names) for path in files], files, options)
+    return read_tables(origin, [_read_file(path, options) for path in files], files, options)[0]
 
 
-def read_tables(origin: Path, tables: list[Table], files: PartFiles, options: ReadOptions) -> Reading:
-    tables = aligned(tables)
-    paths = [index for index, cells in enumerate(tables[0].columns) if is_image_name(str(cells[0]))]
-    if len(paths) > 1:
-        listed = " and ".join(repr(tables[0].names[index]) for index in paths)
-        raise ReplayBenchError(f"{tables[0].path}: the columns {listed} each name images; keep one")
-    roles = find_roles(tables[0], options.label_column, paths or None)
-    reading = labelled(origin, tables, files, roles)
-    others = [index for index in range(len(tables[0].names)) if index not in (*roles.values(), *paths)]
-    if paths:
-        allow_only(options, f"{origin}, a table of image paths", "label_column", "image_size")
-        note_unused(reading, tables[0], others)
-        reading.linked = [file for table in tables for file in _image_files(table, paths[0])]
+def _read_file(path: Path, options: ReadOptions) -> Table:
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
+        return read_json_lines(path)
+    label = options.label_column
+    names = [
+        *(LABEL_NAMES if label in (None, "first", "last") else (label, *label.split(","))),
+        *(options.text_column or ()),
+    ]
+    if path.suffix.lower() == ".xlsx":
+        return read_workbook(path, names, options.header)
+    with open_data(path, "a table") as stream:
+        if stream.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+            raise ReplayBenchError(f"{path}: is a workbook or an archive, not text; save it as CSV or xlsx")
+    return read_delimited(path, names, options.header)
+
+
+def read_tables(
+    origin: Path, tables: list[Table], files: PartFiles, options: ReadOptions, holds_images: bool = False
+) -> tuple[Reading, Table, list[int]]:
+    """The reading, the rows that it is made of, and their label columns. Images that the files hold are left to add."""
+    if options.target == "next-token":
+        raise ReplayBenchError(f"{origin}: is read as a table of labelled samples, which target=next-token cannot use")
+    if len(tables[0].names) + holds_images < 2:
+        raise ReplayBenchError(f"{tables[0].paths[0]}: has no columns separated by commas, semicolons, tabs or spaces")
+    roles = Roles(tables[0], options, holds_images)
+    labels = roles.columns("label")
+    table = _one_table(tables, files, labels)
+    roles.settle_inputs(table)
+    features, texts = roles.columns("feature", role.SUSPECT, role.ONE_HOT), roles.columns("text")
+    _check_options(origin, table, options, "features" if features else "texts" if texts else "images")
+
+    table = _without(table, unlabelled(table, labels, options.target), "no label")
+    if texts:
+        empty = [[not cell for cell in as_texts(table.columns[index], origin)] for index in texts]
+        table = _without(table, np.all(empty, axis=0), "no text")
+    if options.missing == "drop":
+        table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
+    numeric = sorted(roles.columns("feature", role.SUSPECT, *(["label"] if options.target == "regression" else [])))
+    decimal = options.decimal or find_decimal(table, numeric)
+
+    reading = _labelled(origin, table, files, roles, decimal)
+    if features:
+        reading.blocks = feature_blocks(reading, table, roles, decimal)
+    elif texts:
+        rows = zip(*(as_texts(table.columns[index], origin) for index in texts), strict=True)
+        reading.blocks = [text_block(["\n".join(filter(None, row)) for row in rows], reading.notes)]
+    elif not holds_images:
+        reading.linked = _linked_images(table, roles.columns("image")[0], reading.part)
         if repeats := len(reading.linked) - len(set(reading.linked)):
             reading.notes.append(f"{repeats:,} rows repeat an image of another row")
         reading.blocks = decode_files(reading.linked, options.image_size, reading.notes)
-        return reading
-    spare = [index for index in others if not identifies_rows(tables[0], index)]
-    if options.text_column or (len(spare) == 1 and holds_no_numbers(tables[0].columns[spare[0]])):
-        allow_only(options, f"{origin}, a table of texts", "label_column", "text_column")
-        chosen = [tables[0].names.index(name) for name in options.text_column or ()] or spare
-        rows = (row for table in tables for row in zip(*(table.columns[i] for i in chosen), strict=True))
-        reading.blocks = [text_block(["\n".join(row) for row in rows], reading.notes)]
-        return reading
-    allow_only(options, f"{origin}, a table of features", "label_column", *(["decimal"] if tables[0].delimiter else []))
-    features = _feature_columns(reading, tables, others)
-    decimal = options.decimal or find_decimal(tables, features)
-    reading.blocks = (read_numbers(table, features, decimal) for table in tables)
-    return reading
+    return reading, table, labels
 
 
-def _feature_columns(reading: Reading, tables: list[Table], others: list[int]) -> list[int]:
-    reasons = {
-        "identify or count rows": lambda index: identifies_rows(tables[0], index),
-        "are other labels": lambda index: has_label_name(tables[0], index),
-        "hold no numbers": lambda index: all(holds_no_numbers(table.columns[index]) for table in tables),
-    }
-    features = others
-    for reason, applies in reasons.items():
-        left_out = [index for index in features if applies(index)]
-        note_unused(reading, tables[0], left_out, f"{reason}, so they are not features")
-        features = [index for index in features if index not in left_out]
-    if not features:
-        raise ReplayBenchError(f"{reading.origin}: has no column of image paths, and no numbers besides ids")
-    return features
+def _check_options(origin: Path, table: Table, options: ReadOptions, kind: str) -> None:
+    usable = {"features": ["missing", "categories"], "texts": ["text_column"], "images": ["image_size"]}[kind]
+    if table.delimiter or table.paths[0].suffix.lower() == ".xlsx":
+        usable.append("header")
+    if (kind == "features" or options.target == "regression") and any(isinstance(c, Texts) for c in table.columns):
+        usable.append("decimal")
+    allow_only(
+        options, f"{origin}, a table of {kind}", "label_column", "task_column", "drop_columns", "target", *usable
+    )
 
 
-def aligned(tables: list[Table]) -> list[Table]:
-    """The tables with their columns in the first one's order."""
-    names = tables[0].names
+def _one_table(tables: list[Table], files: PartFiles, labels: list[int]) -> Table:
+    """All the files that have labels, with their columns in the first one's order."""
+    first, kept = tables[0], []
+    notes = [note for table in tables for note in table.notes]
     for table in tables:
-        if table.names != names:
-            if sorted(table.names) != sorted(names) or len(set(names)) < len(names):
-                differing = ", ".join(map(repr, sorted(set(table.names) ^ set(names))[:3]))
-                raise ReplayBenchError(f"{table.path}: its columns differ from {tables[0].path.name}'s: {differing}")
-            table.columns, table.names = [table.columns[table.names.index(name)] for name in names], names
-    return tables
+        path, places = table.paths[0], [table.names.index(n) for i in labels if (n := first.names[i]) in table.names]
+        hidden = len(labels) == 1 and places and (as_numbers(table.columns[places[0]], "point") == -1).all()
+        lacking = not places and set(table.names) <= set(first.names)
+        if files[path] not in (None, TRAIN) and (
+            lacking or (hidden and -1 not in as_numbers(first.columns[labels[0]], "point"))
+        ):
+            notes.append(f"{path.name} has no labels, so it is not used")
+            continue
+        if table.names != first.names:
+            if sorted(table.names) != sorted(first.names) or len(set(first.names)) < len(first.names):
+                differing = ", ".join(map(repr, sorted(set(table.names) ^ set(first.names))[:3]))
+                advice = (
+                    "; if neither has a header, use --set header=false" if any("header" in n for n in notes) else ""
+                )
+                raise ReplayBenchError(f"{path}: its columns differ from {first.paths[0].name}'s: {differing}{advice}")
+            table = replace(table, columns=[table.columns[table.names.index(name)] for name in first.names])
+        kept.append(table)
+    return replace(
+        first,
+        paths=[table.paths[0] for table in kept],
+        columns=[joined(columns) for columns in zip(*(table.columns for table in kept), strict=True)],
+        lines=np.concatenate([table.lines for table in kept]),
+        files=np.repeat(range(len(kept)), [len(table.lines) for table in kept]),
+        delimiter=";" if any(table.delimiter == ";" for table in kept) else first.delimiter,
+        notes=notes,
+    )
 
 
-def labelled(origin: Path, tables: list[Table], files: PartFiles, roles: dict[str, int]) -> Reading:
-    counts = [len(table.lines) for table in tables]
-    starts = np.cumsum([0, *counts])
+def _without(table: Table, rows: np.ndarray, what: str) -> Table:
+    if rows.all():
+        raise ReplayBenchError(f"{table.paths[0]}: every row has {what}")
+    if not rows.any():
+        return table
+    first = table.where(int(rows.argmax())).removeprefix(str(table.paths[table.files[rows.argmax()]].parent))[1:]
+    table.notes.append(f"rows with {what} are left out: {rows.sum():,}, the first at {first}")
+    return table.take(~rows)
 
-    def where(row: int) -> str:
-        index = np.searchsorted(starts, row, side="right") - 1
-        return tables[index].where(row - starts[index])
 
-    columns = {
-        role: [text for table in tables for text in as_texts(table.columns[index], table.path)]
-        for role, index in roles.items()
-    }
-    parts = [part for part in files.values() if part is not None]
-    reading = annotated(origin, columns, where, part_column(parts, counts) if parts else None)
-    reading.notes += [note for table in tables for note in table.notes]
-    reading.notes.append(", ".join(f"{role} from {tables[0].names[roles[role]]!r}" for role in sorted(roles)))
+def _labelled(origin: Path, table: Table, files: PartFiles, roles: Roles, decimal: str) -> Reading:
+    labels, options = roles.columns("label"), roles.options
+    columns = {"label": ["all"] * len(table.lines) if options.target else read_classes(table, labels)}
+    for index in roles.columns("task", "split", "level"):
+        columns[roles.given[index]] = as_texts(table.columns[index], origin)
+    parts = [files[path] for path in table.paths]
+    reading = annotated(origin, columns, table.where, None if None in parts else np.array(parts, np.int8)[table.files])
+    if options.task_column or options.target:
+        order_tasks(reading)
+    if options.target in ("regression", "multi-label"):
+        reading.target = options.target
+        reading.targets, reading.target_names = read_targets(table, labels, options.target, decimal)
+    reading.columns = roles.described()
+    reading.notes += table.notes
+    named = [name for name in ("label", "level", "split", "task", "text") if roles.columns(name)]
+    reading.notes.append(", ".join(f"{name} from {roles.listed(roles.columns(name))}" for name in named))
+    for name, why in _NOTES.items():
+        if found := roles.columns(name):
+            usable = name == role.WORDS and any(is_category(table.columns[index]) for index in found)
+            advice = "; --set categories=one-hot uses the categories among them" if usable else ""
+            reading.notes.append(f"these columns {why}: {roles.listed(found)}{advice}")
     return reading
 
 
-def note_unused(reading: Reading, table: Table, columns: list[int], why: str = "are not used") -> None:
-    if columns:
-        listed = ", ".join(repr(table.names[index]) for index in columns[:8]) + (", ..." if len(columns) > 8 else "")
-        reading.notes.append(f"these columns {why}: {listed}")
+def _linked_images(table: Table, column: int, part: np.ndarray) -> list[Path]:
+    def in_file(number: int) -> list[Path]:
+        rows = np.flatnonzero(table.files == number)
+        cells = as_texts(table.columns[column][rows], table.paths[number])
+        return image_files(table.paths[number], cells, part[rows], lambda row: table.cell(rows[row], column))
 
-
-def _image_files(table: Table, column: int) -> list[Path]:
-    cells = [str(cell).replace("\\", "/") for cell in table.columns[column]]
-    folder = table.path.parent
-    bases = (folder, folder / "images", folder / table.path.name.partition(".")[0])
-    base = next((base for base in bases if _existing(base, cells[0])), folder)
-    files = []
-    for row, cell in enumerate(cells):
-        if not (file := _existing(base, cell)):
-            advice = "; to use the table's numbers as features instead, remove this column" if row == 0 else ""
-            raise ReplayBenchError(f"{table.cell(row, column)}: there is no image {str(base / cell)!r}{advice}")
-        files.append(file)
-    return files
-
-
-def _existing(base: Path, name: str) -> Path | None:
-    return next((base / spelling for spelling in (name, decomposed(name)) if (base / spelling).is_file()), None)
+    return [file for number in np.unique(table.files) for file in in_file(number)]

@@ -1,0 +1,82 @@
+"""What is learned, from a table's label columns: a class, quantities, or several labels at once."""
+
+import ast
+import re
+from contextlib import suppress
+
+import numpy as np
+
+from replaybench.data.formats.numbers import as_numbers, holds_numbers, read_numbers
+from replaybench.data.formats.table import MISSING, Table, Texts, is_missing
+from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
+from replaybench.data.own.labels import as_texts, numbered
+from replaybench.errors import ReplayBenchError
+
+
+def unlabelled(table: Table, columns: list[int], target: str | None) -> np.ndarray:
+    """The rows with a missing label. An empty cell among tags only says that none applies."""
+    if target == "multi-label" and _holds_tags(table, columns):
+        texts = [column for index in columns if isinstance(column := table.columns[index], Texts)]
+        return np.any([np.zeros(len(table.lines), bool), *(column.among(MISSING[1:]) for column in texts)], axis=0)
+    return np.any([is_missing(table.columns[index]) for index in columns], axis=0)
+
+
+def read_classes(table: Table, columns: list[int]) -> list[str]:
+    if len(columns) == 1:
+        labels = as_texts(table.columns[columns[0]], table.paths[0])
+        if all(re.fullmatch(r"\[.*\]", label) for label in set(labels)) and any("'," in label for label in labels):
+            raise ReplayBenchError(f"{table.cell(0, columns[0])}: holds lists of labels; use --set target=multi-label")
+        return labels
+    flags = np.column_stack([as_numbers(table.columns[index], "point") for index in columns])
+    binary = np.isin(flags, (0, 1)).all(axis=1)
+    if len(bad := np.flatnonzero(~binary | (flags.sum(axis=1) != 1))):
+        raise ReplayBenchError(
+            f"{table.where(bad[0])}: as classes, its {len(columns)} label columns need one 1 and otherwise 0; "
+            f"otherwise use --set target={'multi-label' if binary.all() else 'regression'}"
+        )
+    return [table.names[columns[position]] for position in flags.argmax(axis=1)]
+
+
+def read_targets(table: Table, columns: list[int], target: str, decimal: str) -> tuple[np.ndarray, tuple[str, ...]]:
+    if target == "multi-label" and _holds_tags(table, columns):
+        return _read_tags(table, columns)
+    for index in columns:
+        if not holds_numbers(table.columns[index]):
+            raise ReplayBenchError(f"{table.cell(0, index)}: holds text, but target={target} needs numbers")
+    targets = np.column_stack([read_numbers(table, index, decimal) for index in columns])
+    if target == "multi-label" and len(bad := np.argwhere(~np.isin(targets, (0, 1)))):
+        row, index = bad[0, 0], columns[bad[0, 1]]
+        raise ReplayBenchError(f"{table.cell(row, index)}: {table.value(row, index)} is neither 0 nor 1")
+    return targets, tuple(table.names[index] for index in columns)
+
+
+def _holds_tags(table: Table, columns: list[int]) -> bool:
+    """True for one column, or the places of one list, unless they hold only 0 and 1."""
+    if len({table.names[index].partition("[")[0] for index in columns}) > 1:
+        return False
+    cells = [table.columns[index] for index in columns]
+    return not all((np.isin(as_numbers(column, "point"), (0, 1)) | is_missing(column)).all() for column in cells)
+
+
+def _read_tags(table: Table, columns: list[int]) -> tuple[np.ndarray, tuple[str, ...]]:
+    cells = [as_texts(table.columns[index], table.paths[0]) for index in columns]
+    distinct = {cell for column in cells for cell in column}
+    separator = next((mark for mark in "|;," if any(mark in cell for cell in distinct)), None)
+    tags = {cell: _tags(cell, separator) for cell in distinct}
+    names = numbered([tag for found in tags.values() for tag in found])[1]
+    check_bytes(table.paths[0], 4 * len(table.lines) * len(names), MAX_ARRAY_BYTES, f" for {len(names):,} tags")
+    places = {name: place for place, name in enumerate(names)}
+    targets = np.zeros((len(table.lines), len(names)), np.float32)
+    for column in cells:
+        for row, cell in enumerate(column):
+            targets[row, [places[tag] for tag in tags[cell]]] = 1
+    return targets, names
+
+
+def _tags(cell: str, separator: str | None) -> list[str]:
+    tags = cell.split(separator)
+    if cell.startswith("[") and cell.endswith("]"):
+        tags = re.split(r"[,\s]+" if "," not in cell else ",", cell[1:-1])
+        with suppress(ValueError, SyntaxError):  # NumPy prints lists without commas, and people without quotes.
+            tags = list(map(str, ast.literal_eval(re.sub(r"(?<=')\s+(?=')", ",", cell))))
+    return [re.sub(r"^(\d+)\.0$", r"\1", tag.strip()) for tag in tags if tag.strip() not in ("", "nan")]

@@ -1,0 +1,129 @@
+"""Headers, gaps, categories, identifiers and one-hot classes, in tables laid out as well-known public ones are."""
+
+import numpy as np
+import pytest
+from data.builders import labels, notes, read, refusal, write, write_image
+
+from replaybench.data.dataset import TEST, TRAIN
+
+GAPS = "a,b,label,split\n1,10,p,train\n{0},20,q,train\n4,{0},p,train\n2,50,q,train\n900,{0},p,test\n800,70,q,test\n"
+
+
+def lines(template, count=40):
+    return "".join(template(row) + "\n" for row in range(count))
+
+
+@pytest.mark.parametrize("gap", ["", "NA", "?", "NaN", "null"])
+def test_gaps_are_filled_from_the_training_rows_or_dropped(tmp_path, gap):
+    path = write(tmp_path / "data.csv", GAPS.format(gap) + f"5,5,{gap},train\n")
+    dataset = read(path)
+    assert dataset.x.tolist() == [[1, 10], [2, 20], [4, 20], [2, 50], [900, 20], [800, 70]]
+    assert dataset.class_names == ("p", "q") and "3 missing cells of 'a', 'b'" in notes(dataset)
+    assert "no label are left out: 1, the first at data.csv: line 8" in notes(dataset)
+    assert read(path, missing="drop").x.tolist() == [[1, 10], [2, 50], [800, 70]]
+
+
+def test_the_automatic_split_comes_before_the_filling(tmp_path):
+    dataset = read(write(tmp_path / "data.csv", "a,label\n,0\n" + lines(lambda row: f"{2**row},{row % 2}", 20)))
+    assert dataset.x[0, 0] == np.median(dataset.x[1:][dataset.part[1:] == TRAIN]) != np.median(dataset.x[1:])
+
+
+def passenger(row, survived=True):
+    ticket = f"A/5 {2117 + row}" if row % 4 == 0 else 3477 + 3 * row
+    return (
+        f'{row + 1},{f"{row % 2}," * survived}{1 + row % 3},"Doe, Mr. ""{row}""",{("male", "female")[row % 3 == 1]},'
+        f"{20 + row % 9 if row % 5 else ''},{ticket},{7.25 + row},{'' if row % 7 else f'C{row}'},"
+        + "SCQ"[row % 3]
+        * (row != 9)
+    )
+
+
+def test_titanic(tmp_path):
+    header = "PassengerId,Survived,Pclass,Name,Sex,Age,Ticket,Fare,Cabin,Embarked\n"
+    write(tmp_path / "train.csv", header + lines(passenger))
+    write(tmp_path / "test.csv", header.replace("Survived,", "") + lines(lambda row: passenger(row, False)))
+    dataset = read(tmp_path, label_column="survived")
+    assert dataset.x.shape == (40, 3) and dataset.x[1].tolist() == [2, 21, 8.25] and (dataset.part == TEST).sum() == 8
+    assert dict(dataset.columns) == {
+        "PassengerId": "left out: an identifier",
+        "Survived": "label",
+        **dict.fromkeys(("Pclass", "Age", "Fare"), "feature"),
+        **dict.fromkeys(("Name", "Sex", "Ticket", "Cabin", "Embarked"), "left out: text"),
+    }
+    assert "test.csv has no labels" in notes(dataset) and "--set categories=one-hot" in notes(dataset)
+    dataset = read(tmp_path, label_column="survived", categories="one-hot", drop_columns=("Fare", "pclass"))
+    assert dataset.x[1].tolist()[:3] == [1, 0, 21] and dataset.x[1].tolist()[-3:] == [1, 0, 0]  # Female, 21, from C.
+    assert "one 0/1 feature for each value: 'Sex', 'Embarked'" in notes(dataset)
+    assert "no column 'Fair'" in refusal(tmp_path, label_column="survived", drop_columns=("Fair",))
+
+
+def test_a_category_that_training_lacks_is_all_zeros(tmp_path):
+    rows = "yes,p,train\nno,q,train\nyes,q,train\nmaybe,p,test\nno,q,test\n"
+    dataset = read(write(tmp_path / "data.csv", "member,label,split\n" + rows), categories="one-hot")
+    assert dataset.x.tolist() == [[0, 1], [1, 0], [0, 1], [0, 0], [1, 0]]
+
+
+def test_adult(tmp_path):
+    def person(row):
+        work, school = ("?", "Private", "State-gov")[row % 3], ("11th", "Bachelors", "7th-8th", "HS-grad")[row % 4]
+        return f"{30 + row % 7}, {work}, {school}, Never-married, White, {row % 5}, Cuba, {('<=50K', '>50K')[row % 2]}"
+
+    write(tmp_path / "adult.data", lines(person))
+    write(tmp_path / "adult.test", "|1x3 Cross validator\n" + lines(lambda row: person(row + 1) + ".", 10))
+    dataset = read(tmp_path, label_column="last")
+    assert dataset.x.shape == (50, 2) and dataset.x[[0, 40]].tolist() == [[30, 0], [31, 1]]
+    assert dataset.class_names == ("<=50K", ">50K") and np.bincount(dataset.part).tolist() == [40, 0, 10]
+
+
+@pytest.mark.parametrize(
+    ("first", "row", "width"),
+    [
+        (
+            "A11 6 A34 A43 1169 A65 1",
+            lambda n: f"A1{n % 3} {n % 9} A3{n % 5} A4{n % 4} {n % 7} A6{n % 6} {1 + n % 2}",
+            2,
+        ),
+        ("1000025,5,?,1,2", lambda n: f"{1002945 + n * n},{n % 9},{n % 4},{n % 3},{2 + n % 2 * 2}", 4),
+        (",,3,,p", lambda n: f"{n % 2},{n % 3},{n % 4},{n % 5},{'pq'[n % 2]}", 4),
+        ("x,s,n,1.5,p", lambda n: f"{'xb'[n % 2]},{'sy'[n % 3 == 2]},n,{n}.5,{'pe'[n % 2]}", 1),
+    ],
+    ids=["german credit", "wisconsin", "gaps in line 1", "a code called y"],
+)
+def test_every_row_of_a_headerless_table_is_a_sample(tmp_path, first, row, width):
+    assert read(write(tmp_path / "a.data", f"{first}\n{lines(row)}"), label_column="last").x.shape == (41, width)
+
+
+def test_a_doubtful_header_is_named_and_can_be_settled(tmp_path):
+    path = write(tmp_path / "data.csv", lines(lambda row: f"n{row},m{row},{row}.5,k{row},{row % 2}"))
+    assert "line 1 is taken as the header; if it is a sample" in notes(read(path, label_column="last"))
+    assert len(read(path, label_column="last", header=False).y) == 40
+    path = write(tmp_path / "years.csv", "2019,2020,kind\n" + lines(lambda row: f"{row}.5,1,{'pq'[row % 2]}"))
+    assert len(read(path, label_column="last", header=True).y) == 40
+
+
+def test_identifiers_are_pointed_out_and_a_gas_is_none(tmp_path):
+    rows = lines(lambda row: f"{500 + row // 2 * 3 + row % 4 // 3},{7 * row},{row % 3}.5,{row % 4},{row // 20}")
+    path = write(tmp_path / "data.csv", "customerid,Serial No.,NO,grid,label\n" + rows)
+    dataset = read(path)
+    assert dataset.x.shape[1] == 4 and "give the label away (--set drop_columns=NAME" in notes(dataset)
+    assert [name for name, role in dataset.columns if "identifier" in role] == ["customerid", "Serial No."]
+    assert read(path, drop_columns=("customerid", "serial no.")).x[1].tolist() == [1.5, 1]
+
+
+def test_one_hot_columns_are_the_classes(tmp_path):
+    def flags(row):
+        return ",".join(str(int(row % 3 == tree)) for tree in range(3))
+
+    trees = ["oak", "elm", "ash"] * 3
+    dataset = read(write(tmp_path / "a.csv", "size,oak,elm,ash\n" + lines(lambda row: f"{row}.5,{flags(row)}", 9)))
+    assert labels(dataset) == trees and dataset.x.shape == (9, 1)
+    for row in range(9):
+        write_image(tmp_path / f"{row}.png", row)
+    path = write(tmp_path / "b.csv", "file,oak,elm,ash\n" + lines(lambda row: f"{row}.png,{flags(row)}", 9))
+    assert labels(read(path)) == trees
+    assert "target=multi-label" in refusal(write(path, path.read_text().replace("0.png,1,0", "0.png,1,1")))
+
+    rows = lines(lambda row: f"{row}.5,{row % 2 + 5},{flags(row)}", 9)
+    path = write(tmp_path / "c.csv", "size,grade,soil_a,soil_b,soil_c\n" + rows)
+    assert "label_column='soil_a,soil_b,soil_c'" in refusal(path)
+    assert read(path, label_column="soil_a,soil_b,soil_c").class_names == ("soil_a", "soil_b", "soil_c")

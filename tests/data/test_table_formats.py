@@ -1,0 +1,150 @@
+"""Texts and other targets, and the formats that must all give the same data."""
+
+import csv
+import io
+import json
+import zipfile
+from xml.sax.saxutils import escape
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from data.builders import labels, notes, read, refusal, write
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from replaybench.data import inspection
+from replaybench.data.dataset import TEST
+from replaybench.errors import ReplayBenchError
+
+
+def write_xlsx(path, rows):
+    def cell(value):
+        if isinstance(value, str):
+            return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>'
+        return "<c/>" if value is None else f"<c><v>{value}</v></c>"
+
+    kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
+    links = '<Relationships><Relationship Id="a" Type="' + kind + '/{}" Target="{}"/></Relationships>'
+    cells = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+    with zipfile.ZipFile(path, "w") as book:
+        book.writestr("_rels/.rels", links.format("officeDocument", "xl/workbook.xml"))
+        book.writestr("xl/_rels/workbook.xml.rels", links.format("worksheet", "worksheets/1.xml"))
+        book.writestr(
+            "xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets><sheet name="s" r:id="a"/></sheets></workbook>'
+        )
+        book.writestr("xl/worksheets/1.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
+    return path
+
+
+def in_every_format(folder, columns):
+    rows, text = list(zip(*columns.values(), strict=True)), io.StringIO()
+    csv.writer(text).writerows([columns, *rows])
+    yield write(folder / "a.csv", text.getvalue())
+    yield write(folder / "a.jsonl", "\n".join(json.dumps(dict(zip(columns, row, strict=True))) for row in rows))
+    yield write_xlsx(folder / "a.xlsx", [["A title"], [], columns, *rows])
+    pq.write_table(pa.table(columns), folder / "a.parquet")
+    yield folder / "a.parquet"
+
+
+@settings(max_examples=15)
+@given(st.lists(st.none() | st.floats(-1e6, 1e6, width=32), min_size=5, max_size=5), st.integers(-9, 9))
+def test_every_format_gives_the_same_features(tmp_path_factory, numbers, label):
+    numbers = [0.5, *numbers]
+    columns = {"a": numbers, "ok": ["yes", "no"] * 3, "task": ["2024-01-05"] * 6, "label": [label, 10] * 3}
+    found = [read(path, categories="one-hot") for path in in_every_format(tmp_path_factory.mktemp("t"), columns)]
+    for dataset in found:
+        assert np.array_equal(dataset.x, found[0].x) and dataset.task_names == ("2024-01-05",)
+        assert all(wanted in (None, x) for wanted, x in zip(numbers, dataset.x[:, 0].tolist(), strict=True))
+        assert labels(dataset) == [str(label), "10"] * 3
+
+
+@settings(max_examples=15)
+@given(st.lists(st.text('aé猫 ,;|"\n\t\\', max_size=9).map("<{}>".format), min_size=4, max_size=4))
+def test_every_format_gives_the_same_texts(tmp_path_factory, texts):
+    for path in in_every_format(tmp_path_factory.mktemp("t"), {"id": [7, 3, 9, 1], "ask": texts, "y": [*"pqpq"]}):
+        dataset = read(path)
+        assert [text.decode() for text in dataset.x] == texts and labels(dataset) == [*"pqpq"]
+
+
+def test_choosing_and_joining_texts(tmp_path):
+    rows = "A,one,p\nB,,q\n,,q\nNA,three,p\nD,four,q\n"
+    path = write(tmp_path / "data.csv", "title,body,label\n" + rows)
+    assert "'title', 'body'; choose a text with --set text_column=NAME" in refusal(path)
+    dataset = read(path, text_column=("body", "title"))
+    assert dataset.x.tolist() == [b"one\nA", b"B", b"three\nNA", b"four\nD"] and "no text are left out: 1" in notes(
+        dataset
+    )
+    assert "4 texts in 2 classes" in inspection.overview(dataset)
+    assert "--set categories=one-hot does not apply" in refusal(path, text_column=("body",), categories="one-hot")
+    assert read(write(path, "title,text,label\n" + rows.replace("B,", "B,two"))).x[1] == b"two"
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ('{"a": 1, "label": 0}\n\n{"a": "x", "label": 1}\n', "line 3: Column(/a) changed from number to string"),
+        ('{"a": 1, "label": 0}\n{"a": 1, "label": 1\n{"a": 2, "label": 1}\n', "line 2 is not a JSON object"),
+        ('[{"a": 1, "label": 0}]', "line 1 is not a JSON object"),
+        (
+            '\n{"a": "1", "label": 0}\n{"a": "2", "label": 1}\n' * 2 + '{"a": "x", "label": 1}',
+            "line 7, column 'a': 'x'",
+        ),
+    ],
+)
+def test_bad_json_lines_are_named(tmp_path, content, expected):
+    assert expected in refusal(write(tmp_path / "data.jsonl", content))
+
+
+def test_regression(tmp_path):
+    rows = [f"{row % 4};week {(10, 9)[row // 5]};{row},25;-{row}\n" for row in range(10)]
+    path = write(tmp_path / "data.csv", "a;when;target;loss\n" + "".join(rows) + "1;week 9;NA;2\n")
+    assert "use --set target=regression" in refusal(path)
+    dataset = read(path, target="regression", label_column="loss,target", task_column="when")
+    assert dataset.targets.tolist() == [[-row, row + 0.25] for row in range(10)] and dataset.x.shape == (10, 1)
+    assert dataset.target_names == ("loss", "target") and dataset.task_names == dataset.class_names == (
+        "week 9",
+        "week 10",
+    )
+    assert dataset.y.tolist() == dataset.task.tolist() == [1] * 5 + [0] * 5 and sorted(
+        dataset.y[dataset.part == TEST]
+    ) == [0, 1]
+    assert inspection.target_rows(dataset)[1][0][0] == "loss"
+    assert read(path, target="regression").task_names == ("all",)
+    assert "'when': holds text" in refusal(path, target="regression", label_column="when")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ("cat|dog", "", "dog", "ant|cat"),
+        ('"cat, dog"', "", "dog", '"ant,cat"'),
+        ("cat dog", "", "dog", "ant cat"),
+        ("\"['cat', 'dog']\"", "[]", "['dog']", "['ant' 'cat']"),
+        ("0,1,1", "0,0,0", "0,0,1", "1,1,0"),
+    ],
+)
+def test_several_labels_at_once(tmp_path, cells):
+    header = "text,ant,cat,dog\n" if cells[0][0] == "0" else "text,tags\n"
+    path = write(tmp_path / "data.csv", header + "".join(f"say {row},{cell}\n" for row, cell in enumerate(cells)))
+    dataset = read(path, target="multi-label")
+    assert (dataset.kind, dataset.target_names, dataset.targets.dtype) == ("text", ("ant", "cat", "dog"), np.float32)
+    assert dataset.targets.tolist() == [[0, 1, 1], [0, 0, 0], [0, 0, 1], [1, 1, 0]]
+
+
+def test_a_label_that_is_neither_0_nor_1_is_refused(tmp_path):
+    path = write(tmp_path / "data.csv", "a,p,q\n0.5,1,0\n1.5,1,-1\n")
+    assert "line 3, column 'q': -1 is neither" in refusal(path, target="multi-label", label_column="p,q")
+
+
+@pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.xlsx", "a.parquet"])
+def test_a_damaged_table_is_read_or_refused_in_one_line(tmp_path, name):
+    list(in_every_format(tmp_path, {"a": [1.5, None, 3, 4], "b": ["x y", 'y,"', "x", "x"], "label": [*"pqpq"]}))
+    content, rng = (tmp_path / name).read_bytes(), np.random.default_rng(0)
+    for place in rng.integers(len(content), size=25):
+        path = write(tmp_path / str(place) / name, content[:place] + rng.bytes(rng.integers(3)) + content[place + 1 :])
+        try:
+            read(path)
+        except ReplayBenchError as error:
+            assert name in str(error) and "\n" not in str(error)
