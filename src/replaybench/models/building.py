@@ -1,7 +1,6 @@
 """Networks by name, or from a user's function."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -11,7 +10,6 @@ from torch.nn.modules.dropout import _DropoutNd
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.models.classifiers import MLP, CosineHead, ResNet18
 from replaybench.models.raven import RelBase, SmallReasoner
-from replaybench.selection.isolation import isolated, norm_layers
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -59,22 +57,6 @@ def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None
         raise ReplayBenchError(f"model {name} does not work on inputs shaped {shape}: {one_line(error)}") from error
     model.train()
     return model
-
-
-def norms_of_one_value(model: nn.Module, sample: torch.Tensor) -> list[int]:
-    """Positions among the norm layers of those that get one value per channel from one sample."""
-    layers, found = norm_layers(model), set()
-
-    def record(layer: nn.Module, inputs: tuple[torch.Tensor, ...]) -> None:
-        if inputs[0].numel() == inputs[0].shape[1]:
-            found.add(layer)
-
-    with ExitStack() as hooks, isolated(model), torch.no_grad():
-        for layer in layers:
-            hooks.enter_context(layer.register_forward_pre_hook(record))
-        if layers:
-            model(sample)
-    return [position for position, layer in enumerate(layers) if layer in found]
 
 
 def treats_samples_alike(model: nn.Module) -> bool:

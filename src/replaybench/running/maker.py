@@ -22,6 +22,7 @@ from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_
 from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import Scope, Spec, checked, settings_in
 from replaybench.training.devices import check_device_name
 from replaybench.training.run import Data, Run, UserFunction, loaded
@@ -58,7 +59,7 @@ class RunMaker:
         source = "mnist-5k" if source is None else os.fspath(source) if isinstance(source, os.PathLike) else source
         named["data"] = source if isinstance(source, str) else "data from Python"
         named |= {name: os.fspath(path) for name in _PATHS if isinstance(path := settings.get(name), os.PathLike)}
-        given = checked(named)
+        refuse_absurd(given := checked(named))
         if given.get("target") == "class":
             del given["target"]
         check_device_name(given.get("device", "auto"))
@@ -83,7 +84,9 @@ class RunMaker:
 
     def method(self, value: Any) -> Method:
         name, function = self._named("method", value)
-        return method_of(checked({"method": name})["method"], {"method": function.load()} if function else {})
+        return method_of(
+            checked({"method": name}).get("method", "replay"), {"method": function.load()} if function else {}
+        )
 
     def dataset(self, source: Any, given: Mapping[str, Any]) -> Dataset:
         given = _with_preset_reading(given)

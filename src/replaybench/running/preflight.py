@@ -9,6 +9,7 @@ from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.models.precision import emulates_bfloat16
 from replaybench.part_state import UnsavableState
 from replaybench.running.process_state import own_process_state
+from replaybench.running.room import bytes_per_sample, refuse_large_batches
 from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, norm_layers
 from replaybench.training.devices import device_of
@@ -24,6 +25,7 @@ log = logging.getLogger("replaybench")
 def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> None:
     """Refuses what cannot run, prints the tasks, and warns of `given` settings that will change nothing."""
     has_norm: dict[object, bool] = {}
+    per_sample: dict[object, int] = {}
     scoring_norm_matters = False
     for run in runs:
         strategy, spec = run.parts.strategy, run.spec
@@ -35,7 +37,10 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
                 model = evaluation_copy(initial_model(run))
                 if spec.predict == "ncm":
                     final_features(model, blank_pair(run.dataset))
+                per_sample[key] = bytes_per_sample(model, blank_pair(run.dataset))
             has_norm[key] = bool(norm_layers(model))
+        if runs_here:
+            refuse_large_batches(run, per_sample[key])
         # A plain score function runs in workers alone, where even a crash costs only its own runs.
         has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
         if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):

@@ -90,8 +90,8 @@ class LowRankDescent(Method):
             batch.logits = own
         self._network.cost.count("training", sum(sizes))
 
-        one_hot, shares = self._constants(head.out_features, sizes, weights, x.device)
-        wanted = torch.cat([one_hot.index_select(0, b.y) if b.y.ndim == 1 else b.y for b in batches]).mul_(shares)
+        classes, shares = self._constants(head.out_features, sizes, weights, x.device)
+        wanted = torch.cat([b.y.unsqueeze(1).eq(classes) if b.y.ndim == 1 else b.y for b in batches]) * shares
         log_probabilities = logits.log_softmax(1)
         head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
         second_errors = (head_errors @ head.weight).mul_(features.sign())
@@ -104,4 +104,4 @@ def _constants(
     classes: int, sizes: tuple[int, ...], weights: tuple[float, ...], device: torch.device
 ) -> tuple[Tensor, Tensor]:
     shares = [[weight / size] for size, weight in zip(sizes, weights, strict=True) for _ in range(size)]
-    return torch.eye(classes, device=device), torch.tensor(shares, device=device)
+    return torch.arange(classes, device=device), torch.tensor(shares, device=device)

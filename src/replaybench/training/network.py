@@ -1,7 +1,7 @@
 """The model in training, with its optimiser, inputs and cost."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
 from replaybench.methods.moments import NearestMean
-from replaybench.models.building import Build, built_in, checked_build, norms_of_one_value, treats_samples_alike
+from replaybench.models.building import Build, built_in, checked_build, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
+from replaybench.models.lone_samples import allow_lone_samples
 from replaybench.models.precision import use_bfloat16
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
@@ -66,17 +67,19 @@ class Network:
         self.cost = Cost(self.device)
         self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
         self.new_model()
-        self._flat_norms = norms_of_one_value(self.model, self.inputs.x(training_rows[:1]))
-        if self._flat_norms and run.spec.batch == 1 and run.spec.passes != "joint":
-            raise ReplayBenchError(f"the batch norm of model {run.spec.model} cannot train on a batch of 1")
         # One pass then equals two, and training logits equal evaluation logits.
         self.treats_samples_alike = run.spec.fast_paths and treats_samples_alike(self.model)
         self.uses_global_randomness = not self.treats_samples_alike or bool(run.functions)
 
     def new_model(self) -> None:
         self.model = initial_model(self.run, self._build).to(self.device)
+        if allow_lone_samples(self.model, self.inputs.x(self.tasks[0].train[:1])):
+            if self.spec.batch == 1 and self.spec.passes != "joint":
+                raise ReplayBenchError(f"the batch norm of model {self.spec.model} cannot train on a batch of 1")
+            if self.spec.reestimate_norm and self.spec.memory == 1:
+                raise ReplayBenchError(f"reestimate_norm needs a memory of 2 or more with model {self.spec.model}")
         if self.spec.fast_paths and isinstance(self.model, ResNet18):
-            self.model.use_fast_layout()
+            self.model.use_fast_layout()  # Only now, since a folded norm layer is not called in evaluation.
         labels = [torch.zeros(2, dtype=torch.long)] if self.keeps_sums else []
         self.cost.prices = self.cost.prices or prices_of(self.model, blank_pair(self.dataset), *labels)
         if self.spec.precision == "bf16":
@@ -115,28 +118,14 @@ class Network:
         """One training pass over all the batches, which sets their logits."""
         sizes = [len(batch) for batch in batches]
         x = batches[0].x if len(batches) == 1 else torch.cat([batch.x for batch in batches])
-        with self._stored_statistics() if len(x) == 1 else nullcontext():
-            if with_features:
-                seen = through_head(self.model, partial(self.model, x), "needs_features takes that layer's input")
-                outputs = {"logits": seen.logits, "features": seen.features.reshape(len(x), -1)}
-            else:
-                outputs = {"logits": self.model(x)}
+        if with_features:
+            seen = through_head(self.model, partial(self.model, x), "needs_features takes that layer's input")
+            outputs = {"logits": seen.logits, "features": seen.features.reshape(len(x), -1)}
+        else:
+            outputs = {"logits": self.model(x)}
         for name, output in outputs.items():
             for batch, own in zip(batches, output.split_with_sizes(sizes) if sizes[1:] else [output], strict=True):
                 setattr(batch, name, own)
-
-    @contextmanager
-    def _stored_statistics(self) -> Iterator[None]:
-        """Batch norm over a single value has no statistics, so a lone sample uses the stored ones."""
-        layers = norm_layers(self.model)
-        resting = [layers[position] for position in self._flat_norms if layers[position].training]
-        for layer in resting:
-            layer.training = False
-        try:
-            yield
-        finally:
-            for layer in resting:
-                layer.training = True
 
     @cached_property
     def head_width(self) -> int:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaybench.data.cache import Store, cached
+from replaybench.data.cache import Store, cached, check_disk
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.progress import with_progress
 from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
@@ -17,6 +17,7 @@ from replaybench.files import write_atomically
 
 GENERATOR_VERSION = 1  # Raise this with any change to the problems or their pixels, so that caches are rebuilt.
 _SEED = 0
+_MOST_PER_CONFIGURATION = 100_000
 _SPLITS = ("train",) * 6 + ("val",) * 2 + ("test",) * 2
 
 
@@ -28,6 +29,7 @@ def generated_raven(options: ReadOptions) -> Dataset:
 
     def build(store: Store) -> Dataset:
         entries = _entries(count)
+        check_disk(f"per_configuration={count}", len(entries) * 16 * size**2, "; lower it, or --image-size")
         problems = (_problem(entry, _SEED) for entry in entries)
         drawn = ((draw_problem(problem), problem.target) for problem in problems)
         return assemble("raven-generated", entries, drawn, size, store)
@@ -54,6 +56,10 @@ def write_raven(folder: Path, per_configuration: int, seed: int = _SEED) -> None
 
 
 def _entries(per_configuration: int) -> list[Entry]:
+    if per_configuration > _MOST_PER_CONFIGURATION:
+        raise ReplayBenchError(
+            f"per_configuration should be at most {_MOST_PER_CONFIGURATION:,}, not {per_configuration:,}"
+        )
     return [Entry(task, k, _SPLITS[k % 10]) for task in range(len(CONFIGURATIONS)) for k in range(per_configuration)]
 
 
