@@ -49,7 +49,8 @@ class Padding:
             raise ReplayBenchError(f"pad= names {missing[0]!r}, but the samples' parts are {keys}")
         for key, fill, tensor in zip(keys, self.fills(structure), tensors, strict=True):
             if fill is not None and tensor.ndim < 2:
-                raise ReplayBenchError(f"pad= names {key!r}, which has one value for each sample and so no length")
+                remedy = f"; if this is a list of single samples, {samples.LIST_REMEDY}" * isinstance(structure, list)
+                raise ReplayBenchError(f"pad= names {key!r}, which has one value a sample and so no length{remedy}")
             if (
                 fill is not None
                 and not tensor.is_floating_point()
