@@ -9,6 +9,7 @@ MAX_UNPACKED_BYTES = 64 * GIB  # An unpacked archive or a decoded data set, whic
 MAX_ARCHIVE_MEMBERS = 2_000_000
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGE_SIZE = 1024
+MAX_GENERATED_PER_CONFIGURATION = 100_000
 
 
 def check_bytes(origin: object, declared: int, limit: int, advice: str = "") -> None:

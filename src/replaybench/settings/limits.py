@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from replaybench.data.limits import MAX_GENERATED_PER_CONFIGURATION
 from replaybench.errors import ReplayBenchError
 
 # Within int64 and float32. A count without a limit of its own, such as `memory`, only caps what the data holds.
@@ -11,8 +12,8 @@ _LARGEST = {
     "seed": 2**128,  # As much as NumPy's own entropy.
     "threads": 1024,
     "lora_rank": 4096,
-    "tasks": 10_000,
-    **dict.fromkeys(("updates", "epochs", "base_epochs", "vae_latent"), 100_000),
+    **dict.fromkeys(("tasks", "vae_latent"), 10_000),
+    **dict.fromkeys(("updates", "epochs", "base_epochs"), 100_000),
     "max_tokens": 1_000_000,
 }
 _MOST_REPLAYED = 100_000
@@ -20,13 +21,15 @@ _SMALLEST_AVERAGE = 1e-12
 
 
 def refuse_absurd(settings: Mapping[str, Any]) -> None:
-    """For settings in their proper types. It needs no data, so it can come before any is read."""
+    """For settings in their proper types. It needs neither data nor torch, so it can come before either is loaded."""
     limits = dict(_LARGEST)
     # A generator makes as many samples as are asked for, and a balanced draw repeats them.
     if "generative" in (settings.get("method"), settings.get("preset")):
         limits |= {"replay_batch": _MOST_REPLAYED, "candidates": 10 * _MOST_REPLAYED}
     if ":balanced" in settings.get("select", ""):
         limits["replay_batch"] = _MOST_REPLAYED
+    if settings.get("data") == "raven-generated":
+        limits["per_configuration"] = MAX_GENERATED_PER_CONFIGURATION
     if settings.get("patience", "off") != "off":
         del limits["epochs"]
     for name, value in settings.items():
