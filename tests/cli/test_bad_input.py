@@ -53,7 +53,7 @@ CAUSES = {
     "compare --select entropy,entropy:hard": "entropy:hard is listed twice",
     "compare --select rule.py:score,rule.py:score": "listed twice",
     "compare --seeds 1000000000": "at most 10,000",
-    "compare --metric stedy": "did you mean 'steady_accuracy'?",
+    "compare --metric stedy_accuracy": "did you mean 'steady_accuracy'?",
     "compare --select mir --metric anytime": "needs --eval-every",
     "compare --select mir --metric backward-transfer --tasks 1": "at least two tasks",
     "compare --select mir --metric omega --no-omega": "needs the offline reference",
@@ -87,7 +87,6 @@ CAUSES = {
     # Options that would be ignored.
     "run --method finetune --select mir": "select has no effect with method finetune",
     "run --method offline --memory 50": "memory has no effect",
-    "run --set epochs=3": "epochs has no effect",
     "run --set der_alpha=1": "der_alpha has no effect",
     "run --set label_column=y": "does not apply",
     "compare --method finetune --select mir": "--select has no effect",

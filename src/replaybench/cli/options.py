@@ -77,6 +77,7 @@ def with_settings(*names: str, without: str = "") -> Callable[[Callable[..., Non
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
             settings = _gathered({name: arguments.pop(name) or [] for name in flags})
+            _refuse_absurd(settings, seed_count(arguments.get("seeds")))
             command(settings=settings, **arguments)
 
         own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
@@ -128,6 +129,17 @@ def labels(given: list[str] | None) -> dict[str, str]:
     if bad := next((pair for pair in pairs if not all(pair)), None):
         raise ReplayBenchError(f"--label takes ARM=TEXT, not {''.join(bad)!r}")
     return {label.strip(): shown.strip() for label, _, shown in pairs}
+
+
+def _refuse_absurd(settings: dict[str, str], seeds: int | str | None) -> None:
+    """Every run is checked as it is made. This spares the user the seconds that torch takes to load."""
+    from replaybench.experiments.procedure import seed_list
+    from replaybench.settings.limits import refuse_absurd
+    from replaybench.spec import checked
+
+    refuse_absurd(checked(settings))
+    if seeds is not None:
+        seed_list(seeds)
 
 
 def _gathered(given: dict[str, list[str]]) -> dict[str, str]:

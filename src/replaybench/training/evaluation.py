@@ -88,7 +88,7 @@ def _class_mean_scores(network: Network, model: nn.Module, stored_rows: np.ndarr
     means = class_means(network, model, stored_rows)
 
     def class_scores(x: Tensor) -> Tensor:
-        scores = x.new_full((len(x), len(network.dataset.class_names)), -torch.inf)
+        scores = torch.full((len(x), len(network.dataset.class_names)), -torch.inf, device=x.device)
         if means:
             scores[:, means.classes] = means.similarities(final_features(model, x))
         return scores

@@ -150,5 +150,7 @@ class Run:
         code = {name: checksum for name, checksum in self.code.items() if name not in without}
         # The code's checksum stands for where its file lies.
         kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
+        if self.spec.model.startswith("hf:"):  # Likewise its revision, for its name or folder.
+            kept["model"] = "hf:"
         identity = json.dumps([RESULTS_REVISION, self.data.checksum, kept, code], sort_keys=True)
         return hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -6,6 +6,7 @@ import numpy as np
 
 from replaybench.data.cache import Store, cached, check_disk
 from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.limits import MAX_GENERATED_PER_CONFIGURATION
 from replaybench.data.progress import with_progress
 from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
 from replaybench.data.raven.configurations import CONFIGURATIONS
@@ -17,7 +18,6 @@ from replaybench.files import write_atomically
 
 GENERATOR_VERSION = 1  # Raise this with any change to the problems or their pixels, so that caches are rebuilt.
 _SEED = 0
-_MOST_PER_CONFIGURATION = 100_000
 _SPLITS = ("train",) * 6 + ("val",) * 2 + ("test",) * 2
 
 
@@ -56,10 +56,8 @@ def write_raven(folder: Path, per_configuration: int, seed: int = _SEED) -> None
 
 
 def _entries(per_configuration: int) -> list[Entry]:
-    if per_configuration > _MOST_PER_CONFIGURATION:
-        raise ReplayBenchError(
-            f"per_configuration should be at most {_MOST_PER_CONFIGURATION:,}, not {per_configuration:,}"
-        )
+    if per_configuration > MAX_GENERATED_PER_CONFIGURATION:
+        raise ReplayBenchError(f"per_configuration should be at most {MAX_GENERATED_PER_CONFIGURATION:,}")
     return [Entry(task, k, _SPLITS[k % 10]) for task in range(len(CONFIGURATIONS)) for k in range(per_configuration)]
 
 
