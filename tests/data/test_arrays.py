@@ -97,7 +97,7 @@ def with_value(x, index, value):
         ({"x": with_value(X[:, 0, 0], (4, 2), np.nan), "y": Y}, {}, "row 4, column 2: nan"),
         ({"x": with_value(X[:, 0, 0], (1, 0), 1e300), "y": Y}, {}, "row 1, column 0: 1e+300"),
         ({"x": with_value(X, 3, np.inf), "y": Y}, {}, "row 3 has NaN or infinite"),
-        ({"x": X * np.uint16(16), "y": Y}, {}, "run from 0 to 4080"),
+        ({"x": X.astype(np.uint16) * 16, "y": Y}, {}, "run from 0 to 4080"),
         ({"x": with_value(NORMALISED, (0, 0, 5, 5), 0.0031), "y": Y}, {}, "leave out Normalize"),
         ({"x": X, "y": Y, "x_test": X / 255, "y_test": Y}, {}, "different scales"),
         ({"x": X, "y": Y, "x_test": X, "y_test": Y + 1}, {}, "no training samples of class '2'"),

@@ -6,6 +6,8 @@ import replaybench
 from replaybench import ReplayBenchError
 from replaybench.analysis.items import Items
 from replaybench.data.blurry import placed
+from replaybench.experiments.designer import Designer
+from replaybench.experiments.study import open_study
 from replaybench.spec import Spec
 
 
@@ -25,6 +27,38 @@ def test_a_shared_epochs_repeats_streams_only_where_no_other_arm_takes_it():
 
     assert epochs(method="ewc") == {"replay": 1, "ewc": 2}
     assert epochs(method="finetune") == {"replay": 2, "finetune": 2}
+
+
+def test_a_section_has_the_same_epochs_with_and_without_the_others(tmp_path):
+    def epochs(second, only=None):
+        (path := tmp_path / "study.toml").write_text(
+            f'settings = {{ epochs = 3 }}\n[[section]]\ntitle = "one"\ngrid = {{ select = ["random", "mir"] }}\n'
+            f'[[section]]\ntitle = "two"\narm = [{{ label = "a", settings = {{ {second} }} }}]'
+        )
+        return open_study(path, {"data": GREY}, only=only).design(Designer()).sections[0].arms[0].run.spec.epochs
+
+    for second, expected in (('method = "finetune"', 3), ("epochs = 5", 3), ('method = "offline"', 1)):
+        assert epochs(second) == epochs(second, only="one") == expected
+
+
+def test_a_share_thins_a_sorted_task_evenly_and_stores_all_that_it_trains_on():
+    learner = learner_for(tasks="1,5", replay_share=0.5, order="given", epochs=2, memory="unbounded")
+    new = np.unique(np.concatenate([new for new, _ in rows_of_steps(learner)]))
+    assert np.bincount(learner.network.dataset.y[new]).tolist() == [15] + [7] * 5
+    assert sorted(learner.source.stored_rows()) == new.tolist()
+
+
+@pytest.mark.parametrize("settings", [{"replay_share": 0.01}, {"scenario": "blurry", "eval_every": 20}], ids=str)
+def test_a_stream_too_short_for_its_settings_is_refused(settings, tmp_path):
+    with pytest.raises(ReplayBenchError, match=r"too short|has \d steps"):
+        replaybench.run(data=GREY, out=tmp_path, **settings)
+
+
+def test_uneven_tasks_stay_uneven_when_thinned_and_weigh_no_class_more():
+    runs = [run_for(scenario="blurry", blur="si-blurry", samples_per_task=15, seed=seed) for seed in range(8)]
+    assert max(np.ptp([len(task.train) for task in run.tasks]) for run in runs) > 10
+    assert all(45 <= sum(len(task.train) for task in run.tasks) < 48 for run in runs)
+    assert {len(task.test) for run in runs for task in run.tasks} == {10}
 
 
 def test_a_given_order_is_the_datas_own_and_tasks_can_have_their_own_class_counts():

@@ -5,6 +5,7 @@ import pytest
 import torch
 from streams import REGRESSION, result_of, run_for, trained
 
+import replaybench
 from replaybench import ReplayBenchError
 from replaybench.targets import TARGETS
 
@@ -26,6 +27,11 @@ def test_replay_lowers_the_held_out_loss_of_earlier_tasks(target):
     common = {"data": BY_TARGET[target], "target": target, "lr": 0.003, "optimizer": "adam", "updates": 5}
     plain, replayed = result_of(method="finetune", **common), result_of(select="max-loss", **common)
     assert replayed["metrics"]["old_loss"] < 0.7 * plain["metrics"]["old_loss"]
+
+
+def test_compare_has_strategies_of_its_own_for_losses():
+    records = replaybench.compare(data=REGRESSION, target="regression", lr=0.01, seeds=1, jobs=1)
+    assert {record["select"] for record in records} == {"random", "loss", "loss:easy", "mir"}
 
 
 def test_regression_is_measured_in_units_of_the_training_variance():

@@ -27,7 +27,7 @@ def placed(
 
 def _uneven_homes(n_disjoint: int, n_classes: int, tasks: int, rng: Generator) -> np.ndarray:
     homes = np.concatenate([np.arange(tasks).repeat(_cut(n, tasks, rng)) for n in (n_disjoint, n_classes - n_disjoint)])
-    # A task without a class of its own could not be tested, so it takes one from the fullest.
+    # A task without a class of its own would be empty, so it takes one from the fullest.
     for empty in np.setdiff1d(np.arange(tasks), homes):
         homes[rng.choice(np.flatnonzero(homes == np.bincount(homes).argmax()))] = empty
     return homes

@@ -1,5 +1,6 @@
 """Cutting a data set into a stream of tasks."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -35,14 +36,20 @@ def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
     if isinstance(settings.tasks, list) and settings.scenario != "class":
         raise ReplayBenchError(f"a class count for each task needs the class scenario, not {settings.scenario}")
     groups = {"class": _by_class, "blurry": _blurred, "instance": _by_instance}.get(settings.scenario, _by_domain)
-    tasks = []
+    tasks, limits = [], {"samples_per_task": settings.samples_per_task, "test_per_task": settings.test_per_task}
+    kept = None
+    if settings.scenario == "blurry" and settings.blur == "si-blurry" and settings.samples_per_task != "all":
+        # Its tasks are meant to be uneven, so all are thinned alike.
+        kept = settings.samples_per_task * settings.task_count / (part == TRAIN).sum()
+        limits["samples_per_task"] = "all"
     for number, (name, member) in enumerate(groups(dataset, part, settings, streams.at("split"))):
         train, validation, test = (np.flatnonzero(member & (part == which)) for which in (TRAIN, VALIDATION, TEST))
         test = test if settings.evaluate_on == "test" else validation
         for rows, which in ((train, "training"), (test, settings.evaluate_on)):
             if not len(rows):
                 raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples")
-        train = _at_most(streams.at("order", number).permutation(train), settings.samples_per_task)
+        train = streams.at("order", number).permutation(train)
+        train = _at_most(train, math.ceil(kept * len(train)) if kept else settings.samples_per_task)
         test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings.test_per_task))
         classes = np.unique(dataset.y[member])
         tasks.append(Task(name, classes, in_order(dataset, train, settings.order), validation, test))
@@ -50,7 +57,7 @@ def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
         ("samples_per_task", [len(t.train) for t in tasks]),
         ("test_per_task", [len(t.test) for t in tasks]),
     ):
-        if (limit := getattr(settings, setting)) not in ("all", max(sizes)):
+        if (limit := limits[setting]) not in ("all", max(sizes)):
             raise ReplayBenchError(f"{setting} is {limit}, but the largest task has only {max(sizes)} such samples")
     return tasks
 
@@ -105,7 +112,10 @@ def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random
 def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
     order = _class_order(dataset, settings, rng)
     home, task = blurry.placed(dataset.y, part == TRAIN, order, settings, rng)
-    return [(_task_name(dataset, order[home[order] == own]), task == own) for own in range(settings.task_count)]
+    # Metrics are means over tasks, so tests come in even groups of classes however uneven the stream's tasks are.
+    groups = np.array_split(order[np.argsort(home[order], kind="stable")], settings.task_count)
+    members = (np.where(part == TRAIN, task == own, np.isin(dataset.y, group)) for own, group in enumerate(groups))
+    return [(_task_name(dataset, group), member) for group, member in zip(groups, members, strict=True)]
 
 
 def _class_order(dataset: Dataset, settings: Spec, rng: np.random.Generator) -> np.ndarray:

@@ -16,6 +16,7 @@ from replaybench.spec import checked
 from replaybench.training.run import Run
 
 _POLICIES = ("random", "min-logit-distance", "min-confidence", "min-margin", "max-loss", "max-time", "min-replays")
+_BY_LOSS = ("random", "loss:hard", "loss:easy", "mir")
 EVERY_STRATEGY = [
     full for name in RECIPES for full in ([f"{name}:hard", f"{name}:easy"] if name in BOTH_WAYS else [name])
 ]
@@ -82,7 +83,9 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     sources = {designer.maker.method(method).source for method in replaying}
     base_method = replaying[0] if sources == {"generator"} else "replay"
     [baseline] = _runs_of(designer, shared, base_method, [])
-    if not selects and not methods:
+    if not selects and not methods and baseline.dataset.target != "class":
+        selects = list(_BY_LOSS)
+    elif not selects and not methods:
         selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else _FIRST_PAPERS)
     elif selects == ["all"]:
         selects = [select for select in EVERY_STRATEGY if _applies(designer, shared, replaying or ["replay"], select)]

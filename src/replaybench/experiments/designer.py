@@ -32,28 +32,30 @@ class Designer:
         self._unused: dict[str, str] = {}
         self._excused: set[str] = set()
         self._given: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
-        self._spares_streams = False
+        self._spares: Callable[[str], bool] = lambda epochs: False
+        self._shared_epochs: dict[bool, set[str]] = {True: set(), False: set()}  # By whether the arm streams.
 
-    def designed(self, make: Callable[[], _Made]) -> _Made:
-        """A shared `epochs` is meant for the methods that do not stream. Without any, it repeats the streams."""
-        self._spares_streams = True
+    def designed(self, make: Callable[[], _Made], taken_elsewhere: Iterable[Any] = ()) -> _Made:
+        """A shared `epochs` that a method without a stream takes is meant for it alone. Any other repeats streams."""
+        self._spares = lambda epochs: True
         made = make()
-        if "epochs" in self._unused and "epochs" in self._used | self._excused:
+        taken = self._shared_epochs[False] | set(map(str, taken_elsewhere))
+        self._spares = taken.__contains__
+        if self._shared_epochs[True] & taken:
             log.info("methods that stream keep their one pass here; a study file can give an arm its own epochs")
-        elif "epochs" in self._unused:
-            self._spares_streams = False
-            made = make()
-        return made
+        return make() if self._shared_epochs[True] - taken else made
 
     def run_for(self, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Run:
         """`own` is what sets this arm apart, so all of it must have an effect."""
         own = dict(own or {})
         merged = {**settings, **own}
         run, unused = self.maker.make(merged)
-        is_shared = settings.get("epochs") is not None and "epochs" not in own
-        if self._spares_streams and is_shared and run.parts.method.schedule == "stream":
-            run, unused = self.maker.make(merged | {"epochs": None})
-            unused["epochs"] = f"with method {run.spec.method}"
+        if (epochs := settings.get("epochs")) is not None and "epochs" not in own:
+            streams = run.parts.method.schedule == "stream"
+            self._shared_epochs[streams].add(str(epochs))
+            if streams and self._spares(str(epochs)):
+                run, unused = self.maker.make(merged | {"epochs": None})
+                unused["epochs"] = f"with method {run.spec.method}"
         self._used |= {name for name, value in merged.items() if value is not None} - unused.keys()
         self._unused |= unused
         self._given[run.id] = merged, {name: own[name] for name in own.keys() & {"epochs"}}
@@ -118,7 +120,8 @@ class Designer:
             tried = dict(zip(grid, values, strict=True))
             own |= {name: tried[name] for name in own.keys() & tried}
             final = self.run_for(given | tried, own)
-            used = {name: value for name, value in tried.items() if name not in final.unused}
+            spared = {"epochs"} if str(tried.get("epochs")) != str(final.spec.epochs) else set()
+            used = {name: value for name, value in tried.items() if name not in final.unused | spared}
             trials[final.id] = TrialDesign(
                 used, self.run_for(given | tried | {"evaluate_on": "validation"}, own), final
             )

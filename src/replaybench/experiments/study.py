@@ -46,6 +46,13 @@ class Outline:
                 return str(reason)
         return None
 
+    def has_offline_arm(self, designer: Designer) -> bool:
+        """Whether any of its methods does not stream."""
+        methods = (own.get("method", self.shared.get("method")) for own in self.arms.values())
+        omega = self.table.omega or (self.table.omega is None and str(self.shared.get("data")).startswith("raven"))
+        is_added = omega or self.procedure.bounds or self.procedure.metric == "omega"
+        return is_added or any(designer.maker.method(method).schedule != "stream" for method in methods)
+
     def section(self, designer: Designer) -> SectionDesign:
         table = self.table
         arms = [
@@ -69,15 +76,18 @@ class Study:
     procedure: Procedure  # The caller's.
     labels: Mapping[str, str] = field(default_factory=dict)  # The file's.
     overridden: frozenset[str] = frozenset()
-    left_out: frozenset[str] = frozenset()  # The file's settings in sections that will not run.
+    left_out: tuple[Outline, ...] = ()
 
     def only(self, outlines: list[Outline]) -> "Study":
-        names = {name for outline in self.outlines if outline not in outlines for name in outline.shared}
-        return replace(self, outlines=outlines, left_out=self.left_out | (names - self.overridden))
+        others = (outline for outline in self.outlines if outline not in outlines)
+        return replace(self, outlines=outlines, left_out=(*self.left_out, *others))
 
     def design(self, designer: Designer) -> Design:
-        designer.excuse(self.left_out)
-        sections = designer.designed(lambda: [outline.section(designer) for outline in self.outlines])
+        designer.excuse({name for outline in self.left_out for name in outline.shared} - self.overridden)
+        # A section must train the same with and without the others.
+        sharing = [outline for outline in self.left_out if "epochs" in outline.shared.keys() - self.overridden]
+        taken = [outline.shared["epochs"] for outline in sharing if outline.has_offline_arm(designer)]
+        sections = designer.designed(lambda: [outline.section(designer) for outline in self.outlines], taken)
         present = {arm.label for section in sections for arm in section.arms}
         labels = {label: shown for label, shown in self.labels.items() if label in present} | {**self.procedure.labels}
         return Design(self.title, self.description, sections, self.procedure.budget, labels)
@@ -204,11 +214,17 @@ def _label(own: Mapping[str, Any]) -> str:
 def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
     """Paths in a study file are relative to the file."""
 
-    def is_path(name: str, value: Any) -> bool:
+    def located(name: str, value: Any) -> Any:
         if not isinstance(value, str) or value.startswith("~"):
-            return False
-        if name == "data":
-            return value not in DATA_SETS and (study.parent / value).exists()
-        return name == "root" or (name in _CODE and is_reference(value))
+            return value
+        if name == "root" or (name in _CODE and is_reference(value)):
+            return str(study.parent / value)
+        if name == "model" and value.startswith("hf:"):
+            return "hf:" + located("encoder", value.removeprefix("hf:"))
+        if name in ("data", "encoder") and value not in DATA_SETS:
+            for paths in ([study.parent / part.strip() for part in parts] for parts in ([value], value.split(","))):
+                if all(path.exists() for path in paths):
+                    return ",".join(map(str, paths))
+        return value
 
-    return {name: str(study.parent / value) if is_path(name, value) else value for name, value in settings.items()}
+    return {name: located(name, value) for name, value in settings.items()}

@@ -71,7 +71,9 @@ class RunMaker:
         dataset = self.dataset(source, given)
 
         spec = resolve(given, dataset, own)
-        unused = unused_settings(spec, dataset, parts_of(spec, own))
+        if (parts := parts_of(spec, own)).keeps_sums and spec.model.startswith(PREFIX):
+            raise ReplayBenchError(f"method={spec.method} fine-tunes no model; give that as an --encoder instead")
+        unused = unused_settings(spec, dataset, parts)
         spec = spec.model_copy(update={name: Spec.model_fields[name].default for name in unused})
         used_functions = {name: function for name, function in functions.items() if name not in unused}
         if spec.model.startswith(PREFIX):

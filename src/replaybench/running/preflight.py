@@ -31,6 +31,7 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
         strategy, spec = run.parts.strategy, run.spec
         if runs_here:
             device_of(spec.device)
+        _refuse_short_stream(run)
         key = spec.model, spec.adapter, run.dataset.checksum, spec.predict, spec.method if run.parts.keeps_sums else ""
         if key not in has_norm:
             with own_process_state(1):
@@ -59,6 +60,18 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
     for name in ("reestimate_norm", "freeze_norm"):
         if name in given and any(getattr(run.spec, name) for run in runs) and not any(has_norm.values()):
             log.warning("%s changes nothing here: the model has no batch norm", name)
+
+
+def _refuse_short_stream(run: Run) -> None:
+    spec = run.spec
+    if spec.scenario != "blurry" and spec.replay_share == "off":
+        return
+    steps = [len(task.train) // spec.batch for task in run.tasks]
+    if spec.scenario == "blurry" and spec.eval_every > sum(steps):
+        raise ReplayBenchError(f"eval_every is {spec.eval_every}, but this blurry stream has {sum(steps)} steps")
+    replaying = steps[max(spec.pretrained_tasks, not spec.replay_first_task) :]
+    if spec.replay_share != "off" and replaying and min(replaying) * spec.batch * (spec.replay_share or 1) < 0.5:
+        raise ReplayBenchError(f"a task is too short for batch={spec.batch} at replay_share={spec.replay_share}")
 
 
 def _try_own_parts(run: Run) -> None:

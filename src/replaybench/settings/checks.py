@@ -96,7 +96,6 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             spec.preset == "best" and spec.model.startswith("hf:"),
             "--preset best is tuned for networks that start blank, not for a pretrained one",
         ),
-        (parts.keeps_sums and dataset.kind == "tokens", f"method={spec.method} needs features; give an --encoder"),
     ]
     for conflict, reason in chain(_of_target(spec, dataset, parts), _of_stream(spec, parts), conflicts):
         if conflict:

@@ -58,7 +58,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
     if "replay_batch" in given:
         settings.pop("replay_share", None)
-    if (settings | given).get("replay_share", "off") != "off":
+    if (settings | given).get("replay_share", "off") != "off" and method.source == "buffer":
         settings |= _AT_A_SHARE
     settings["method"] = method_name
     if preset:

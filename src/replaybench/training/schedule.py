@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from replaybench.data.scenarios import in_order
-from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Method
 from replaybench.training.evaluation import loss_and_merit
 from replaybench.training.network import Network
@@ -29,14 +28,18 @@ class Schedule:
         return self.rows[: self.batch - math.ceil(round(self.batch * (self.replay_share or 0), 9))]
 
     def batches(self, network: Network, epoch: int) -> list[np.ndarray]:
-        rows = self.rows
+        rows, ends = self.rows, None
+        if self.replay_share is not None:
+            # Every share takes the same number of full batches, so a larger one leaves more of the task out.
+            trained = self.batch * np.arange(1, len(rows) // self.batch + 1)
+            ends = trained - np.floor(trained * self.replay_share + 0.5).astype(int)
+            is_sorted = network.spec.order != "shuffled"
+            rows = rows[np.arange(ends[-1]) * len(rows) // ends[-1]] if is_sorted else rows[: ends[-1]]
         if epoch or self.mixes_tasks:
             shuffled = network.streams.at(f"epochs of task {self.task}", epoch).permutation(rows)
             rows = shuffled if self.mixes_tasks else in_order(network.dataset, shuffled, network.spec.order)
-        if self.replay_share is not None:
-            # Every share takes the same number of full batches, so a larger one gets less far through the task.
-            trained = self.batch * np.arange(1, len(rows) // self.batch + 1)
-            return np.split(rows, trained - np.floor(trained * self.replay_share + 1e-9).astype(int))[:-1]
+        if ends is not None:
+            return np.split(rows, ends[:-1])
         # A last batch of one joins its neighbour, since batch norm cannot train on it.
         last_start = len(rows) - 1 if self.batch > 1 else len(rows)
         return np.split(rows, range(self.batch, last_start, self.batch))
@@ -48,9 +51,7 @@ def schedule_for(network: Network, method: Method, task: int, stored_rows: np.nd
         return Schedule(task, rows, spec.base_epochs, spec.base_batch, is_base=True, mixes_tasks=False)
     if task < spec.pretrained_tasks:
         return Schedule(task, rows, 0, spec.batch, is_base=False, mixes_tasks=False)
-    if spec.replay_share != "off" and (task or spec.replay_first_task):
-        if len(rows) < spec.batch:
-            raise ReplayBenchError(f"replay_share needs a whole batch, but task {task + 1} has {len(rows)} samples")
+    if spec.replay_share != "off" and (task or spec.replay_first_task) and len(rows) >= spec.batch:
         return Schedule(task, rows, spec.epochs, spec.batch, False, False, spec.replay_share)
     if schedule == "cumulative":
         rows = np.concatenate([earlier.train for earlier in network.tasks[: task + 1]])
