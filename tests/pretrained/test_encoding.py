@@ -2,6 +2,7 @@ import json
 import shutil
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -68,6 +69,17 @@ def test_images_give_the_features_of_transformers_own_pass(request, model, mode,
     expected = pool(own_output(folder, images, method)).numpy()
     error = np.abs(load_pictures(images, encoder=str(folder)).x - expected).max()
     assert error < 0.03 * np.abs(expected - expected.mean(0)).max()
+
+
+@torch.no_grad()
+def test_an_encoder_decoder_gives_its_encoders_mean(gpt, tmp_path, load_texts):
+    from transformers import AutoTokenizer, T5Config, T5Model
+
+    model = T5Model(T5Config(vocab_size=257, d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2)).eval()
+    for part in (model, tokenizer := AutoTokenizer.from_pretrained(gpt)):
+        part.save_pretrained(tmp_path)
+    expected = model.encoder(**tokenizer(TEXTS[0], return_tensors="pt")).last_hidden_state[0].mean(0)
+    np.testing.assert_allclose(load_texts(encoder=str(tmp_path)).x[0], expected, atol=1e-5)
 
 
 def test_per_class_keeps_the_same_rows_of_every_column(bert, load_texts):
@@ -208,6 +220,18 @@ def test_a_downloaded_model_works_offline(bert, tmp_path, load_texts, monkeypatc
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     assert hub.resolve("someone/tiny").revision == commit
     assert (load_texts(encoder="someone/tiny").x == load_texts(encoder=str(bert)).x).all()
+
+
+@pytest.mark.parametrize(
+    ("error", "remedy"), [("RepositoryNotFoundError", "check the spelling"), ("GatedRepoError", "accept its terms")]
+)
+def test_the_hubs_refusals_name_their_remedy(monkeypatch, error, remedy):
+    import huggingface_hub
+
+    refusal = getattr(huggingface_hub.errors, error)("refused", response=Mock(headers={}))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", Mock(side_effect=refusal))
+    with pytest.raises(ReplayBenchError, match=remedy):
+        hub.resolve("someone/missing")
 
 
 def test_without_the_extra_the_modules_import_and_name_it():

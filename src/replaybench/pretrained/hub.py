@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from replaybench.data.formats.opening import blaming
@@ -81,7 +82,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
             "check the spelling, or run `hf auth login` if it is private"
         ) from None
     except Exception as error:
-        reason = "REPLAYBENCH_OFFLINE is set" if is_offline else one_line(error.__cause__ or error)[:80]
+        reason = "REPLAYBENCH_OFFLINE is set" if is_offline else shorten(one_line(error.__cause__ or error), 70)
         raise ReplayBenchError(
             f"{name}: not downloaded yet, and cannot be now ({reason}); "
             "check the name and the connection, or give a folder with the model"

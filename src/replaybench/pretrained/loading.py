@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from textwrap import shorten
 from typing import Any, Literal
 
 import torch
@@ -34,7 +35,7 @@ def quietly(pretrained: Pretrained, doing: str) -> Iterator[None]:
             raise ReplayBenchError(
                 f"{pretrained.name}: needs its own code, which is never run; choose a model that transformers includes"
             ) from None
-        raise ReplayBenchError(f"{pretrained.name}: cannot {doing} ({one_line(error)[:300]})") from error
+        raise ReplayBenchError(f"{pretrained.name}: cannot {doing} ({shorten(one_line(error), 300)})") from error
     finally:
         logging.set_verbosity(verbosity)
         if has_bars:
