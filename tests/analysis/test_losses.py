@@ -1,5 +1,6 @@
 import json
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,7 +13,7 @@ from replaybench.analysis.items import Items, encode
 from replaybench.analysis.measures import figures_of, metric_for
 from replaybench.analysis.plan import Trial, Tuning
 from replaybench.analysis.report import write_report
-from replaybench.analysis.results import DamagedResult, flat_record, read_result
+from replaybench.analysis.results import DamagedResult, flat_record, read_result, read_results
 from replaybench.analysis.summary import summarise
 from replaybench.analysis.tables import paper_table, section_table
 from replaybench.analysis.tuning import search_of
@@ -71,6 +72,15 @@ def test_a_gain_on_a_few_items_is_not_established_by_seeds_that_agree():
     gain = found.differences["lucky"]
     assert gain.items.error == pytest.approx(on_two_items.std(ddof=1) / np.sqrt(40), rel=1e-4)
     assert (gain.items.df, found.arms[1].comparison.verdict) == (pytest.approx(39), "undecided: needs more test data")
+
+
+def test_stored_results_of_format_2_still_give_the_same_interval():
+    """Never rewrite format2/."""
+    found = section(read_results(Path(__file__).with_name("format2")).values())
+    [difference] = found.differences.values()
+    assert (difference.mean, difference.items.error) == pytest.approx((-0.00467129, 0.00904876))
+    assert found.baseline.estimates["anytime_loss"].items.error == pytest.approx(0.03065428)
+    assert found.loss_words.startswith("squared error")
 
 
 def test_a_metric_must_suit_the_target():

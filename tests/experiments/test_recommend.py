@@ -92,13 +92,13 @@ def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
 
 def test_a_race_on_features_can_choose_no_replay(monkeypatch):
     monkeypatch.setattr(recommendation, "_LR_FACTORS", (1, 0.3))
-    monkeypatch.setattr(recommendation, "_SEEDS_TO_TUNE", 1)
-    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 1e6 * (":" in run.spec.select))
+    monkeypatch.setattr(recommendation.time, "monotonic", lambda: 0)
+    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 1e6 if ":" in run.spec.select else 18)
     classes = np.arange(600) % 20
     points = (np.random.default_rng(0).normal(size=(600, 20)) + 8 * np.eye(20)[classes]).astype(np.float32)
     advice = replaybench.recommend(data=(points, classes), tasks=2, memory=10, batch=300, lr=0.001, jobs=1)
     assert advice["choice"] in ("slda", "ncm") and "You do not need replay" in advice["reason"]
-    assert "left out entropy:hard and bald:hard" in advice["reason"] and "at most" not in advice["reason"]
+    assert "left out entropy:hard and bald:hard; it tuned on one seed." in advice["reason"]
     assert replaybench.run(**advice["settings"])["metrics"]["accuracy"] > 0.95
 
 

@@ -30,6 +30,7 @@ def test_a_language_model_is_told_how_much_to_replay_and_a_repeat_finds_its_runs
     records = replaybench.load_results("out")
     assert {record["evaluate_on"] for record in records} == {"validation"}
     assert sorted(record["replay_share"] for record in records) == sorted([0, 0.01, 0.05, 0.25, 0.25] * 2)
+    assert all(bool(record["stored_bytes"]) == bool(record["replay_share"]) for record in records)
     monkeypatch.delattr(replay_shares, "_affordable_sizes")
     assert " ".join(succeed(*command).out.split()) == printed
 

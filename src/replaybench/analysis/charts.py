@@ -95,7 +95,7 @@ def tradeoff_figure(section: SectionSummary) -> Figure | None:
     lines: dict[str, list[tuple[float, float, float]]] = {}
     for arm, look in looks:
         new, old, spec = arm.estimates["new_loss"], arm.estimates["old_loss"], arm.runs[0]["spec"]
-        axes.plot(new.mean, old.mean, markersize=7, **look)
+        axes.plot(new.mean, old.mean, markersize=7, clip_on=False, **look)
         across, up = (
             _paired_margin(arm, section.baseline, name) * np.array([-1, 1]) for name in ("new_loss", "old_loss")
         )
@@ -119,6 +119,7 @@ def tradeoff_figure(section: SectionSummary) -> Figure | None:
             size=8,
         )
     axes.set(xlabel="New loss: the last task (lower is better)", ylabel="Old loss: earlier tasks (lower is better)")
+    axes.set(xlim=np.maximum(axes.get_xlim(), 0), ylim=np.maximum(axes.get_ylim(), 0))
     axes.grid()
     return figure
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from replaybench.analysis import items
 from replaybench.analysis.measures import METRICS, figures_of
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, refuse_other_types
 
 FORMAT = 1
 LOSS_FORMAT = 2  # Only for results that hold losses, so that earlier releases still read the others.
@@ -218,6 +218,7 @@ def read_results(folder: Folder) -> dict[str, Result]:
 
 def load_results(folder: Folder) -> list[dict[str, Any]]:
     """One flat record per run in an output folder, ready for `pandas.DataFrame`. A diverged run has no metrics."""
+    refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
     if not Path(folder, "runs").is_dir():
         raise ReplayBenchError(f"{folder} has no runs folder; give the folder that was passed as --out")
     return [flat_record(result) for result in read_results(folder).values()]

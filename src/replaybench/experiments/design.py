@@ -96,14 +96,13 @@ class SectionDesign(Generic[_Run]):
 
 @dataclass
 class Design(Generic[_Run]):
-    """`budget` is in seconds, and `labels` renames arms in what is shown. `seeds_at_a_time` fixes `runs`' block."""
+    """`budget` is in seconds, and `labels` renames arms in what is shown."""
 
     title: str
     description: str
     sections: list[SectionDesign[_Run]]
     budget: float | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
-    seeds_at_a_time: int | None = None
 
     def __post_init__(self) -> None:
         if self.budget is not None and not all(section.automatic for section in self.sections):
@@ -119,7 +118,6 @@ class Design(Generic[_Run]):
 
         With `block`, a section's arms get that many seeds at a time, so that its whole table fills in early.
         """
-        block = self.seeds_at_a_time or block
         every = [
             (number, position // block if block else 0, run)
             for number, section in enumerate(self.sections)

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -33,8 +34,23 @@ _FEWEST_BATCHES = 5
 _FEW_CLASSES = 10
 _BEST = "preset best"
 _WITHOUT_REPLAY = ("slda", "ncm")
+_WIDEST_FOR_LDA = 4096  # Its matrix grows with the square of the features, and solving it with the cube.
 
 log = logging.getLogger("replaybench")
+
+
+@dataclass
+class _Savings:
+    left_out: list[str] = field(default_factory=list)
+    seeds_to_tune: int = _SEEDS_TO_TUNE
+    samples: int | None = None
+
+    @property
+    def words(self) -> str:
+        cuts = [f"left out {listed(self.left_out)}"] if self.left_out else []
+        cuts += ["tuned on one seed"] * (self.seeds_to_tune < _SEEDS_TO_TUNE)
+        cuts += [f"used at most {self.samples:,} training samples per task"] if self.samples else []
+        return f"To fit the budget, the race {'; it '.join(cuts)}." if cuts else ""
 
 
 def recommend(
@@ -59,22 +75,17 @@ def recommend(
     procedure = procedure.over(
         Procedure(metric="steady_accuracy" if plain.dataset.target == "class" else "steady_loss")
     )
-    first = partial(_race, designer, shared, contenders, procedure)
+    race = partial(_race, designer, shared, contenders, procedure)
     # Omega's offline arm is the one that a shared `epochs` is meant for.
-    design, note = designer.designed(first) if procedure.metric == "omega" else first(), ""
+    design = designer.designed(race) if procedure.metric == "omega" else race()
     designer.check(design.first_runs(), runs_here=execution.dask is None)
-    arms = design.sections[0].arms
-    seconds = {arm.label: _seconds_in_race(arm) / min(len(arms), execution.width(design.first_runs())) for arm in arms}
-    if not selects and "slda" in contenders and sum(seconds.values()) > deadline - time.monotonic():
-        # Whether replay is needed at all is the larger question, and a short stream would answer another.
-        left_out = shortlist(plain)
-        contenders = {label: own for label, own in contenders.items() if label not in left_out}
-        seconds = {label: own for label, own in seconds.items() if label not in left_out}
-        note = f" To fit the budget, the race left out {listed(left_out)}."
-    if shorter := _affordable_samples(arms[0].run, sum(seconds.values()), deadline - time.monotonic()):
-        note += f" To fit the budget, the race used at most {shorter:,} training samples per task."
-    design = _race(designer, shared | ({"samples_per_task": shorter} if shorter else {}), contenders, procedure)
-    design.description, design.budget = note.strip(), max(0, deadline - time.monotonic())
+    savings = _savings(design, shortlist(plain) if "ncm" in contenders else [], execution, deadline)
+    contenders = {label: own for label, own in contenders.items() if label not in savings.left_out}
+    design = _race(
+        designer, shared | ({"samples_per_task": savings.samples} if savings.samples else {}), contenders, procedure
+    )
+    design.sections[0].seeds_to_tune = savings.seeds_to_tune
+    design.description, design.budget = savings.words, max(0, deadline - time.monotonic())
     log.info("racing %s against random", ", ".join(list(contenders)[1:]))
     findings = train_design(design, execution, command, watch)
     if findings.failures:
@@ -84,15 +95,16 @@ def recommend(
     if section.baseline.search.is_complete and not section.baseline.search.chosen:
         raise ReplayBenchError("random replay diverged at every learning rate tried; give a lower one as lr")
     best, reason = _verdict(section, findings.out_of_time)
+    reason = f"{reason} {savings.words}".strip() if findings.results else reason
     if best is None:
-        return _unmeasured(designer, shared, plain, reason + note, findings)
+        return _unmeasured(designer, shared, plain, reason, findings)
     tuned = best.search.chosen.settings if best.search and best.search.chosen else {}
     # Made afresh, since a preset's settings depend on the length of the stream.
     chosen = shared | contenders[best.label] | tuned
     run = designer.run_for(chosen)
     chosen |= {"epochs": run.spec.epochs} if "epochs" in chosen else {}
     averages = section.metric.name.startswith("steady") and not run.spec.average and "lr" not in run.unused
-    return Advice(best.label, reason + note, usable(chosen, run), run, averages, findings)
+    return Advice(best.label, reason, usable(chosen, run), run, averages, findings)
 
 
 def shortlist(run: Run) -> list[str]:
@@ -112,7 +124,9 @@ def _recipes(run: Run) -> dict[str, dict[str, Any]]:
     """The best preset was found for small classifiers that are trained from scratch."""
     if run.dataset.target != "class" or _is_fine_tuned(run):
         return {}
-    without_replay = _WITHOUT_REPLAY if run.dataset.kind == "features" else ()
+    without_replay = list(_WITHOUT_REPLAY) if run.dataset.kind == "features" else []
+    if without_replay and run.dataset.x.shape[1] > _WIDEST_FOR_LDA:
+        without_replay.remove("slda")
     return {**{method: {"method": method} for method in without_replay}, _BEST: {"preset": "best"}}
 
 
@@ -126,7 +140,20 @@ def _contenders(
     }
     if len(own) < 2:
         raise ReplayBenchError("select needs a strategy other than random")
-    return {"random": own["random"], **recipes} | own
+    return (
+        {"random": own["random"]}
+        | {label: arm for label, arm in recipes.items() if _works(designer, shared, arm)}
+        | own
+    )
+
+
+def _works(designer: Designer, shared: Mapping[str, Any], arm: dict[str, Any]) -> bool:
+    try:
+        designer.maker.make({**shared, **arm})
+    except ReplayBenchError as reason:
+        log.info("%s is left out: %s", *arm.values(), reason)
+        return False
+    return True
 
 
 def _race(
@@ -142,7 +169,6 @@ def _race(
     name = arms[0].run.dataset.name
     omega = procedure.metric == "omega"
     section = designer.section(name, AUTO, arms, "random", settings, False, omega, procedure, _FIRST_SEED)
-    section.seeds_to_tune = _SEEDS_TO_TUNE
     if section.reference:
         section.reference.bound = True
     return Design(f"What to replay on {name}", "", [section])
@@ -198,7 +224,7 @@ def _without_replay(section: SectionSummary) -> tuple[ArmSummary, str] | None:
     lead, closest = min(leads, key=lambda pair: pair[0].mean)
     stored = [size(arm.estimates["stored_bytes"].mean) for arm in (best, closest) if "stored_bytes" in arm.estimates]
     return best, (
-        f"You do not need replay: on validation data, no arm with replay is better than it by {within:g} or more. "
+        f"You do not need replay: on validation data, no contender with replay beats it by {within:g} or more. "
         f"Against the best of them, {closest.label}, it gains {change(lead, metric)} {metric.unit} ({lead.n} seeds)"
         + (f", and stores {stored[0]} against {stored[1]}." if len(stored) == 2 else ".")
     )
@@ -215,6 +241,10 @@ def _unmeasured(
     if plain.dataset.kind == "puzzles":
         reason = "On our generated puzzles, no policy is shown to beat it."
         return Advice("random", f"{why} {reason}", shared | {"select": "random"}, plain, findings=findings)
+    if plain.spec.encoder and "slda" in _recipes(plain):
+        run = designer.run_for(settings := shared | {"method": "slda"})
+        reason = "It is a starting point: it replays nothing, and on an encoder's features it often beats replay."
+        return Advice("slda", f"{reason} {why}", usable(settings, run), run, findings=findings)
     if _BEST not in _recipes(plain):
         choice = f"random at {plain.spec.replay_share:.0%}" if plain.dataset.target == "next-token" else "random"
         return Advice(choice, f"It is a starting point. {why}", shared | {"select": "random"}, plain, findings=findings)
@@ -223,14 +253,24 @@ def _unmeasured(
     return Advice(_BEST, f"{reason} {why}", settings, designer.run_for(settings), findings=findings)
 
 
-def _seconds_in_race(arm: ArmDesign[Run]) -> float:
-    return (len(arm.trials) * _SEEDS_TO_TUNE + _SEEDS_TO_AFFORD) * estimated_seconds(arm.run)
+def _savings(design: Design[Run], spare: list[str], execution: Execution, deadline: float) -> _Savings:
+    """What must go, if the whole race would leave too few seeds to decide anything. `spare` arms go first."""
+    arms, savings = design.sections[0].arms, _Savings()
+    seconds = {arm.label: estimated_seconds(arm.run) for arm in arms}
+    available = (deadline - time.monotonic()) * min(len(arms), execution.width(design.first_runs()))
 
+    def needed() -> float:
+        kept = (arm for arm in arms if arm.label not in savings.left_out)
+        return sum((len(arm.trials) * savings.seeds_to_tune + _SEEDS_TO_AFFORD) * seconds[arm.label] for arm in kept)
 
-def _affordable_samples(run: Run, needed: float, seconds: float) -> int | None:
-    """A shorter stream, if the whole one would leave too few seeds to decide anything."""
+    # Where replay may not be needed at all, a short stream would answer another question.
+    if spare and needed() > available:
+        savings.left_out = spare
+    if spare and needed() > available:
+        savings.seeds_to_tune = 1
     # In halves, so that a repeated command is likely to find the same runs.
-    shorter = longest = max(len(task.train) for task in run.tasks)
-    while needed > seconds and shorter // 2 >= _FEWEST_BATCHES * run.spec.batch:
-        shorter, needed = shorter // 2, needed / 2
-    return shorter if shorter < longest else None
+    samples, cost = max(len(task.train) for task in arms[0].run.tasks), needed()
+    while cost > available and samples // 2 >= _FEWEST_BATCHES * arms[0].run.spec.batch:
+        savings.samples = samples = samples // 2
+        cost /= 2
+    return savings

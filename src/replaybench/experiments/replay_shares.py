@@ -34,6 +34,7 @@ _SELECTS = ["loss:hard"]
 _SIZES = ("samples_per_task", "test_per_task", "max_tokens")
 _FEWEST_STEPS, _SHORT_TOKENS = 16, 32
 _STEPS_TO_TIME = 3
+_EARLY_SEEDS = 2
 _SAMPLES_PER_TEST_ITEM = 6
 _PLANNED_SHARE = 0.8  # Of the budget. Workers start, write checkpoints and slow one another down.
 
@@ -49,6 +50,15 @@ class _Pace:
     step: float
     choice: float
     fixed: float
+
+
+class _SelectionFirst(Design[Run]):
+    """Shares differ by much and strategies by little, so a budget that ends early costs the shares their last seeds."""
+
+    def runs(self, block: int | None = None) -> list[Run]:
+        early = self.sections[0].seeds[:_EARLY_SEEDS]
+        every = super().runs(_EARLY_SEEDS)
+        return sorted(every, key=lambda run: run.spec.seed not in early and run.spec.replay_share != SHARES[0])
 
 
 def recommend_share(
@@ -71,7 +81,7 @@ def recommend_share(
         own = [ArmDesign(label, designer.run_for(settings, arm)) for label, arm in arms.items()]
         name = own[0].run.dataset.name
         section = designer.section(name, FEWEST_SEEDS, own, own[0].label, settings, False, False, procedure, first_seed)
-        return Design(f"How much to replay on {name}", "", [section], seeds_at_a_time=execution.width([own[0].run]))
+        return _SelectionFirst(f"How much to replay on {name}", "", [section])
 
     runs = designed({}).first_runs()
     if len(runs[0].tasks) < 2:
@@ -139,11 +149,13 @@ def _on_selection(arm: ArmSummary, section: SectionSummary) -> str:
 
 
 def _arms(designer: Designer, shared: Mapping[str, Any], selects: list[Any]) -> Arms:
-    """By label. The baseline and the strategies come first, so they are the last to lose a seed to the budget."""
+    """By label: the baseline, the strategies, and the other shares."""
     first, *rest = SHARES
     own = [{"select": select, "replay_share": first} for select in ("random", *selects)]
     runs = [designer.run_for(shared, arm) for arm in own]
-    arms = {f"{numbered_label(run, runs)} at {first:.0%}": arm for run, arm in zip(runs, own, strict=True)}
+    # A bare "loss at 25%" would read as a figure.
+    labels = ["loss:hard" if run.spec.select == "loss" else numbered_label(run, runs) for run in runs]
+    arms = {f"{label} at {first:.0%}": arm for label, arm in zip(labels, own, strict=True)}
     if len(arms) < 2:
         raise ReplayBenchError("select needs a strategy other than random")
     return arms | {f"random at {share:.0%}" if share else "no replay": {"replay_share": share} for share in rest}

@@ -84,7 +84,7 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
         ],
         **_evaluations(learner),
         "metrics": _metrics(learner) if status == "finished" else {},
-        "cost": learner.network.cost.totals | {"stored_bytes": int(learner.stored_bytes())},
+        "cost": learner.network.cost.totals | {"stored_bytes": _stored_bytes(learner)},
         "replay": usage.summary() if usage and status == "finished" else None,
         "files": {name: f"files/{run.id}/{name}" for name in files},
         "versions": {
@@ -97,6 +97,13 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
             "instruction_set": torch.backends.cpu.get_cpu_capability(),
         },
     }
+
+
+def _stored_bytes(learner: Learner) -> int:
+    """A buffer that nothing reads need not be kept."""
+    spec = learner.spec
+    is_idle = spec.replay_share == 0 and spec.predict == "logits" and not spec.reestimate_norm
+    return 0 if is_idle else int(learner.stored_bytes())
 
 
 def _data(dataset: Dataset) -> dict[str, Any]:
