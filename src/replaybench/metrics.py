@@ -37,14 +37,19 @@ def forgetting(matrix: ArrayLike) -> float:
     return float((rows.max(axis=0) - rows[-1]).mean())
 
 
-def omega(matrix: ArrayLike, offline: ArrayLike) -> float:
-    """The mean ratio of a row's mean to `offline`, the offline model's mean accuracy after the same task."""
+def omega(matrix: ArrayLike, offline: ArrayLike, *, from_base: bool = False) -> float:
+    """The mean ratio of a row's mean to `offline`, the offline model's mean accuracy after the same task.
+
+    With `from_base`, the run's own first model stands for the first offline one, as in Hayes and Kanan's figures.
+    """
     rows = _square(matrix)
     reference = _numbers(offline, "the offline reference")
     if reference.shape != (len(rows),):
         raise ReplayBenchError(
             f"the offline reference needs one accuracy for each of {len(rows)} tasks, not shape {reference.shape}"
         )
+    if from_base:
+        reference = np.append(rows[0].mean(), reference[1:])
     if not reference.all():
         raise ReplayBenchError("omega is undefined where the offline reference has an accuracy of 0")
     return float((rows.mean(axis=1) / reference).mean())

@@ -21,7 +21,7 @@ __all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_n
 def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
     """Cross-entropy with the softmax over `classes` alone, which may repeat.
 
-    ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
+    Our ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
     """
     _check_tensors(logits=logits, labels=labels, classes=classes)
     is_soft = labels.shape == logits.shape and labels.is_floating_point()

@@ -92,6 +92,7 @@ _A_PART_READS_IT = Condition(
 )
 _BLURRED = Condition(lambda run: run.spec.scenario == "blurry", "in the {spec.scenario} scenario")
 _CLASSIFIES = Condition(lambda run: run.dataset.target == "class", "with target {dataset.target}")
+_HAS_OUR_HEAD = Condition(lambda run: run.spec.model in ("mlp", "resnet18"), "with model {spec.model}")
 _PRETRAINED = Condition(lambda run: run.spec.model.startswith("hf:"), "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
@@ -188,10 +189,7 @@ class Spec(BaseModel):
         8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")
     )
     head: Literal["linear", "cosine"] = _setting(
-        "linear",
-        "The last layer: linear, or cosine with scale 10",
-        _ALL,
-        Condition(lambda run: run.spec.model in ("mlp", "resnet18"), "with model {spec.model}"),
+        "linear", "The last layer: linear, or cosine with scale 10", _ALL, _HAS_OUR_HEAD
     )
     optimizer: Literal["sgd", "adam", "adamw"] = _setting("sgd", "sgd, adam or adamw")
     lr: Rate = _setting(0.1, "Learning rate", _LATER)
@@ -206,6 +204,7 @@ class Spec(BaseModel):
     updates: Count = _setting(1, "Updates per batch, each with its own replay and augmentation", _LATER, _STREAMS)
     crop: Whole = _setting(0, "Shift images at random by up to this many pixels", _ALL, _on("images"))
     flip: bool = _setting(False, "Mirror half of the images", _ALL, _on("images"))
+    distort: bool = _setting(False, "Resized crops, colour jitter and greyscale", _ALL, _on("images"))
     freeze_norm: bool = _setting(False, "Freeze batch norm's scale and shift after base initialisation", _LATER)
     epochs: Count = _setting(1, "Passes over a task", _LATER)
     patience: Count | Literal["off"] = _setting(
@@ -263,6 +262,9 @@ class Spec(BaseModel):
     scoring_norm: Literal["running", "batch", "update"] = _setting(
         "running", "Batch-norm statistics in scoring: running, batch or update", _DRAWS, _REPLAYS
     )
+    review: Portion = _setting(
+        0.0, "After each task, one pass over the buffer at this share of lr; 0 is off", _DRAWS, _REPLAYS, _STORES
+    )
     control: Control | None = _setting(None, "placebo, class-matched or compute-matched", _DRAWS, _REPLAYS)
 
     loss: str = _setting("ce", "The loss, or my_file.py:loss", _LATER | Scope.CODE, _REPLAYS, _STORES)
@@ -274,6 +276,11 @@ class Spec(BaseModel):
     )
     der_alpha: Weight = _setting(0.1, "DER++: weight of the logit loss", _LATER, _A_PART_READS_IT)
     der_beta: Weight = _setting(0.5, "DER++: weight of the replayed cross-entropy", _LATER, _A_PART_READS_IT)
+    scr_head: Literal["linear", "mlp"] = _setting(
+        "linear", "SCR: the projection head, linear or mlp", _ALL, _A_PART_READS_IT, _HAS_OUR_HEAD
+    )
+    cutmix: Portion = _setting(0.0, "GDumb: share of the batches under CutMix", _ALL, _A_PART_READS_IT, _on("images"))
+    lr_restarts: bool = _setting(False, "GDumb: a cosine learning rate with restarts", _ALL, _A_PART_READS_IT)
     ewc_lambda: Weight = _setting(10.0, "EWC: weight of the penalty", _LATER, _A_PART_READS_IT)
     distill_lambda: Weight = _setting(1.0, "Distillation: weight of the teacher's loss", _LATER, _A_PART_READS_IT)
     temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _A_PART_READS_IT)
@@ -311,6 +318,10 @@ class Spec(BaseModel):
     @property
     def task_count(self) -> int:
         return self.tasks if isinstance(self.tasks, int) else len(self.tasks)
+
+    @property
+    def alters_images(self) -> bool:
+        return bool(self.crop or self.flip or self.distort or self.cutmix)
 
     @property
     def largest_draw(self) -> int:

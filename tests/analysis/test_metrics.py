@@ -33,6 +33,7 @@ def test_matrix_metrics_match_values_worked_by_hand(form):
     assert metrics.backward_transfer(matrix) == pytest.approx((0.1 - 0.3 - 0.2) / 3)
     assert metrics.forward_transfer(matrix) == pytest.approx(0.3)
     assert metrics.omega(matrix, form([0.8, 0.4, 1.0])) == pytest.approx((2 / 3 + 4 / 3 + 1 / 2) / 3)
+    assert metrics.omega(matrix, form([0.8, 0.4, 1.0]), from_base=True) == pytest.approx((1 + 4 / 3 + 1 / 2) / 3)
 
 
 def test_metrics_of_the_authors_logged_run():

@@ -66,6 +66,18 @@ def test_mir_by_hand():
     assert values("mir", pool_of([[2.0], [1.0]], [0, 1]), view) == pytest.approx(expected)
 
 
+def test_mir_least_measures_from_the_least_loss_so_far():
+    model, buffer = nn.Linear(1, 2, bias=False), ReplayBuffer(2)
+    nn.init.zeros_(model.weight)
+    view = ModelView(model, incoming=lambda: pool_of([[1.0]], [0]), optimizer=torch.optim.SGD(model.parameters(), 1))
+    buffer.add((torch.tensor([[2.0], [1.0]]), torch.tensor([0, 1])))
+    pool, ahead = buffer._memory.stored(), np.log1p(np.exp([-2, 1]))
+    assert values("mir-least", pool, view) == pytest.approx(ahead - LN2)
+    pool.set_column("score", [0.25, 5])
+    assert values("mir-least", pool, view) == pytest.approx(ahead - [0.25, LN2])
+    assert pool.scores == pytest.approx([0.25, LN2])
+
+
 @pytest.mark.parametrize("name", ["entropy", "confidence", "margin", "top-two-margin"])
 def test_ranks_survive_where_float32_softmax_saturates(name):
     logits = torch.tensor([[gap, 0.0] for gap in (24, 20, 28, 22)])
@@ -134,6 +146,19 @@ def test_aser_by_hand():
     view = echo(incoming=lambda: pool_of([[4.0]], [1]))
     old, new = np.array([1 / 4, -1 / 12, -1 / 12, 1 / 4]), np.array([0, 1 / 3, 1 / 3, 0])
     assert values("aser", buffer._memory.stored()[:4], view) == pytest.approx(old - new)
+
+
+def test_aser_even_is_random_until_the_buffer_overflows_and_then_takes_even_candidates():
+    y = torch.tensor([0] * 18 + [1] * 3)
+    x, needs = torch.eye(2)[y], {"model": nn.Identity(), "incoming": (torch.eye(2)[:1], torch.tensor([0]))}
+    aser, random = (ReplayBuffer(20, name, features="", candidates=4) for name in ("aser-even", "random"))
+    for buffer in (aser, random):
+        buffer.add((x[:20], y[:20]))
+    assert aser.draw(2, **needs).slots.tolist() == random.draw(2).slots.tolist()
+    aser.add((x[20:], y[20:]))
+    # Two candidates of each class. The new batch's class has at most 1/3 - 1/3, and the other at least 0 - 0.
+    assert sorted(aser.sample(4, **needs)[1].tolist()) == [0, 0, 1, 1]
+    assert aser.sample(2, **needs)[1].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(

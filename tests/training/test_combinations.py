@@ -20,6 +20,8 @@ CHOICES = {
     "updates": [2],
     "crop": [1],
     "flip": [True],
+    "distort": [True],
+    "review": [0.1],
     "optimizer": ["adam", "adamw"],
     "head": ["cosine"],
     "control": ["placebo", "class-matched", "compute-matched"],

@@ -27,7 +27,7 @@ def normed_net(shape, n_classes):
 OWN = {"model": normed_net, "batch": 5}
 SMALL = {"memory": 24, "replay_batch": 3, "batch": 5}
 REPLAY = OWN | SMALL | {"candidates": 6}
-ON_THE_HOST = {"generative", "grasp", "aser", "gss"}
+ON_THE_HOST = {"generative", "grasp", "aser", "aser-even", "mir-least", "gss"}
 CASES = {
     **{f"select {name}": OWN | SMALL | {"select": name} for name in RECIPES if name.startswith(("min-", "max-"))},
     **{f"select {name}": REPLAY | {"select": name} for name in RECIPES if not name.startswith(("min-", "max-"))},
@@ -35,6 +35,8 @@ CASES = {
     **{f"loss {name}": REPLAY | {"loss": name, "crop": 1, "flip": True} for name in LOSSES},
     **{f"keep {name}": REPLAY | {"keep": name, "select": "max-loss:top", "loss": "der++"} for name in POLICIES},
     "method gdumb": OWN | {"method": "gdumb", "epochs": 1, "memory": 30},
+    "published gdumb": OWN | {"preset": "gdumb-published", "data": COLOUR, "epochs": 4, "memory": 10},
+    "published scr": SMALL | {"preset": "scr-published", "data": COLOUR, "model": "mlp", "memory": 7},
     "ewc by its gradient": OWN | {"method": "ewc", "momentum": 0.5, "epochs": 1},
     "easy and in proportion": REPLAY | {"select": "bald:easy:proportional"},
     "balanced and blind": OWN | SMALL | {"select": "min-replays:balanced"},

@@ -32,6 +32,10 @@ CASES = {
     "der++ with gss": NOISY | {"loss": "der++", "keep": "gss", "memory": 15, "momentum": 0.5},
     "herding and grasp": NOISY | {"keep": "herding", "select": "grasp", "memory": 15},
     "scr": NOISY | {"loss": "scr", "crop": 1, "replay_batch": 8, "keep": "ring", "memory": 15},
+    "published scr": NOISY | {"preset": "scr-published", "replay_batch": 8, "memory": 20, "average": 0.2},
+    "published gdumb": NOISY | {"preset": "gdumb-published", "epochs": 4, "memory": 10, "cutmix": 0.5},
+    "published mir": NOISY | {"preset": "mir-published", "loss": "er-ace-unseen", "memory": 15},
+    "published aser": NOISY | {"preset": "aser-published", "memory": 25, "candidates": 12},
     "compute-matched": NOISY | {"select": "entropy", "control": "compute-matched", "replay_batch": 2},
     "puzzles": PUZZLES | {"select": "min-replays:balanced", "base_epochs": 2, "samples_per_task": 3},
 }
@@ -46,6 +50,7 @@ OTHER_VALUES = {name: {name: value} for name, value in _ALONE.items()} | {
     "epochs": {"method": "cumulative", "epochs": 1},
     **{name: {name: 3} for name in ("lda_ridge", "random_features")},
     "replay_share": {"replay_share": 0.2, "loss_scale": "sum", "passes": "separate"},
+    "review": {"review": 0.5},
     "ewc_lambda": {"method": "ewc", "ewc_lambda": 3},
     **{name: {"loss": "der++", name: 3} for name in ("der_alpha", "der_beta")},
     **{name: {"method": "distillation", name: 3} for name in ("distill_lambda", "temperature")},

@@ -118,6 +118,7 @@ class Memory:
     def next_drawing(self) -> Drawing:
         contents, step = self.contents, self.contents.draws + 1
         items = self._items(contents.read, contents.columns, step)
+        items.is_filling = contents.capacity is not None and contents.seen <= contents.capacity
         return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use + self.drawer, step))
 
     def record(self, pool: Pool) -> None:

@@ -25,7 +25,17 @@ class Asymmetric(Loss):
     def conflict(self, settings: Spec) -> str | None:
         if settings.exclude_current and settings.predict == "logits" and settings.scenario == "class":
             return (
-                "with loss=er-ace only replay teaches new classes against old ones, so it must include the current "
-                "task (exclude_current=false, and no herding), unless predict=ncm"
+                f"with loss={settings.loss} only replay teaches new classes against old ones, so it must include the "
+                "current task (exclude_current=false, and no herding), unless predict=ncm"
             )
         return None
+
+
+class AsymmetricWithUnseen(Asymmetric):
+    summary = "as er-ace, but classes that are yet to come stay in both softmaxes"
+
+    def new(self, step: Step, batch: Batch) -> Tensor:
+        hidden = step.seen_classes.index_fill(0, batch.labels, False)
+        return self.target.loss(batch.logits.masked_fill(hidden, -torch.inf), batch.y)
+
+    old = Loss.old

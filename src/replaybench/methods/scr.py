@@ -13,7 +13,7 @@ class Contrastive(Loss):
     summary = "supervised contrastive loss, tested by class means"
     outputs = 128  # There is no classifier: the last layer serves as the projection head.
     defaults = MappingProxyType({"predict": "ncm", "replay_batch": 100})
-    ignores = ("head",)
+    reads, ignores = ("scr_head",), ("head",)
     needs_classes, needs_augmentation, needs_host = True, True, False
 
     def total(self, step: Step) -> Tensor:

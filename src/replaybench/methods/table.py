@@ -11,7 +11,7 @@ from replaybench.methods.agem import AveragedGEM
 from replaybench.methods.base import Loss, Method
 from replaybench.methods.der import DarkExperience
 from replaybench.methods.distillation import Distillation
-from replaybench.methods.er_ace import Asymmetric
+from replaybench.methods.er_ace import Asymmetric, AsymmetricWithUnseen
 from replaybench.methods.ewc import ElasticWeights
 from replaybench.methods.moments import NearestMean, StreamingLDA
 from replaybench.methods.scr import Contrastive
@@ -59,6 +59,7 @@ METHODS = {
         restarts=True,
         needs_classes=True,
         defaults={"keep": "class-balanced", "epochs": 20},
+        reads=("cutmix", "lr_restarts"),
     ),
     "ncm": NearestMean(),
     "slda": StreamingLDA(),
@@ -66,6 +67,7 @@ METHODS = {
 LOSSES = {
     "ce": _plain(Loss, summary="cross-entropy on new and replayed samples"),
     "er-ace": Asymmetric(),
+    "er-ace-unseen": AsymmetricWithUnseen(),
     "der++": DarkExperience(),
     "scr": Contrastive(),
 }

@@ -8,7 +8,7 @@ from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
-from replaybench.models.classifiers import MLP, CosineHead, ResNet18
+from replaybench.models.classifiers import MLP, CosineHead, ResNet18, TwoLayerHead
 from replaybench.models.raven import RelBase, SmallReasoner
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
@@ -21,6 +21,8 @@ MODELS: dict[str, tuple[Build, tuple[str, ...]]] = {
     "raven-small": (lambda shape, _: SmallReasoner(shape), ("puzzles",)),
 }
 
+_OTHER_HEADS = {"cosine": CosineHead, "mlp": TwoLayerHead}
+
 
 def built_in(name: str, kind: str, head: str) -> Build:
     if kind == "text":
@@ -31,12 +33,12 @@ def built_in(name: str, kind: str, head: str) -> Build:
     if kind not in kinds:
         raise ReplayBenchError(f"model {name} takes {' or '.join(kinds)}, not {kind}")
 
-    def with_cosine_head(shape: tuple[int, ...], n_classes: int) -> nn.Module:
+    def with_other_head(shape: tuple[int, ...], n_classes: int) -> nn.Module:
         model = build(shape, n_classes)
-        model.head = CosineHead(model.get_parameter("head.weight").shape[1], n_classes)
+        model.head = _OTHER_HEADS[head](model.get_parameter("head.weight").shape[1], n_classes)
         return model
 
-    return with_cosine_head if head == "cosine" else build
+    return with_other_head if head in _OTHER_HEADS else build
 
 
 def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None) -> nn.Module:

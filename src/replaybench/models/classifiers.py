@@ -89,3 +89,14 @@ class CosineHead(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
         directions = functional.normalize(input, dim=-1), functional.normalize(self.weight, dim=-1)
         return torch.mul(functional.linear(*directions), self.scale)
+
+
+class TwoLayerHead(nn.Linear):
+    """It passes for one linear layer, so that the model's features are its input and not its hidden layer."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs)
+        self.hidden = nn.Linear(inputs, inputs)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(self.hidden(input).relu_())

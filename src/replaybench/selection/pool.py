@@ -23,6 +23,7 @@ class Items:
     columns: dict[str, np.ndarray]
     step: int = 0
     targets: Callable[[np.ndarray], Any] | None = None  # By slot. Without it, the labels are what is learned.
+    is_filling: bool = False  # The buffer has a capacity, and has had room for every item so far.
 
 
 def _column(name: str, doc: str) -> Any:

@@ -53,6 +53,15 @@ def class_balanced(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     return _in_turns(pool, k, classes)
 
 
+def even_aser(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
+    """The candidates give way to as many that are even by class, and each class has as many evaluation points."""
+    if pool.items.is_filling:
+        return pool[:k]
+    even = class_balanced(pool.everything(), len(pool), view, rng)[rng.permutation(len(pool))]
+    worth = scores.adversarial_shapley(even, view, rng, per_class=max(map(len, even.by_class())))
+    return even[least_first(-worth)[:k]]
+
+
 def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     """Class by class, the most typical items first. Each draw makes an item less likely to return."""
     classes, distances = pool.by_class(), pool.scores

@@ -50,6 +50,13 @@ def interference(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     return view.lookahead().losses(pool) - view.losses(pool)
 
 
+def rise_over_least(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+    """As `interference`, but from the least loss that an item has had as a candidate, which it keeps."""
+    ahead = view.lookahead().losses(pool).numpy()
+    pool.set_column("score", np.fmin(pool.scores, view.losses(pool).numpy()))
+    return ahead - pool.scores
+
+
 def loss(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
     return view.losses(pool)
 
@@ -78,13 +85,13 @@ def fewest_uses(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
     return -pool.uses
 
 
-def adversarial_shapley(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
+def adversarial_shapley(pool: Pool, view: ModelView, rng: Generator, per_class: int = 2) -> np.ndarray:
     """ASER: worth to the old classes minus worth to the new batch."""
     incoming, stored = view.incoming, pool.everything()
     # A candidate among the evaluation points would be its own nearest neighbour.
     others = stored[~np.isin(stored.slots, pool.slots)]
     others = others if len(others) else pool
-    old = others[np.concatenate([rng.permutation(members)[:2] for members in others.by_class()])]
+    old = others[np.concatenate([rng.permutation(members)[:per_class] for members in others.by_class()])]
     features = view.features(pool, final=True)
 
     def mean_worth(points: Pool) -> np.ndarray:

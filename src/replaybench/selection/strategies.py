@@ -76,6 +76,17 @@ RECIPES = {
         scores.adversarial_shapley,
         needs="classes features incoming host",
     ),
+    "aser-even": Recipe(
+        "aser on class-balanced candidates, once the buffer is full",
+        rule=rules.even_aser,
+        needs="classes features incoming host",
+    ),
+    "mir-least": Recipe(
+        "mir, with the rise taken from the item's least loss so far",
+        scores.rise_over_least,
+        needs="logits incoming history host",
+        defaults="hard top",
+    ),
 }
 # Their paper reports both directions, so their names always spell it out.
 BOTH_WAYS = ("entropy", "confidence", "margin", "bald")
@@ -154,7 +165,7 @@ def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:
     inverse = recipe.low_is_hard == (sign == 1)
     rule = rules.proportional(score, sign, inverse) if in_proportion else rules.top(score, sign)
     needs |= {"history"} if cached else set()
-    whole_buffer = in_proportion and "history" in needs
+    whole_buffer = in_proportion and (cached or needs == {"history"})
     needs |= {"host"} if cached and needs & {"features", "incoming"} else set()
     noise = (() if cached else recipe.noise) + (rules.proportional_noise,) * in_proportion
     cached_score = recipe.score if cached else None

@@ -84,8 +84,8 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             for consequence, needed in needing_a_classifier.items()
         ),
         (
-            loss.needs_augmentation and not (spec.crop or spec.flip),
-            f"loss={spec.loss} needs augmented images: set crop or flip",
+            loss.needs_augmentation and not spec.alters_images,
+            f"loss={spec.loss} needs augmented images: set crop or flip, or distort",
         ),
         (spec.crop >= min(dataset.x.shape[-2:]), f"crop ({spec.crop}) must be less than the images' side"),
         (
@@ -106,7 +106,7 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
     if dataset.target == "class":
         return
     needs, target = parts.strategy.needs, f"target={dataset.target}"
-    is_by_loss = parts.strategy.score in (scores.loss, scores.interference) or "own" in needs
+    is_by_loss = parts.strategy.score in (scores.loss, scores.interference, scores.rise_over_least) or "own" in needs
     needing_classes = {
         f"method={spec.method}": parts.method.needs_classes or parts.method.needs_softmax,
         f"loss={spec.loss}": parts.loss.needs_classes or parts.loss.needs_softmax,
@@ -147,6 +147,7 @@ def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
             "loss_scale=tasks": spec.loss_scale == "tasks",
             "test_mask=task": spec.test_mask == "task",
             "epochs": spec.epochs > 1 and not method.restarts,
+            "review": spec.review > 0,
             "base_epochs": spec.base_epochs > 0,
             "pretrained_tasks": spec.pretrained_tasks > 0,
         }

@@ -61,11 +61,11 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     if (settings | given).get("replay_share", "off") != "off" and method.source == "buffer":
         settings |= _AT_A_SHARE
     settings["method"] = method_name
-    if preset:
-        settings |= preset.settings(Spec(**settings | given), dataset)
+    of_preset = preset.settings(Spec(**settings | given), dataset) if preset else {}
+    settings |= of_preset
     # What a part asks for brings the same further defaults as what the user asks for.
     chosen = {name: value for name, value in checked(dict(method.defaults)).items() if settings[name] == value} | given
-    if "loss" in chosen and method.replays and method.source == "buffer":
+    if chosen.get("loss") not in (None, of_preset.get("loss")) and method.replays and method.source == "buffer":
         chosen |= _for_loss(loss_of(chosen["loss"], own), dataset) | given
     settings |= chosen
     spec = Spec(**settings)
@@ -79,7 +79,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_own_rate:
         spec.lr = 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
-    if "candidates" not in chosen:
+    if "candidates" not in settings:
         # A generator has no whole buffer to draw from.
         strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
         spec.candidates = default_candidates(strategy, spec.largest_draw)

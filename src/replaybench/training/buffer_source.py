@@ -184,7 +184,7 @@ class BufferSource(Source):
     def _has_exact_logits(self) -> bool:
         """Whether a cached score can take the training pass's logits, since an evaluation pass would give the same."""
         is_plain = not (self._parts.method.overrides("gradients") or self._parts.loss.overrides("total"))
-        is_alike = self.network.treats_samples_alike and not (self.spec.crop or self.spec.flip)
+        is_alike = self.network.treats_samples_alike and not self.spec.alters_images
         return bool(self.strategy.cached_score) and is_plain and is_alike
 
     # Between tasks

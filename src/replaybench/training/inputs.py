@@ -14,6 +14,7 @@ from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
 from replaybench.selection.arrays import counting
 from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
+from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
 from replaybench.training.plan import Array, Augmentation
 
 _CONTEXT_PANELS = 8
@@ -26,7 +27,7 @@ class Inputs:
     ) -> None:
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
-        self.augments = dataset.kind == "puzzles" or bool(spec.crop or spec.flip)
+        self.augments = dataset.kind == "puzzles" or spec.alters_images
         self._labels, self._targets = dataset.y.astype(np.int64), targets
         self._learns_labels = np.array_equal(self._labels, targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
@@ -113,16 +114,27 @@ class Inputs:
             return {}
         if self.dataset.kind == "puzzles":
             return {"order": rng.random((n, self.dataset.x.shape[1] - _CONTEXT_PANELS)).argsort(1)}
-        return draw_crops_and_flips(rng, n, self.spec.crop, self.spec.flip)
+        spec, (channels, height, width) = self.spec, self.dataset.x.shape[1:]
+        drawn = draw_crops_and_flips(rng, n, spec.crop, spec.flip)
+        drawn |= draw_distortions(rng, n, channels) if spec.distort else {}
+        return drawn | (draw_cutmix(rng, n, height, width, spec.cutmix) if spec.cutmix else {})
 
     def augmented(self, batch: Batch, augmentation: Augmentation) -> Batch:
         drawn = {name: self.on_device(values) for name, values in augmentation.items()}
         if "order" not in drawn:
-            return replace(batch, x=cropped_and_flipped(batch.x, self.spec.crop, **drawn))
+            return self._altered_images(batch, drawn)
         x, order = batch.x, drawn["order"]
         candidates = x[torch.arange(len(batch), device=self.device)[:, None], order + _CONTEXT_PANELS]
         x, y = torch.cat([x[:, :_CONTEXT_PANELS], candidates], 1), (order == batch.y[:, None]).long().argmax(1)
         return replace(batch, x=x, y=y, labels=y, order=order)
+
+    def _altered_images(self, batch: Batch, drawn: dict[str, Tensor]) -> Batch:
+        x, y = cropped_and_flipped(batch.x, self.spec.crop, drawn.get("corners"), drawn.get("mirrored")), batch.y
+        if "windows" in drawn:
+            x = self.from_pixels(distorted(self.to_pixels(x), drawn["windows"], drawn["contrast"], drawn["colours"]))
+        if "box" in drawn:
+            x, y = cutmixed(x, y, len(self.dataset.class_names), drawn["box"], drawn["partners"])
+        return replace(batch, x=x, y=y)
 
 
 def blank_pair(dataset: Dataset) -> Tensor:

@@ -9,7 +9,7 @@ from replaybench.training.engine.group import Turns, alone
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule
 from replaybench.training.steady import snapshot_steps
-from replaybench.training.step import step
+from replaybench.training.step import review, step
 
 # Looking at the loss makes the host wait for the device, so it is done once in a block. The graph engine prepares one.
 _BLOCK = 50
@@ -29,6 +29,7 @@ def training(learner: Learner, checkpoints: Checkpoints) -> Turns[None]:
             yield from _learn(learner, schedule, checkpoints, engine)
         with learner.network.cost.timing("train_s"):
             learner.end_task(schedule)
+            review(learner, schedule)
         progress, outcomes = learner.progress, learner.test(n_tasks)
         progress.matrix.append(_means(outcomes))
         progress.matrix_items.append(_packed(learner, outcomes))

@@ -35,7 +35,8 @@ _NO_BLAME = nullcontext()
 
 def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     spec, dataset = run.spec, run.dataset
-    parts, build = run.parts, build or _own_build(run) or built_in(spec.model, dataset.kind, spec.head)
+    head = spec.head if spec.scr_head == "linear" else spec.scr_head
+    parts, build = run.parts, build or _own_build(run) or built_in(spec.model, dataset.kind, head)
     seed_global_generators(Streams(spec.seed).at("weights"))
     if isinstance(parts.method, NearestMean):
         return parts.method.sums(spec, dataset.x.shape[1:], len(dataset.class_names))

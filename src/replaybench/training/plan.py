@@ -40,6 +40,7 @@ class StepPlan:
     draws: list[PlannedDraw]
     slots: Array | None  # Where the new items go.
     average_share: Array | None
+    rate_share: Array | None  # Of the learning rate.
     # For a source that needs the model on the host, and so draws during `update`.
     rng: Generator | None = field(compare=False)
 

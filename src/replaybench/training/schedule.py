@@ -62,6 +62,14 @@ def schedule_for(network: Network, method: Method, task: int, stored_rows: np.nd
     )
 
 
+def share_under_restarts(epoch: int) -> float:
+    """Of the learning rate: a tenth to warm up, then cosines from 1 towards 0.01 over 1, 2, 4, ... epochs."""
+    if not epoch:
+        return 0.1
+    length = 1 << (epoch.bit_length() - 1)  # Which is also the epoch at which this cosine began.
+    return 0.01 + 0.99 * (1 + math.cos(math.pi * (epoch - length) / length)) / 2
+
+
 @dataclass
 class EarlyStopping:
     """Stops on the validation loss, and keeps the weights with the best validation accuracy."""

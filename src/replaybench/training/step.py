@@ -3,13 +3,15 @@
 from collections.abc import Iterator
 
 import numpy as np
+import torch
 
 from replaybench.parts import blend
 from replaybench.selection.isolation import seed_global_generators
+from replaybench.selection.lookahead import trained_parameters
 from replaybench.training.learner import Learner
 from replaybench.training.passes import Passes
 from replaybench.training.plan import StepOutcome, StepPlan
-from replaybench.training.schedule import Schedule
+from replaybench.training.schedule import Schedule, share_under_restarts
 
 
 def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
@@ -17,6 +19,20 @@ def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
     if learner.network.uses_global_randomness:
         seed_global_generators(learner.network.streams.at("dropout", learner.progress.steps))
     for plan in prepare(learner, schedule, rows):
+        account(learner, plan, update(learner, plan))
+
+
+def review(learner: Learner, schedule: Schedule) -> None:
+    """One pass over the buffer after a streamed task. Its items are the new batch, and nothing is drawn or stored."""
+    spec, inputs, stored = learner.spec, learner.network.inputs, learner.source.stored_rows()
+    if not (spec.review and schedule.epochs and len(stored)) or schedule.is_base:
+        return
+    rng, size = learner.network.streams.at("review", schedule.task), min(max(1, spec.largest_draw), len(stored))
+    seen, rate = learner.seen_classes, np.array(spec.review, np.float32)
+    for rows in rng.permutation(stored)[len(stored) % size :].reshape(-1, size):
+        augmentation = inputs.draw_augmentation(size, rng if inputs.augments else None)
+        share = np.array(learner.average.next_share()) if learner.average else None
+        plan = StepPlan(schedule.task, False, True, False, 0, rows, augmentation, seen, [], None, share, rate, None)
         account(learner, plan, update(learner, plan))
 
 
@@ -28,6 +44,7 @@ def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[
     updates, steps = 1 if is_base else learner.spec.updates, learner.progress.steps
     learner.progress.steps += 1
     learner.note_classes(rows)
+    rate = np.array(share_under_restarts(learner.progress.epoch), np.float32) if learner.spec.lr_restarts else None
     for number in range(updates):
         is_last = number == updates - 1
         stores = is_last and not learner.progress.epoch
@@ -37,7 +54,7 @@ def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[
         slots = source.prepare_storage(task, rows) if stores else None
         share = np.array(learner.average.next_share()) if learner.average and not is_base else None
         seen = learner.seen_classes
-        yield StepPlan(task, is_base, is_last, stores, wanted, rows, augmentation, seen, draws, slots, share, rng)
+        yield StepPlan(task, is_base, is_last, stores, wanted, rows, augmentation, seen, draws, slots, share, rate, rng)
 
 
 def update(learner: Learner, plan: StepPlan) -> StepOutcome:
@@ -47,11 +64,23 @@ def update(learner: Learner, plan: StepPlan) -> StepOutcome:
         network.loss_total += passes.gradients().detach()
         # Stored scores and columns are those of the weights that the batch was trained with.
         passes.source.learn(plan, passes.new, passes.replayed)
-        passes.apply()
+        if plan.rate_share is None:
+            passes.apply()
+        else:
+            _apply_in_part(passes, network.inputs.on_device(plan.rate_share))
         network.clear_gradients()
         if learner.average and plan.average_share is not None:
             blend(learner.average.model, network.model, plan.average_share)
     return StepOutcome(passes.chosen, flops)
+
+
+def _apply_in_part(passes: Passes, share: torch.Tensor) -> None:
+    """An optimiser's step is in proportion to its rate, which a graph would freeze. So the step is shortened."""
+    weights = trained_parameters(passes.optimizer)
+    before, undone = [weight.detach().clone() for weight in weights], 1 - share
+    passes.apply()
+    for weight, start in zip(weights, before, strict=True):
+        weight.detach().lerp_(start, undone)
 
 
 def account(learner: Learner, plan: StepPlan, outcome: StepOutcome) -> None:
