@@ -78,9 +78,16 @@ def test_nearest_class_mean_normalises_before_and_after_averaging():
         (lambda: parts.AveragedWeights(network(), 0), "rate"),
         (lambda: parts.AveragedWeights(network(), 0.1).load_state_dict({"format": 2}), "format 2"),
         (lambda: parts.reestimate_norm(nn.BatchNorm1d(4), torch.zeros(0, 4)), "no inputs"),
+        (lambda: parts.reestimate_norm(nn.BatchNorm1d(4), torch.zeros(1, 4)), "one sample has no statistics"),
         (lambda: parts.NearestClassMean(torch.zeros(3, 2), torch.arange(2)), "a label for each"),
     ],
 )
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ReplayBenchError, match=message):
         call()
+
+
+def test_class_means_hold_past_one_block_of_classes():
+    features = torch.randn(1500, 8, generator=torch.Generator().manual_seed(0))
+    means = parts.NearestClassMean(features.repeat(2, 1), torch.arange(1500).repeat(2)).means
+    assert torch.allclose(means, nn.functional.normalize(features), atol=1e-6)

@@ -141,6 +141,10 @@ def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.M
             except (TypeError, AttributeError):
                 check_type("each batch", batch, Tensor, "the model's input alone")
                 raise
+            except ValueError as error:
+                if len(batch) > 1:
+                    raise
+                raise ReplayBenchError(f"a batch of one sample has no statistics; give two or more: {error}") from error
     if layers and not seen:
         raise ReplayBenchError("there are no inputs to estimate the statistics from")
     for layer, momentum in zip(layers, momenta, strict=True):
@@ -161,8 +165,11 @@ class NearestClassMean:
         if not features.is_floating_point():
             raise ReplayBenchError(f"features must be floats, not {features.dtype}")
         self.classes, positions = labels.to(features.device).unique(return_inverse=True)
-        sums = functional.one_hot(positions).T.to(features) @ functional.normalize(features)
-        self.means = functional.normalize(sums)
+        directions = functional.normalize(features)
+        # Products add up in a fixed order on every device. Blocks keep them small with thousands of classes.
+        blocks = torch.arange(len(self.classes), device=features.device).split(1024)
+        sums = [(positions[:, None] == block).T.to(features) @ directions for block in blocks]
+        self.means = functional.normalize(torch.cat(sums))
 
     def similarities(self, features: Tensor) -> Tensor:
         """Shaped (samples, len(classes))."""

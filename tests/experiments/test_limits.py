@@ -119,7 +119,7 @@ class LargestTensor(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("settings", [{}])
+@pytest.mark.parametrize("settings", [{}, {"predict": "ncm", "memory": 2000}])
 def test_no_tensor_grows_with_the_square_of_the_classes(settings):
     y = np.arange(4000) % 2000
     with LargestTensor() as largest:

@@ -18,6 +18,7 @@ CALLS = {
     replaybench.study: {"name_or_file": "study.toml", "seeds": 1, "jobs": 1, **TINY_SETTINGS},
     replaybench.recommend: {"select": "mir", "budget": 1, "jobs": 1, **TINY_SETTINGS},
     replaybench.judge: {"train": lambda seed: {"accuracy": 1}, "arms": {"only": {}}, "seeds": 1, "jobs": 1},
+    replaybench.load_results: {"folder": "."},
     metrics.omega: {"matrix": MATRIX, "offline": [0.9, 0.9]},
     metrics.anytime_accuracy: {"curve": CURVE},
     metrics.worst_case_accuracy: {"curve": CURVE},

@@ -131,7 +131,8 @@ def tuning_table(section: SectionSummary) -> Table | None:
         trials.append("; ".join(found))
     columns = [replace(_labels(section), cells=list(searches)), Column("Chosen", choices, numeric=False)]
     columns.append(Column(f"{search.metric.heading} on validation data", trials, numeric=False))
-    note = f"Means over {search.trials[0].planned} seeds that the comparison does not use." + _loss_note(section)
+    seeds = counted(search.trials[0].planned, "seed")
+    note = f"Means over {seeds} that the comparison does not use." + _loss_note(section)
     return Table(f"{section.title}: tuning", columns, note)
 
 
