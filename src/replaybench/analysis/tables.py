@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from replaybench.analysis.measures import METRICS, Metric
 from replaybench.analysis.summary import ArmSummary, ControlSummary, SectionSummary
-from replaybench.analysis.text import NOTHING, amount, change, level, p_value, settings_text, single, size
+from replaybench.analysis.text import NOTHING, amount, change, counted, level, p_value, settings_text, single, size
 
 _MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega", "loss", "old_loss", "new_loss", "loss_forgetting")
 _MARKS = {"better": "↑", "worse": "↓", "equal": "≈", "undecided": "?"}
