@@ -1,4 +1,4 @@
-"""The manual's kinds of table, as Markdown, from the result files in this folder."""
+"""The manual's kinds of table, as Markdown, from the packs in this folder."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -8,8 +8,8 @@ from pathlib import Path
 from replaybench.analysis import arms as runs
 from replaybench.analysis.inferred_plan import plan_from_results
 from replaybench.analysis.measures import METRICS
-from replaybench.analysis.plan import read_plan
-from replaybench.analysis.results import read_results
+from replaybench.analysis.packs import SUFFIX, read_pack
+from replaybench.analysis.plan import Plan
 from replaybench.analysis.statistics import Estimate, holm
 from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
 from replaybench.analysis.tables import holm_p, lost_runs
@@ -21,10 +21,19 @@ _FEW_SEEDS = 3
 _USUAL = ("accuracy", "forgetting")
 
 
+def pack_of(name: str) -> Path:
+    return HERE / f"{name}{SUFFIX}"
+
+
 @cache
-def section(folder: str, number: int = 0) -> SectionSummary:
-    results = read_results(HERE / folder)
-    return summarise(read_plan(HERE / folder) or plan_from_results(results), results)[number]
+def _study(name: str) -> tuple[Plan, list[SectionSummary]]:
+    pack = read_pack(pack_of(name))
+    plan = pack.plan or plan_from_results(pack.results)
+    return plan, summarise(plan, pack.results)
+
+
+def section(name: str, number: int = 0) -> SectionSummary:
+    return _study(name)[1][number]
 
 
 def arm(own: SectionSummary, label: str) -> ArmSummary:
@@ -42,10 +51,9 @@ def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
     return replace(own, arms=[replace(each, paper=published.get(each.label, {})) for each in own.arms])
 
 
-def command(folder: str) -> str:
-    """The command that made a folder, and the scale that its runs record."""
-    plan, kept = read_plan(HERE / folder), section(folder).arms[0].runs
-    assert plan is not None
+def command(name: str) -> str:
+    """The command that made a study, and the scale that its runs record."""
+    plan, kept = _study(name)[0], section(name).arms[0].runs
     tasks, seeds = kept[0]["tasks"], [run["spec"]["seed"] for run in kept]
     train, test = (sum(task[part] for task in tasks) for part in ("train", "test"))
     which = f"seeds {seeds[0]} to {seeds[-1]}" if seeds[1:] else f"seed {seeds[0]}"

@@ -4,12 +4,9 @@ import re
 
 import pytest
 
-from replaybench.analysis.plan import read_plan
-from replaybench.analysis.results import read_results, result_files
+from replaybench.analysis.packs import SUFFIX, read_pack
 from results import tables
 from results.pages import PAGES, TABLES, rebuilt
-
-FOLDERS = sorted(runs.parent for runs in tables.HERE.glob("*/runs"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -22,12 +19,12 @@ def test_every_table_stands_once():
     assert sorted(re.findall(r"^<!-- table (\S+) -->$", text, flags=re.MULTILINE)) == sorted(TABLES)
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
-def test_every_kept_run_is_readable_and_counted(folder):
-    results, plan = read_results(folder), read_plan(folder)
-    assert results.keys() == {path.stem for path in result_files(folder)}
-    assert plan is None or results.keys() <= plan.run_ids()
-    seeds = {run["spec"]["seed"] for run in results.values()}
+@pytest.mark.parametrize("path", sorted(tables.HERE.glob(f"*{SUFFIX}")), ids=lambda path: path.name)
+def test_every_kept_run_is_readable_and_counted(path):
+    pack = read_pack(path)
+    counted = pack.results.keys() - (pack.plan.trial_ids() if pack.plan else set())
+    assert pack.plan is None or counted <= pack.plan.run_ids()
+    seeds = {pack.results[run]["spec"]["seed"] for run in counted}
     assert seeds == set(range(len(seeds)))
 
 

@@ -7,7 +7,7 @@ from replaybench.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from replaybench import metrics, parts
-    from replaybench.analysis.results import load_results
+    from replaybench.analysis.packs import load_results
     from replaybench.errors import ReplayBenchError
     from replaybench.experiments.api import compare, judge, recommend, run, study
     from replaybench.memory.buffer import ReplayBuffer
@@ -33,7 +33,7 @@ _HOMES = {
     "ReplayBenchError": "errors",
     "ReplayBuffer": "memory.buffer",
     **dict.fromkeys(("Loss", "Method"), "methods.base"),
-    "load_results": "analysis.results",
+    "load_results": "analysis.packs",
     **dict.fromkeys(("compare", "judge", "recommend", "run", "study"), "experiments.api"),
 }
 

@@ -6,7 +6,8 @@ import sys
 import pytest
 from analysis.synthetic import by_id, result, write_folder
 
-from replaybench.analysis.results import DamagedResult, load_results, read_result, read_results
+from replaybench import load_results
+from replaybench.analysis.results import DamagedResult, read_result, read_results
 from replaybench.errors import ReplayBenchError
 
 

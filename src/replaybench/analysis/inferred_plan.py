@@ -5,9 +5,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from replaybench.analysis.measures import metric_for
-from replaybench.analysis.plan import Arm, Plan, Section, read_plan
-from replaybench.analysis.results import Folder, Result, holds_losses, is_judged
-from replaybench.errors import ReplayBenchError
+from replaybench.analysis.plan import Arm, Plan, Section
+from replaybench.analysis.results import Result, holds_losses, is_judged
 from replaybench.spec import Scope, Spec, settings_in
 
 # A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
@@ -20,12 +19,9 @@ Settings = dict[str, Any]
 _Item = TypeVar("_Item")
 
 
-def plan_of_every_run(folder: Folder, results: Mapping[str, Result]) -> Plan:
+def plan_of_every_run(stored_plan: Plan | None, results: Mapping[str, Result]) -> Plan:
     """The stored plan still says how seeds were chosen, and what a user's own training is judged on."""
-    try:
-        stored = own.sections if (own := read_plan(folder)) else []
-    except ReplayBenchError:  # This is the way round a damaged one.
-        stored = []
+    stored = stored_plan.sections if stored_plan else []
     plan = plan_from_results({run_id: run for run_id, run in results.items() if not is_judged(run)})
     for section in plan.sections:
         is_uneven = len({len(arm.runs) for arm in section.arms}) > 1  # As automatic seeds leave a folder.

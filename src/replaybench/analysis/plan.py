@@ -16,6 +16,7 @@ from replaybench.spec import Control
 
 FORMAT = 2
 DEFAULT_WITHIN = 1.0
+_REMEDY = "repeat the command that wrote it, or report with --all"
 
 
 class _Part(BaseModel):
@@ -153,7 +154,6 @@ def checked_within(within: object) -> float:
 
 def read_plan(folder: Folder) -> Plan | None:
     path = Path(folder, "plan.json")
-    remedy = "repeat the command that wrote it, or report with --all"
     try:
         stored = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -161,9 +161,13 @@ def read_plan(folder: Folder) -> Plan | None:
     except OSError as error:
         raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
-        raise ReplayBenchError(f"{path} is damaged (not valid JSON); {remedy}") from error
+        raise ReplayBenchError(f"{path} is damaged (not valid JSON); {_REMEDY}") from error
+    return checked_plan(stored, path)
+
+
+def checked_plan(stored: object, path: Path) -> Plan:
     refuse_newer_format(stored, path, FORMAT)
     try:
         return Plan.model_validate(stored)
     except ValidationError as error:
-        raise ReplayBenchError(f"{path} is damaged ({first_problem(error)}); {remedy}") from error
+        raise ReplayBenchError(f"{path} is damaged ({first_problem(error)}); {_REMEDY}") from error

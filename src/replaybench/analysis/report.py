@@ -13,8 +13,9 @@ from replaybench.analysis import caveats, charts, exports, forest, heatmaps, pro
 from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_of_every_run
+from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
 from replaybench.analysis.pictures import data_uri, first_picture
-from replaybench.analysis.plan import read_plan
+from replaybench.analysis.plan import Plan, read_plan
 from replaybench.analysis.results import flat_record, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.text import counted, percent
@@ -54,11 +55,15 @@ def write_report(
     within: float | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Path:
-    """Report on the folder's plan, or on all its runs if it has none or `every_run` is set. `export` adds PDFs."""
+    """Report on a folder's or pack's plan, or on all its runs if it has none or `every_run` is set."""
     folder = Path(folder)
-    stored_ids = {path.stem for path in result_files(folder)}
-    results = read_results(folder)
-    plan = (None if every_run else read_plan(folder)) or plan_of_every_run(folder, results)
+    if is_pack(folder):
+        pack, folder, damaged = read_pack(folder), folder_beside(folder), 0
+    else:
+        pack = Pack(_stored_plan(folder, may_be_damaged=every_run), read_results(folder))
+        damaged = len({path.stem for path in result_files(folder)} - pack.results.keys())
+    results = pack.results
+    plan = (None if every_run else pack.plan) or plan_of_every_run(pack.plan, results)
     if not plan.sections:
         raise ReplayBenchError(f"{folder} holds no results; give the folder that was passed as --out")
     plan = plan.judged_on(metric, within).relabelled(labels or {})
@@ -80,12 +85,21 @@ def write_report(
         readings=provenance.readings(runs),
         kinds={section.measure.kind for section in plan.sections},
         outside=len(results.keys() - planned - plan.trial_ids()),
-        damaged=len(stored_ids - results.keys()),
+        damaged=damaged,
     )
     for name, content in files.items():
         write_atomically(folder / name, content.encode(errors="replace") if isinstance(content, str) else content)
     _remove_stale_exports(folder, files)
     return folder / "report.html"
+
+
+def _stored_plan(folder: Path, may_be_damaged: bool) -> Plan | None:
+    try:
+        return read_plan(folder)
+    except ReplayBenchError:
+        if may_be_damaged:
+            return None
+        raise
 
 
 def _table_content(

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegative
 
 from replaybench.analysis import items
 from replaybench.analysis.measures import METRICS, figures_of
-from replaybench.errors import ReplayBenchError, refuse_other_types
+from replaybench.errors import ReplayBenchError
 
 FORMAT = 1
 LOSS_FORMAT = 2  # Only for results that hold losses, so that earlier releases still read the others.
@@ -130,13 +130,17 @@ def read_result(path: Folder) -> Result:
         raise DamagedResult(f"cannot read the result {path}: {error.strerror}") from error
     except ValueError as error:
         raise DamagedResult(f"the result {path} is damaged: it is not valid JSON") from error
-    refuse_newer_format(result, Path(path), LOSS_FORMAT)
+    return checked_result(result, path)
+
+
+def checked_result(result: Any, path: Folder) -> Result:
+    refuse_newer_format(result, path, LOSS_FORMAT)
     try:
         if is_judged(result):
             _JudgedResult.model_validate(result)
         else:
             (_LossResult if holds_losses(result) else _AccuracyResult).model_validate(result)
-            refuse_newer_format(result.get("items"), Path(path), items.FORMAT)
+            refuse_newer_format(result.get("items"), path, items.FORMAT)
             _check_figures(result)
     except ValidationError as error:
         raise DamagedResult(f"the result {path} is damaged: {first_problem(error)}") from error
@@ -216,14 +220,6 @@ def read_results(folder: Folder) -> dict[str, Result]:
     return results
 
 
-def load_results(folder: Folder) -> list[dict[str, Any]]:
-    """One flat record per run in an output folder, ready for `pandas.DataFrame`. A diverged run has no metrics."""
-    refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
-    if not Path(folder, "runs").is_dir():
-        raise ReplayBenchError(f"{folder} has no runs folder; give the folder that was passed as --out")
-    return [flat_record(result) for result in read_results(folder).values()]
-
-
 def flat_record(result: Result) -> dict[str, Any]:
     renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # The metric takes the setting's name.
     return {
@@ -237,7 +233,7 @@ def flat_record(result: Result) -> dict[str, Any]:
     }
 
 
-def refuse_newer_format(stored: object, path: Path, newest: int = FORMAT) -> None:
+def refuse_newer_format(stored: object, path: Folder, newest: int = FORMAT) -> None:
     """A file from a later version is not damaged, so it must be neither skipped nor overwritten."""
     version = stored.get("format") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > newest:

@@ -10,7 +10,7 @@ from replaybench.cli.terminal import show_table
 
 
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder that was given as --out.")],
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder, or a pack, DIR.jsonl.xz.")],
     every_run: Annotated[bool, typer.Option("--all", help="Every run there, not only the last command's.")] = False,
     export: Annotated[bool, typer.Option("--export", help="Also write the figures as PDF.")] = False,
     metric: options.Metric = None,
