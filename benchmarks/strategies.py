@@ -27,23 +27,22 @@ def run_mnist(repeats: int) -> None:
 
 def run_cifar10(repeats: int) -> None:
     _show_ratio("CIFAR-10", _costs(CIFAR, ["entropy", "bald"], repeats), "bald", "entropy", 1.15)
-    full, low = (_costs(CIFAR | {"precision": own}, ["random", "mir"], repeats) for own in ("float32", "bf16"))
     emulated = ", emulated" * emulates_bfloat16(torch.device("cpu"))
-    for select in full:
-        figures = f"{full[select][1]:.2f} s / {low[select][1]:.2f} s"
-        show(f"CIFAR-10, training {select}: float32 / bf16{emulated}", figures, full[select][1] / low[select][1], 1.4)
+    for select in ("random", "mir"):
+        (_, full), (_, low) = _costs(CIFAR | {"select": select}, ["float32", "bf16"], repeats, "precision").values()
+        show(f"CIFAR-10, training {select}: float32 / bf16{emulated}", f"{full:.2f} s / {low:.2f} s", full / low, 1.4)
 
 
-def _costs(settings: dict, selects: list[str], repeats: int) -> dict[str, tuple[float, float]]:
-    """Median seconds of a whole run, which trains and tests, and of its training alone."""
+def _costs(settings: dict, values: list[str], repeats: int, varied: str = "select") -> dict[str, tuple[float, float]]:
+    """For each value, the median seconds of a whole run, which trains and tests, and of its training alone."""
     maker = RunMaker()
-    runs = {select: maker.make(settings | {"select": select, "device": "cpu"})[0] for select in selects}
+    runs = {value: maker.make(settings | {varied: value, "device": "cpu"})[0] for value in values}
     turns = [
         {s: execute(run.with_seed(n), Checkpoints()).result["cost"] for s, run in runs.items()} for n in range(repeats)
     ]
     return {
-        select: tuple(median(sum(turn[select][clock] for clock in clocks) for turn in turns) for clocks in _CLOCKS)
-        for select in selects
+        value: tuple(median(sum(turn[value][clock] for clock in clocks) for turn in turns) for clocks in _CLOCKS)
+        for value in values
     }
 
 
