@@ -125,7 +125,9 @@ class Spec(BaseModel):
     encoder: str | None = _setting(None, "A frozen pretrained encoder, by name or folder", _SOURCE)
     per_class: Count | None = _setting(None, "Encode at most this many samples of a class in each part", _SOURCE)
     max_tokens: Count | None = _setting(None, "Cut texts to this many tokens; next-token's sequence length", _SOURCE)
-    per_configuration: Count | None = _setting(None, "RAVEN problems per configuration", _SOURCE)
+    per_configuration: Count | None = _setting(
+        None, "RAVEN problems per configuration, or PGM problems per task and part", _SOURCE
+    )
     standardize: bool = _setting(
         True, "Scale features to mean 0 and variance 1 over the training stream", _ALL, _on("features")
     )
@@ -155,9 +157,7 @@ class Spec(BaseModel):
         "by-seed",
         "RAVEN's order: 1, 2, 3, or by-seed (seed 0 has order 1)",
         Scope.PROBLEM,
-        Condition(
-            lambda run: run.dataset.kind == "puzzles" and run.spec.scenario == "domain", "except on RAVEN's seven tasks"
-        ),
+        Condition(lambda run: run.dataset.is_raven and run.spec.scenario == "domain", "except on RAVEN's seven tasks"),
     )
     order: Literal["shuffled", "given", "easy-first", "hard-first"] = _setting(
         "shuffled",
@@ -183,7 +183,7 @@ class Spec(BaseModel):
 
     preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
-    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, hf:NAME, or my_file.py:build", Scope.CODE)
+    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, scl, hf:NAME, or my_file.py:build", Scope.CODE)
     adapter: Literal["none", "lora"] = _setting("none", "Train all of an hf: model, or only lora", _ALL, _PRETRAINED)
     lora_rank: Count = _setting(
         8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")

@@ -70,7 +70,9 @@ def test_a_limit_keeps_the_first_problems(written):
     assert few.checksum == generated_raven(ReadOptions(per_configuration=3)).checksum
 
 
-@pytest.mark.parametrize(("name", "count"), [("raven-sample", 140), ("iraven-sample", 70)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("raven-sample", 140), ("iraven-sample", 70), ("raven-fair-sample/RAVEN-F", 70)]
+)
 def test_published_samples(real_data, name, count):
     dataset = read(real_data / name)
     assert (dataset.x.shape, dataset.x.dtype) == ((count, 16, 80, 80), np.uint8)
@@ -139,6 +141,8 @@ BAD_FILES = {
     "no target": (npz(image=IMAGE), "'target'"),
     "shape": (npz(image=IMAGE[:9], target=0), "(9, 160, 160)"),
     "dtype": (npz(image=IMAGE.astype(np.int16), target=0), "int16"),
+    "oblong": (npz(image=IMAGE[:, :80], target=0), "(16, 80, 160)"),
+    "too small": (npz(image=IMAGE[:, :40, :40], target=0), "40x40 cannot be read at 80"),
     "high target": (npz(image=IMAGE, target=8), "target is 8"),
     "negative target": (npz(image=IMAGE, target=-1), "target is -1"),
     "fractional target": (npz(image=IMAGE, target=1.5), "float64"),
@@ -205,3 +209,14 @@ def test_writing_never_mixes_with_other_problems(tree, count, seed):
     before = snapshot(tree)
     assert "choose an empty folder" in refusal(write_raven, tree, count, seed)
     assert snapshot(tree) == before
+
+
+def test_panels_that_are_already_shrunk_are_read_as_they_are(tree):
+    full = read(tree, per_configuration=1)
+    for configuration, panels, target in zip(CONFIGURATIONS, full.x, full.y, strict=True):
+        np.savez_compressed(tree / configuration.folder / "RAVEN_0_train.npz", image=panels, target=target)
+    checksum, pixels = full.checksum, np.array(full.x)
+    assert read(tree, per_configuration=1).checksum == checksum
+    halved = pixels.reshape(7, 16, 40, 2, 40, 2).mean((3, 5))
+    assert np.abs(read(tree, per_configuration=1, image_size=40).x - halved).max() <= 0.5
+    assert read(tree, per_configuration=1, image_size=32).x.shape == (7, 16, 32, 32)

@@ -69,6 +69,10 @@ class Dataset:
         return bool((self.part == VALIDATION).any())
 
     @property
+    def is_raven(self) -> bool:
+        return self.kind == "puzzles" and self.name.startswith("raven")
+
+    @property
     def is_training(self) -> np.ndarray:
         return self.part == TRAIN
 

@@ -148,6 +148,6 @@ def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.rando
         raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")
     if settings.task_count > len(names):
         raise ReplayBenchError(f"{dataset.name} has {len(names)} tasks, not {settings.tasks}")
-    if dataset.kind == "puzzles":
+    if dataset.is_raven:
         names = RAVEN_ORDERS[settings.seed % 3 + 1 if settings.task_order == "by-seed" else settings.task_order]
     return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.task_count]]

@@ -21,8 +21,9 @@ DATA_SETS: dict[str, str] = {
     "miniimagenet": "60,000 ImageNet photos in 100 classes, 84x84 colour; your copy under --root",
     "openloris": "69 or 121 household objects under four factors, 50x50 colour; your copy under --root",
     "banking77": "13,083 customer questions in 77 classes, as text; found under --root or downloaded",
-    "raven": "RAVEN or I-RAVEN progressive matrices in seven configurations; your copy under --root",
+    "raven": "RAVEN, I-RAVEN or RAVEN-FAIR matrices in seven configurations; your copy under --root",
     "raven-generated": "RAVEN-style progressive matrices, generated on the spot; needs no files",
+    "pgm": "one regime of the PGM matrices, in seven tasks made from their rules; your copy under --root",
 }
 
 
@@ -61,11 +62,11 @@ def _load_without_root(source: object, options: ReadOptions) -> Dataset:
 def _load_named(name: str, options: ReadOptions) -> Dataset:
     from replaybench.data.options import allow_only
 
-    if name in ("raven", "raven-generated"):
+    if name in ("raven", "raven-generated", "pgm"):
         from replaybench.data import raven
 
         allow_only(options, name, "image_size", "per_configuration")
-        return raven.read_raven(options) if name == "raven" else raven.generated_raven(options)
+        return {"raven": raven.read_raven, "pgm": raven.read_pgm}.get(name, raven.generated_raven)(options)
     if name == "banking77":
         from replaybench.data.named.banking77 import load_banking77
 

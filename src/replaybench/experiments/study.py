@@ -49,7 +49,9 @@ class Outline:
     def has_offline_arm(self, designer: Designer) -> bool:
         """Whether any of its methods does not stream."""
         methods = (own.get("method", self.shared.get("method")) for own in self.arms.values())
-        omega = self.table.omega or (self.table.omega is None and str(self.shared.get("data")).startswith("raven"))
+        omega = self.table.omega or (
+            self.table.omega is None and str(self.shared.get("data")).startswith(("raven", "pgm"))
+        )
         is_added = omega or self.procedure.bounds or self.procedure.metric == "omega"
         return is_added or any(designer.maker.method(method).schedule != "stream" for method in methods)
 

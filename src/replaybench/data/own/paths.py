@@ -37,6 +37,7 @@ _FILES_OF_NAMED_SETS = {
     r"fine_label_names\.txt|cifar-100-(binary|python)\..*": "cifar100",
     r"mini-imagenet-cache-.*": "miniimagenet",
     r"RAVEN_\d+_\w+\.npz": "raven",
+    r"PGM_.+_\d+\.npz": "pgm",
 }
 _FORMS = "an image folder, or an npz, CSV, TSV, JSONL, xlsx or parquet file, or a zip or tar archive of one"
 

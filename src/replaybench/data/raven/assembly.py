@@ -1,5 +1,6 @@
-"""From full-size problems to a `Dataset`, the same way for read and generated ones."""
+"""From problems to a `Dataset`, the same way for read and generated ones."""
 
+from array import array
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from replaybench.data.raven.configurations import CANDIDATES, CONFIGURATIONS, PA
 from replaybench.errors import ReplayBenchError
 
 _SMALLEST_SIDE = 8
+_CONFIGURATION_NAMES = tuple(configuration.name for configuration in CONFIGURATIONS)
 
 
 class Entry(NamedTuple):
@@ -27,7 +29,7 @@ class Entry(NamedTuple):
 
 def checked_size(size: int | None, default: int) -> int:
     if size is not None and not _SMALLEST_SIDE <= size <= PANEL_SIDE:
-        raise ReplayBenchError(f"RAVEN's image size must be from {_SMALLEST_SIDE} to {PANEL_SIDE}, not {size}")
+        raise ReplayBenchError(f"a puzzle's image size must be from {_SMALLEST_SIDE} to {PANEL_SIDE}, not {size}")
     return size or default
 
 
@@ -38,9 +40,10 @@ def check_count(per_configuration: int | None) -> None:
 
 def shrink(panels: np.ndarray, size: int) -> np.ndarray:
     """Average the pixels that each new one covers. Interpolating would step over thin outlines at small sizes."""
-    column = Image.fromarray(panels.reshape(-1, PANEL_SIDE))
-    if PANEL_SIDE % size == 0:
-        column = column.reduce(PANEL_SIDE // size)  # The same filter, faster.
+    side = panels.shape[-1]
+    column = Image.fromarray(panels.reshape(-1, side))
+    if side % size == 0:
+        column = column.reduce(side // size)  # The same filter, faster.
     else:
         column = column.resize((size, size * len(panels)), Image.Resampling.BOX)
     return np.asarray(column).reshape(-1, size, size)
@@ -48,29 +51,32 @@ def shrink(panels: np.ndarray, size: int) -> np.ndarray:
 
 def assemble(
     name: str,
-    entries: list[Entry],
-    problems: Iterable[tuple[np.ndarray, int]],
+    problems: Iterable[tuple[Entry, np.ndarray, int]],
+    most: int,
     size: int,
     store: Store,
     notes: tuple[str, ...] = (),
+    task_names: tuple[str, ...] = _CONFIGURATION_NAMES,
 ) -> Dataset:
-    """`problems` gives each entry's panels and target; only one of them is in memory at a time."""
-    targets = []
+    """`problems` gives at `most` so many entries with their panels and targets; only one is in memory at a time."""
+    targets, parts, tasks = array("b"), array("b"), array("b")
 
     def blocks() -> Iterator[np.ndarray]:
-        for panels, target in with_progress(problems, f"Preparing {name}", len(entries)):
+        for entry, panels, target in with_progress(problems, f"Preparing {name}", most):
             targets.append(target)
+            parts.append(PART_WORDS[entry.split])
+            tasks.append(entry.task)
             yield shrink(panels, size)[None]
 
-    x = store(within_room(blocks(), len(entries)))
+    x = store(within_room(blocks(), most))
     return Dataset(
         name=name,
         kind="puzzles",
         x=x,
         y=np.array(targets, np.int64),
-        part=np.array([PART_WORDS[entry.split] for entry in entries], np.int8),
+        part=np.array(parts, np.int8),
         class_names=tuple(map(str, range(CANDIDATES))),
-        task=np.array([entry.task for entry in entries], np.int64),
-        task_names=tuple(configuration.name for configuration in CONFIGURATIONS),
+        task=np.array(tasks, np.int64),
+        task_names=task_names,
         notes=notes,
     )

@@ -30,9 +30,9 @@ def generated_raven(options: ReadOptions) -> Dataset:
     def build(store: Store) -> Dataset:
         entries = _entries(count)
         check_disk(f"per_configuration={count}", len(entries) * 16 * size**2, "; lower it, or --image-size")
-        problems = (_problem(entry, _SEED) for entry in entries)
-        drawn = ((draw_problem(problem), problem.target) for problem in problems)
-        return assemble("raven-generated", entries, drawn, size, store)
+        problems = ((entry, _problem(entry, _SEED)) for entry in entries)
+        drawn = ((entry, draw_problem(problem), problem.target) for entry, problem in problems)
+        return assemble("raven-generated", drawn, len(entries), size, store)
 
     return cached(("raven-generated", GENERATOR_VERSION, _SEED, count, size), (), build)
 

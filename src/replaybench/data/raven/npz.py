@@ -12,10 +12,8 @@ from replaybench.data.raven.problems import Problem
 from replaybench.data.raven.rules import CONSTANT, NAMES
 from replaybench.errors import ReplayBenchError
 
-_EXPECTED: dict[str, tuple[tuple[int, ...], type]] = {
-    "image": ((PANELS, PANEL_SIDE, PANEL_SIDE), np.uint8),
-    "target": ((), np.integer),
-}
+Arrays = dict[str, np.ndarray | None]
+
 _RULE_COLUMNS = (*NAMES, "Number", "Position", "Type", "Size", "Color")
 _STRUCTURE_FLAGS = (
     *("Singleton", "Left_Right", "Up_Down", "Out_In", "Left", "Right", "Up", "Down", "Out", "In", "Grid"),
@@ -46,20 +44,41 @@ def encode_problem(problem: Problem, image: np.ndarray) -> bytes:
     return content.getvalue()
 
 
-def read_problem(path: Path) -> tuple[np.ndarray, int]:
-    """The 16 full-size panels and the target."""
-    arrays = read_npz(path, wanted=_EXPECTED.__contains__, check=partial(_check_header, path))
-    image, target = arrays.get("image"), arrays.get("target")
-    if image is None or target is None:
-        raise ReplayBenchError(f"{path}: no array named {'image' if image is None else 'target'!r}")
+def read_problem(path: Path, least_side: int = 1) -> tuple[np.ndarray, int]:
+    """The 16 panels and the target."""
+    arrays = read_npz(path, wanted=("image", "target").__contains__, check=partial(_check_header, path))
+    image = required(path, arrays, "image")
+    if (side := image.shape[-1]) < least_side:
+        raise ReplayBenchError(f"{path}: panels of {side}x{side} cannot be read at {least_side}; lower --image-size")
+    return image, target_in(path, arrays)
+
+
+def required(path: Path, arrays: Arrays, *names: str) -> np.ndarray:
+    """The first of the names that is there."""
+    for name in names:
+        if (found := arrays.get(name)) is not None:
+            return found
+    raise ReplayBenchError(f"{path}: no array named {' or '.join(map(repr, names))}")
+
+
+def target_in(path: Path, arrays: Arrays) -> int:
+    target = required(path, arrays, "target")
     if not 0 <= target < CANDIDATES:
         raise ReplayBenchError(f"{path}: target is {target}, expected 0 to {CANDIDATES - 1}")
-    return image, int(target)
+    return int(target)
+
+
+def check_form(
+    path: Path, key: str, shape: tuple[int, ...], dtype: np.dtype, expected: tuple[int, ...], kinds: str = "iu"
+) -> None:
+    if shape != expected:
+        raise ReplayBenchError(f"{path}: {key} has shape {shape}, expected {expected}")
+    if dtype.kind not in kinds:
+        raise ReplayBenchError(f"{path}: {key} has dtype {dtype}, expected whole numbers")
 
 
 def _check_header(path: Path, key: str, shape: tuple[int, ...], dtype: np.dtype) -> None:
-    expected_shape, kind = _EXPECTED[key]
-    if shape != expected_shape:
-        raise ReplayBenchError(f"{path}: {key} has shape {shape}, expected {expected_shape}")
-    if dtype.kind not in "iu" or not np.issubdtype(dtype, kind):
-        raise ReplayBenchError(f"{path}: {key} has dtype {dtype}, expected {kind.__name__}")
+    side = min((PANEL_SIDE, *shape[1:2]))
+    check_form(path, key, shape, dtype, (PANELS, side, side) if key == "image" else ())
+    if key == "image" and dtype != np.uint8:
+        raise ReplayBenchError(f"{path}: image has dtype {dtype}, expected uint8")

@@ -1,4 +1,4 @@
-"""RAVEN, I-RAVEN and RAVEN-FAIR folders as published."""
+"""RAVEN, I-RAVEN and RAVEN-FAIR folders, as published or with their panels already shrunk."""
 
 import itertools
 import re
@@ -24,13 +24,13 @@ def read_raven(options: ReadOptions) -> Dataset:
         files = [file for task in range(len(CONFIGURATIONS)) for file in _list(tree, task, options.per_configuration)]
     except OSError as error:
         raise ReplayBenchError(f"cannot read {error.filename or root}: {error.strerror}") from error
-    entries, paths = [entry for entry, _ in files], [path for _, path in files]
 
     def build(store: Store) -> Dataset:
         notes = (f"read {tree}, with panels at {size}x{size}",)
-        return assemble("raven", entries, map(read_problem, paths), size, store, notes)
+        problems = ((entry, *read_problem(path, size)) for entry, path in files)
+        return assemble("raven", problems, len(files), size, store, notes)
 
-    return cached(("raven", str(tree), size, options.per_configuration), paths, build)
+    return cached(("raven", str(tree), size, options.per_configuration), (path for _, path in files), build)
 
 
 def _find_tree(root: Path) -> Path:
