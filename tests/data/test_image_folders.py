@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from data.builders import HTML, LFS_POINTER, labels, noise, notes, read, refusal, write, write_image
+from data.builders import HTML, LFS_POINTER, labels, noise, notes, read, refusal, write, write_idx, write_image
 from PIL import Image, features
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION
@@ -248,3 +248,10 @@ def test_images_that_would_not_fit_the_disk_are_refused_before_the_rest_are_open
     monkeypatch.setattr(images.shutil, "disk_usage", lambda _: SimpleNamespace(free=8 * 3 * 100**2 - 1))
     assert "GiB free; choose a smaller --image-size" in refusal(tmp_path, image_size=100)
     assert "last.png" in refusal(tmp_path, image_size=99)
+
+
+def test_the_disk_must_hold_all_parts_of_a_named_set(tmp_path, monkeypatch):
+    write_idx(tmp_path)
+    monkeypatch.setattr(images.shutil, "disk_usage", lambda _: SimpleNamespace(free=30 * 100**2 - 1))
+    assert "GiB free; choose a smaller --image-size" in refusal("mnist", tmp_path, image_size=100)
+    assert read("mnist", tmp_path, image_size=99).x.shape == (30, 1, 99, 99)

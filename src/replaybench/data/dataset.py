@@ -10,7 +10,7 @@ from typing import Literal
 import numpy as np
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
-_BLOCK_BYTES = 1 << 25
+_BLOCK_BYTES = 1 << 22
 _KEEP_MAPPED_BYTES = 1 << 29
 
 
@@ -89,7 +89,7 @@ class Dataset:
     def _content_checksum(self) -> str:
         digest = hashlib.sha256(json.dumps([self.kind, self.x.shape, self.class_names, self.task_names]).encode())
         for column in (self.y, self.part, self.task, self.level):
-            digest.update(b"none" if column is None else column.astype("<i8").tobytes())
+            digest.update(b"none" if column is None else np.ascontiguousarray(column, "<i8").data)
         if self.target != "class":
             digest.update(json.dumps([self.target, self.target_names]).encode())
             digest.update(b"" if self.targets is None else self.targets.astype("<f4").tobytes())

@@ -28,12 +28,12 @@ def part_column(parts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
 
 def split_by_group(groups: np.ndarray, shuffle: bool = True) -> np.ndarray:
     """TEST for a fifth of each group, and at least one of two; TRAIN for the rest. Unshuffled, the last fifth."""
+    counts = np.unique(groups, return_counts=True)[1]
     # Raw bits, because NumPy may change how it shuffles between versions.
     draws = Streams(0).at("test split").bit_generator.random_raw(len(groups)) if shuffle else np.arange(len(groups))
     order = np.lexsort((draws, groups))
-    _, starts, counts = np.unique(groups[order], return_index=True, return_counts=True)
     part = np.full(len(groups), TRAIN, np.int8)
-    for start, count in zip(starts, counts, strict=True):
+    for end, count in zip(counts.cumsum(), counts, strict=True):
         if count > 1:
-            part[order[start + count - max(1, round(count / 5)) : start + count]] = TEST
+            part[order[end - max(1, round(count / 5)) : end]] = TEST
     return part

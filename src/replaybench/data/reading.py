@@ -54,13 +54,13 @@ def cached_reading(
 
 def text_block(texts: Sequence[str], notes: list[str]) -> np.ndarray:
     """All the texts as one block. Every row takes the longest one's room, so long ones are cut."""
-    encoded = [text.encode(errors="replace") for text in texts]
-    if cut := sum(len(text) > _LONGEST_TEXT for text in encoded):
+    sizes = np.fromiter((len(text.encode(errors="replace")) for text in texts), np.int64)
+    if cut := np.sum(sizes > _LONGEST_TEXT):
         notes.append(f"{cut:,} texts are cut to their first {_LONGEST_TEXT:,} bytes")
-    check_bytes(
-        "the block of texts", len(texts) * min(_LONGEST_TEXT, max(map(len, encoded), default=0)), MAX_ARRAY_BYTES
-    )
-    return np.array([text[:_LONGEST_TEXT].decode(errors="ignore").encode() for text in encoded], np.bytes_)
+    width = min(_LONGEST_TEXT, sizes.max(initial=1))
+    check_bytes("the block of texts", len(texts) * width, MAX_ARRAY_BYTES)
+    encoded = (text.encode(errors="replace")[:width].decode(errors="ignore").encode() for text in texts)
+    return np.fromiter(encoded, f"S{width}", len(texts))
 
 
 def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
@@ -143,8 +143,8 @@ def _group_by_task(reading: Reading) -> None:
 
 
 def _hold_out_test_part(reading: Reading) -> None:
-    rows = np.flatnonzero(reading.part == TRAIN)
-    groups = reading.y[rows].astype(np.int64)
+    rows = reading.part == TRAIN
+    groups = reading.y[rows].astype(np.int64, copy=False)
     group = "class" if reading.target == "class" else "task"
     single = np.flatnonzero(np.bincount(groups) == 1)
     if len(single):
@@ -154,7 +154,7 @@ def _hold_out_test_part(reading: Reading) -> None:
         )
     if reading.task is not None:
         groups = groups * len(reading.task_names) + reading.task[rows]
-    kept = "; the validation part is kept as it is" if len(rows) < len(reading.part) else ""
+    kept = "; the validation part is kept as it is" if not rows.all() else ""
     reading.part[rows] = split_by_group(groups)
     reading.notes.append(f"no test part was given, so each {group} is split 80/20 with a fixed seed{kept}")
 

@@ -3,10 +3,12 @@
 import csv
 import io
 import re
+from array import array
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -16,7 +18,7 @@ import pyarrow.csv
 
 from replaybench.data.formats.header import SAMPLED_ROWS, Row, Start, find_start, mentions, table_below
 from replaybench.data.formats.opening import read_as_utf8
-from replaybench.data.formats.table import Table, Texts, joined, plain_name
+from replaybench.data.formats.table import Table, Texts, plain_name
 from replaybench.errors import ReplayBenchError, one_line
 
 _DELIMITERS = "\t;|,"  # In a tie the first wins: commas also occur inside numbers and text.
@@ -39,9 +41,17 @@ def read_delimited(path: Path, header_names: Sequence[str], header: bool | None 
         body = [cells for line, cells in rows if line > start.line]
         if start.header and delimiter in " \t" and {(len(c), bool(c[-1])) for c in body} == {(start.width + 1, True)}:
             start.header, start.width = ["", *start.header], start.width + 1  # R gives its row names no heading.
-        count = Counter(len(cells) for cells in body).most_common(1)[0][0] if body else 0
+        count = max(start.width, mode(map(len, body or [[]])))
         first = start.line + (sum(cell.count("\n") for cell in start.header) + 1 if start.header else 0)
-        table = table_below(path, start, *_split(path, content, delimiter, start, first, max(count, start.width)))
+        try:
+            pieces, lines, odd = _split(path, content, delimiter, first, count, max(1 << 18, count << 10))
+        except pa.ArrowInvalid:  # Small blocks save memory, but every row must fit one.
+            pieces, lines, odd = _split(path, content, delimiter, first, count, len(content))
+        del content  # It takes as much memory as the cells do.
+        columns = [Texts.joined(pieces.pop(0)) for _ in range(count)]
+        others = [(lines[place], row) for place, text in odd.items() for _, row in _rows(text, delimiter)]
+        lines = np.delete(lines, list(odd))
+        table = table_below(path, start, *_fitted(path, start, columns, lines, others, delimiter == ","))
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ReplayBenchError(
             f"{path}: is not a table ({one_line(error)}); a quotation mark may be left open"
@@ -51,46 +61,51 @@ def read_delimited(path: Path, header_names: Sequence[str], header: bool | None 
 
 
 def _split(
-    path: Path, content: Any, delimiter: str, start: Start, first: int, count: int
-) -> tuple[list[Texts], np.ndarray]:
-    """The columns from line `first` on, and each row's line. Most rows have `count` cells."""
+    path: Path, content: Any, delimiter: str, first: int, count: int, block: int
+) -> tuple[list[list[Texts]], np.ndarray, dict[int, str]]:
+    """From line `first` on: each column in pieces, each row's line, and the rows without `count` cells."""
     offset = max((end.end() for end in islice(re.finditer(b"\n", content), first - 1)), default=0)
-    odd: dict[int, str] = {}  # Rows with another number of cells, by their place among all rows.
+    odd: dict[int, str] = {}  # By their place among all rows.
 
     def set_aside(row: Any) -> str:
         odd[row.number - 1] = row.text
         return "skip"
 
     names = list(map(str, range(count)))
-    cells = pyarrow.csv.read_csv(
+    batches = pyarrow.csv.open_csv(
         pa.BufferReader(pa.py_buffer(content)[offset:] or b"\n"),
-        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=max(_SAMPLED_BYTES, count << 10)),
+        pyarrow.csv.ReadOptions(column_names=names, use_threads=False, block_size=block),
         pyarrow.csv.ParseOptions(
             delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    ).columns
-    regular = np.delete(np.arange(len(cells[0]) + len(odd)), list(odd))
-    spans = np.ones(len(regular) + len(odd), np.int64)
-    spans[list(odd)] += np.array([text.count("\n") for text in odd.values()], np.int64)
-    has_breaks = len(spans) < np.count_nonzero(np.frombuffer(content, np.uint8, offset=offset) == ord("\n"))
-    columns = []
-    while cells:  # Each is freed once it is encoded.
-        column = cells.pop(0).combine_chunks()
-        spans[regular] += pc.count_substring(column, "\n").to_numpy() if has_breaks else 0
-        columns.append(Texts.of(pc.utf8_trim_whitespace(column).cast(pa.large_string())))
-    lines = first + spans.cumsum() - spans
-    if has_breaks:
+    )
+    pieces, spans = [[Texts.of_values(())] for _ in names], array("i", [first])  # Of lines.
+    for batch in batches:
+        cells = pa.concat_arrays(batch.columns)
+        spans.extend((pc.count_substring(cells, "\n").to_numpy().reshape(count, -1).sum(axis=0) + 1).tolist())
+        cells = pc.utf8_trim_whitespace(cells)
+        for index, column in enumerate(pieces):
+            column.append(Texts.of(cells.slice(index * len(batch), len(batch))))
+        pa.default_memory_pool().release_unused()
+    lines = np.insert(spans, [place + 1 - n for n, place in enumerate(odd)], [t.count("\n") + 1 for t in odd.values()])
+    if (lines[1:] > 1).any():
         _refuse_open_quotes(path, content, delimiter, offset)
-    others = [(lines[place], row) for place, text in odd.items() for _, row in _rows(text, delimiter)]
-    lines = lines[regular]
+    return pieces, lines.cumsum(dtype=lines.dtype, out=lines)[:-1], odd
+
+
+def _fitted(
+    path: Path, start: Start, columns: list[Texts], lines: np.ndarray, others: list[Row], has_commas: bool
+) -> tuple[list[Texts], np.ndarray]:
+    """The columns and lines with the `others` among them. Rows may differ only by empty cells at their end."""
+    count = len(columns)
     overfull = [
         (lines[row], count) for extra in columns[start.width :] for row in np.flatnonzero(~extra.among([""]))[:1]
     ]
     misfits = [(line, len(row)) for line, row in others if len(row) < start.width or any(row[start.width :])]
     if overfull or misfits:
         line, found = min(overfull + misfits)
-        needs_quotes = "; commas in numbers or texts need quotes" if found > start.width and delimiter == "," else ""
+        needs_quotes = "; commas in numbers or texts need quotes" if found > start.width and has_commas else ""
         raise ReplayBenchError(
             f"{path}: line {line} has {found} cells, but line {start.line} has {start.width}{needs_quotes}"
         )
@@ -98,8 +113,8 @@ def _split(
         return columns[: start.width], lines
     lines = np.append(lines, [line for line, _ in others])
     order = lines.argsort()
-    whole = (joined([columns[i], Texts.of_values(row[i] for _, row in others)]) for i in range(start.width))
-    return [column[order] for column in whole if isinstance(column, Texts)], lines[order]
+    added = (Texts.of_values(row[index] for _, row in others) for index in range(start.width))
+    return [Texts.joined(pair)[order] for pair in zip(columns, added, strict=False)], lines[order]
 
 
 def _refuse_open_quotes(path: Path, content: Any, delimiter: str, offset: int) -> None:
@@ -134,7 +149,8 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 def _find_delimiter(head: str, wanted: set[str]) -> str:
     fits = {delimiter: _fit(head, delimiter, wanted) for delimiter in _DELIMITERS}
     best = max(fits, key=fits.__getitem__)
-    if fits[best][0]:
+    is_aligned = best == "\t" and re.match(r".*\d  +\d.*\d  +\d.*\t", head)  # Spaces and tabs mixed.
+    if fits[best][0] and not is_aligned:
         return best
     splits, _, count = _fit("\n".join(" ".join(line.split()) for line in head.split("\n")), " ", wanted)
     return " " if splits and count > 0.75 * fits[best][2] else best

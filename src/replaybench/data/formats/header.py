@@ -50,10 +50,11 @@ def table_below(path: Path, start: Start, columns: list[Texts], lines: np.ndarra
         repeated &= repeated.any() and column.among((start.header or [])[index : index + 1])
     if not (kept := ~(blank | repeated)).any():
         raise ReplayBenchError(f"{path}: has a header, but no rows")
-    table = Table([path], [], [], lines[kept], np.zeros(kept.sum(), np.int32), notes=start.notes)
+    lines = lines if kept.all() else lines[kept]
+    table = Table([path], [], [], lines, np.zeros(len(lines), np.int8), notes=start.notes)
     for index in range(start.width):
         column = columns[index] = columns[index] if kept.all() else columns[index][kept]
-        if (start.header and start.header[index]) or len(column.distinct) > 1 or column.distinct[0].as_py():
+        if (start.header and start.header[index]) or not column.among([""]).all():
             table.names.append(start.header[index] if start.header else f"column {index + 1}")
             table.columns.append(column)
     return table
@@ -99,16 +100,21 @@ def _words(cells: list[str]) -> list[int]:
 
 
 def _recurs(cells: list[str], others: list[list[str]], columns: list[int]) -> bool:
-    others = [other for other in others if other[: _width(other)] != cells[: _width(cells)]]
-    return any(other[column : column + 1] == [cells[column]] for other in others for column in columns)
+    return any(other[index : index + 1] == [cells[index]] for other in _besides(cells, others) for index in columns)
+
+
+def _besides(cells: list[str], others: list[list[str]]) -> list[list[str]]:
+    """Without the copies of a header."""
+    return [other for other in others if other[: _width(other)] != cells[: _width(cells)]]
 
 
 def _names_values(cells: list[str], others: list[list[str]]) -> bool:
-    """Whether a word stands over a column of numbers or of images."""
+    """Whether a word stands over a column of numbers or of images, and not in it."""
+    others = _besides(cells, others)
     for column, cell in enumerate(cells):
         if cell not in MISSING and not _is_value(cell):
-            below = [other[column] for other in others if column < len(other) and other[column] not in (*MISSING, cell)]
-            if sum(map(_is_value, below)) > 0.9 * len(below):
+            below = [other[column] for other in others if column < len(other) and other[column] not in MISSING]
+            if cell not in below and sum(map(_is_value, below)) > 0.9 * len(below):
                 return True
     return False
 

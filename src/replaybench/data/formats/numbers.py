@@ -38,11 +38,14 @@ def holds_numbers(column: Column) -> bool:
     """False for names, dates and codes. True despite a stray word, which must be reported rather than dropped."""
     if not isinstance(column, Texts) or _plain(column) is not None:
         return not is_missing(column).all()
-    numeric = _matches(column.distinct, _MEANT_AS_NUMBER)
-    words = ~numeric & ~_matches(column.distinct, "|".join(map(re.escape, MISSING)))
+    numeric = _matches(column.values, _MEANT_AS_NUMBER)
+    words = ~numeric & ~_matches(column.values, "|".join(map(re.escape, MISSING)))
     numbers, strays = column.each(numeric).sum(), column.each(words).sum()
-    few_kinds = words.sum() <= 3 and numeric.sum() >= 4 * words.sum()
-    return bool(numbers > strays and (few_kinds or strays <= max(1, numbers / 19)))
+    if numbers <= strays:
+        return False
+    kinds = [len(column.values.filter(cells)[:10_000].unique()) for cells in (words, numeric)]
+    few_kinds = kinds[0] <= 3 and kinds[1] >= 4 * kinds[0]
+    return bool(few_kinds or strays <= max(1, numbers / 19))
 
 
 def as_numbers(column: Column, decimal: str) -> np.ndarray:
@@ -52,12 +55,11 @@ def as_numbers(column: Column, decimal: str) -> np.ndarray:
     if decimal == "point" and (plain := _plain(column)) is not None:
         return column.each(plain)
     mark, grouping = _MARKS[decimal]
-    cells = pc.if_else(_matches(column.distinct, _PATTERNS[decimal]), column.distinct, None)
+    cells = pc.if_else(_matches(column.values, _PATTERNS[decimal]), column.values, None)
     cells = pc.replace_substring_regex(cells, f"[{grouping}{_SPACES}]", "")
-    numbers = np.array(pc.replace_substring(pc.replace_substring(cells, mark, "."), _MINUS, "-").cast(pa.float64()))
-    for number, word in enumerate(("false", "true")):
-        numbers[np.asarray(pc.equal(pc.utf8_lower(column.distinct), word))] = number
-    return column.each(numbers)
+    cells = pc.replace_substring(pc.replace_substring(cells, mark, "."), _MINUS, "-").cast(pa.float64())
+    truths = pc.index_in(pc.ascii_lower(column.values), pa.array(["false", "true"]))
+    return column.each(pc.coalesce(cells, truths.cast(pa.float64())))
 
 
 def read_numbers(table: Table, index: int, decimal: str) -> np.ndarray:
@@ -68,6 +70,13 @@ def read_numbers(table: Table, index: int, decimal: str) -> np.ndarray:
     if bad.any() and len(rows := np.flatnonzero(bad & ~is_missing(table.columns[index]))):
         raise ReplayBenchError(f"{table.cell(rows[0], index)}: {_fault(table.value(rows[0], index), decimal)}")
     return numbers
+
+
+def compacted(table: Table, index: int, decimal: str) -> Column:
+    """The column as numbers, unless few distinct texts, such as those of pixels, take less memory."""
+    column = table.columns[index]
+    is_large = isinstance(column, Texts) and column.values.nbytes > 2 * len(column)
+    return read_numbers(table, index, decimal) if is_large else column
 
 
 def _fault(cell: str, decimal: str) -> str:
@@ -85,11 +94,11 @@ def find_decimal(table: Table, indices: Sequence[int]) -> str:
     # Points group thousands only in the countries whose spreadsheets write semicolons.
     doubtful, unsure = "[.,]" if table.delimiter == ";" else ",", ""
     for index in indices:
-        if isinstance(column := table.columns[index], Texts) and _matches(column.distinct, ".*[.,].*").any():
-            point, comma = (_matches(column.distinct, pattern) for pattern in _PATTERNS.values())
+        if isinstance(column := table.columns[index], Texts) and _matches(column.values, ".*[.,].*").any():
+            point, comma = (_matches(column.values, pattern) for pattern in _PATTERNS.values())
             if (point != comma).any():
                 return "point" if point[(point != comma).argmax()] else "comma"
-            if not unsure and (both := column.each(point & _matches(column.distinct, f".*{doubtful}.*"))).any():
+            if not unsure and (both := column.each(point & _matches(column.values, f".*{doubtful}.*"))).any():
                 unsure = f"{table.cell(int(both.argmax()), index)}: {table.value(int(both.argmax()), index)}"
     if unsure:
         raise ReplayBenchError(f"{unsure} may have decimals or thousands; say which with --set decimal=point|comma")
@@ -97,9 +106,9 @@ def find_decimal(table: Table, indices: Sequence[int]) -> str:
 
 
 def _plain(column: Texts) -> Any:
-    """The distinct cells as numbers, if Arrow can read them all. That is quicker than any pattern."""
+    """The values as numbers, if Arrow can read them all. That is quicker than any pattern."""
     with suppress(pa.ArrowInvalid):
-        return column.distinct.cast(pa.float64())
+        return column.values.cast(pa.float64())
     return None
 
 

@@ -2,9 +2,11 @@
 
 import gzip
 import io
+import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
@@ -14,6 +16,7 @@ from replaybench.errors import ReplayBenchError, one_line
 
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml")
 _ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
+_BLOCK = 1 << 16
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
 
 
@@ -61,7 +64,7 @@ def read_at_most(stream: IO[bytes], count: int) -> bytearray:
     return content
 
 
-def read_as_utf8(path: Path) -> bytearray:
+def read_as_utf8(path: Path) -> memoryview:
     """A text file with composed letters and no invisible marks. Every line ends in a line feed."""
     import chardet
 
@@ -69,12 +72,16 @@ def read_as_utf8(path: Path) -> bytearray:
         size = stream.seek(MAX_TABLE_BYTES + 1) if isinstance(stream, gzip.GzipFile) else path.stat().st_size
         check_bytes(path, size, MAX_TABLE_BYTES, "; save it as npz or parquet")
         stream.seek(0)
-        encoding = chardet.detect(stream.read(), max_bytes=size + 1, include_encodings=_ENCODINGS)["encoding"]
+        blocks = iter(lambda: stream.read(_BLOCK), b"")  # Further ones of plain ASCII would tell chardet nothing.
+        sample = next(blocks, b"") + b"".join(islice((block for block in blocks if not block.isascii()), 16))
+        encoding = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)["encoding"]
+        if encoding is None:
+            raise ValueError("it is binary")
         stream.seek(0)
-        text, content = io.TextIOWrapper(stream, encoding or "utf-8"), bytearray()
-        while lines := text.read(1 << 20) + text.readline():
-            content += composed(_INVISIBLE.sub("", lines)).encode()
-        if b"\0" in content:
-            raise ValueError("it holds zero bytes")
-    content += b"" if content.endswith(b"\n") else b"\n"
-    return content
+        # A map takes memory only where it is written, and gives it back at once. UTF-8 at most triples a text.
+        text, content = io.TextIOWrapper(stream, encoding), mmap.mmap(-1, 3 * size + 1)
+        while lines := text.read(_BLOCK) + text.readline():
+            if "\0" in lines:
+                raise ValueError("it holds zero bytes")
+            content.write(composed(_INVISIBLE.sub("", lines)).removesuffix("\n").encode() + b"\n")
+    return memoryview(content)[: content.tell()]

@@ -36,7 +36,7 @@ def read_json_lines(path: Path) -> Table:
         if dates := [field.name for field in records.schema if types.is_timestamp(field.type)]:
             records = parse(dates).select(records.column_names)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise ReplayBenchError(f"{path}: {_json_fault(content, lines, str(error))}") from error
+        raise ReplayBenchError(f"{path}: {_json_fault(bytes(content), lines, str(error))}") from error
     while any(types.is_struct(field.type) for field in records.schema):
         records = records.flatten()
     if not records.num_columns:
@@ -47,7 +47,7 @@ def read_json_lines(path: Path) -> Table:
     return table
 
 
-def _json_fault(content: bytearray, lines: np.ndarray, error: str) -> str:
+def _json_fault(content: bytes, lines: np.ndarray, error: str) -> str:
     """Arrow names no line for bad syntax."""
     for number, line in enumerate(content.split(b"\n"), 1):
         try:

@@ -16,11 +16,11 @@ MISSING = ("", "?", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "N
 
 
 class Texts:
-    """Cells as they were written. Each distinct one is stored, and later typed, only once."""
+    """Cells as they were written. Equal ones mostly share a value, which is stored and typed once."""
 
-    def __init__(self, distinct: Any, codes: np.ndarray) -> None:
-        self.distinct = distinct  # An Arrow array of strings, each of which is in use.
-        self.codes = codes.astype(np.min_scalar_type(len(distinct)))
+    def __init__(self, values: Any, codes: np.ndarray) -> None:
+        self.values = values  # An Arrow array of strings, maybe chunked, each of which is in use.
+        self.codes = codes.astype(np.min_scalar_type(len(values)), copy=False)
 
     @classmethod
     def of(cls, strings: Any) -> "Texts":
@@ -29,24 +29,41 @@ class Texts:
 
     @classmethod
     def of_values(cls, values: Iterable[object]) -> "Texts":
-        return cls.of(pa.array(map(as_text, values), pa.large_string()))
+        return cls.of(pa.array(map(as_text, values), pa.string()))
+
+    @classmethod
+    def joined(cls, pieces: Sequence["Texts"]) -> "Texts":
+        values = pa.chunked_array(
+            [part for piece in pieces for part in getattr(piece.values, "chunks", [piece.values])]
+        )
+        codes, row, value = np.empty(sum(map(len, pieces)), np.uint32), 0, 0
+        for piece in pieces:
+            codes[row : row + len(piece)] = piece.codes.astype(np.uint32) + value
+            row, value = row + len(piece), value + len(piece.values)
+        if len(values) > max(len(codes) / 4, 1000):  # Finding the few repeats would cost more memory than it saves.
+            return cls(values, codes)
+        shared = cls.of(values.combine_chunks())
+        return cls(shared.values, shared.codes[codes])
 
     def __len__(self) -> int:
         return len(self.codes)
 
     def __iter__(self) -> Iterator[str]:
-        return map(self.distinct.to_pylist().__getitem__, self.codes.tolist())
+        return map(self.values.to_pylist().__getitem__, self.codes.tolist())
 
     def __getitem__(self, rows: np.ndarray | slice) -> "Texts":
-        used = np.bincount(self.codes[rows], minlength=len(self.distinct)) > 0
-        return Texts(self.distinct if used.all() else self.distinct.filter(used), (used.cumsum() - 1)[self.codes[rows]])
+        codes, used = self.codes[rows], np.zeros(len(self.values), bool)
+        used[codes] = True
+        if used.all():
+            return Texts(self.values, codes)
+        return Texts(self.values.filter(used), used.cumsum(dtype=np.int32)[codes] - 1)
 
-    def each(self, of_distinct: Any) -> np.ndarray:
-        """For every row, what was found out about the distinct cells."""
-        return np.asarray(of_distinct)[self.codes]
+    def each(self, of_values: Any) -> np.ndarray:
+        """For every row, what was found out about its value."""
+        return np.asarray(of_values)[self.codes]
 
     def among(self, cells: Iterable[str]) -> np.ndarray:
-        return self.each(pc.is_in(self.distinct, pa.array(cells, pa.large_string())))
+        return self.each(pc.is_in(self.values, pa.array(cells, pa.string())))
 
 
 Column = Texts | np.ndarray  # An array holds numbers whose type the file states, and NaN where they are missing.
@@ -82,8 +99,7 @@ def joined(columns: Sequence[Column]) -> Column:
         return columns[0]
     if all(isinstance(column, np.ndarray) for column in columns):
         return np.concatenate([np.asarray(column) for column in columns])
-    texts = [column if isinstance(column, Texts) else Texts.of_values(column.tolist()) for column in columns]
-    return Texts.of(pa.concat_arrays([column.distinct.take(column.codes) for column in texts]))
+    return Texts.joined([each if isinstance(each, Texts) else Texts.of_values(each.tolist()) for each in columns])
 
 
 def is_missing(column: Column) -> np.ndarray:

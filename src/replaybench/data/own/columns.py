@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 import numpy as np
+import pyarrow.compute as pc
 
 from replaybench.data.dataset import ReadOptions
 from replaybench.data.formats.images import is_image_name
@@ -197,8 +198,12 @@ class Roles:
 def is_category(column: Column, most: int = _MOST_CATEGORIES) -> bool:
     """Few distinct values, of which some recur."""
     present = column[~is_missing(column)]
-    count = len(present.distinct if isinstance(present, Texts) else np.unique(present))
-    return count <= most and count < len(present)
+    # The first rows rule most columns out, and save counting a million names.
+    return all(_kinds(cells) <= min(most, len(present) - 1) for cells in (present[:10_000], present))
+
+
+def _kinds(column: Column) -> int:
+    return len(column.values.unique() if isinstance(column, Texts) else np.unique(column))
 
 
 def _is_flag(column: Column) -> bool:
@@ -230,7 +235,10 @@ def _has_id_name(table: Table, index: int) -> bool:
         return index == 0  # The index column of pandas and R.
     words = plain_name(re.sub("(?<=[a-z])(?=[A-Z])", "_", name))
     if _ID_UNLESS_MEASURED.fullmatch(words):
-        return not any(_has_fractions(as_numbers(table.columns[index], decimal)) for decimal in ("point", "comma"))
+        point, comma = (as_numbers(table.columns[index], decimal) for decimal in ("point", "comma"))
+        # Row 1,001 has no fraction, nor has row 1.001 between semicolons.
+        grouped = np.isnan(point) | ((table.delimiter == ";") & np.isfinite(comma) & (comma > point))
+        return not _has_fractions(np.where(grouped, comma, point))
     return bool(_ID_NAME.fullmatch(words))
 
 
@@ -239,15 +247,15 @@ def _has_fractions(numbers: np.ndarray) -> bool:
 
 
 def _counts_rows(column: Column) -> bool:
-    if len(column) < _FEWEST_COUNTED_ROWS:
-        return False
-    if isinstance(column, np.ndarray):
-        numbers = np.unique(column).tolist() if column.dtype.kind in "iu" else []
-    elif len(column.distinct) == len(column) and column.distinct[0].as_py().isdecimal():
-        numbers = [int(cell) for cell in column if cell.isdecimal() and len(cell) < 19]
-    else:
-        return False
-    return len(set(numbers)) == len(column) and max(numbers) - min(numbers) == len(column) - 1
+    if isinstance(column, Texts):
+        if len(column.values) < len(column) or not pc.all(pc.ascii_is_decimal(column.values)).as_py():
+            return False
+        column = column.values.filter(pc.less(pc.binary_length(column.values), 19)).cast("int64").to_numpy()
+    return (
+        len(column) >= _FEWEST_COUNTED_ROWS
+        and column.dtype.kind in "iu"
+        and bool((np.diff(np.sort(column)) == 1).all())
+    )
 
 
 def _may_identify(name: str, column: Column) -> bool:

@@ -62,7 +62,7 @@ def _sample_key(spare: dict[Any, Any], origin: str) -> list[Any]:
         or [key for key in spare if str(key).lower().rpartition("_")[2] not in _ID_ENDINGS]
     )
     if len(keys) != 1:
-        remedy = "call it x, or choose texts with text_column=NAME,NAME"
+        remedy = "call it x, or say what the others are with text_column or task_column"
         raise ReplayBenchError(f"{origin}: {_doubt(spare, keys, 'sample')}; {remedy}")
     return keys
 

@@ -24,7 +24,7 @@ def numbered(texts: Sequence[str], names: Sequence[str] = ()) -> tuple[np.ndarra
         if all(map(_NUMBER.fullmatch, names)):
             names = sorted(names, key=float)
     places = {name: place for place, name in enumerate(names)}
-    return np.array([places[text] for text in texts], np.int64), tuple(names)
+    return np.fromiter(map(places.__getitem__, texts), np.int64, len(texts)), tuple(names)
 
 
 def as_texts(values: Sequence[str] | Texts | np.ndarray, origin: object) -> list[str]:
@@ -49,7 +49,7 @@ def annotated(origin: object, columns: dict[str, list[str]], where: Where, part:
         if part is not None and len(differing := np.flatnonzero(stated != part)):
             raise ReplayBenchError(f"{where(differing[0])}: its split column contradicts the file's name")
         part = stated
-    reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN) if part is None else part, notes)
+    reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN, np.int8) if part is None else part, notes)
     if "task" in columns:
         in_order_of_appearance = list(dict.fromkeys(columns["task"]))
         numeric = all(map(_NUMBER.fullmatch, in_order_of_appearance))

@@ -50,8 +50,13 @@ def _existing(base: Path, name: str) -> Path | None:
     return next(filter(os.path.isfile, spellings), None)  # Path.is_file raises on a name that is too long.
 
 
+def _listed(folder: Path) -> tuple[list[str], list[str]]:
+    readable = os.path.isdir(folder) and os.access(folder, os.R_OK)  # noqa: PTH112 (as in _existing)
+    return list_folder(folder) if readable else ([], [])
+
+
 class _Search:
-    """The table's folder, its subfolders, and those inside the likes of train/ and images/. Each is listed once."""
+    """The table's folder, its subfolders, and the likes of train/ and images/ inside those."""
 
     def __init__(self, table: Path) -> None:
         self._listings: dict[Path, dict[str, list[Path]]] = {}
@@ -59,7 +64,7 @@ class _Search:
         for name in list_folder(table.parent)[0]:
             folder, part = table.parent / name, part_in_name(name)
             self.folders[folder] = part
-            for inner in list_folder(folder)[0] if only_holds_images(name) or part is not None else ():
+            for inner in _listed(folder)[0]:
                 if only_holds_images(inner) or inner == name:
                     self.folders[folder / inner] = part_in_name(inner) if part is None else part
 
@@ -72,8 +77,7 @@ class _Search:
         """A folder's images by their names, with and without the extension."""
         if folder not in self._listings:
             listing = self._listings[folder] = {}
-            readable = os.path.isdir(folder) and os.access(folder, os.R_OK)  # noqa: PTH112 (as in _existing)
-            for name in filter(is_image_name, list_folder(folder)[1] if readable else ()):
+            for name in filter(is_image_name, _listed(folder)[1]):
                 for key in (name, name.rpartition(".")[0]):
                     listing.setdefault(composed(key), []).append(folder / name)
         return self._listings[folder]

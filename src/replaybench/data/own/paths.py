@@ -18,7 +18,7 @@ from replaybench.data.parts import part_in_name
 from replaybench.data.reading import Reading, cached_reading
 from replaybench.errors import ReplayBenchError
 
-_PLAIN_SUFFIXES = (".data", ".test", ".dat", ".txt", ".data.gz", ".test.gz", ".txt.gz")
+_PLAIN_SUFFIXES = (".data", ".data-numeric", ".test", ".dat", ".txt", ".data.gz", ".test.gz", ".txt.gz")
 # In a folder the first kind that is there wins.
 _READERS: dict[tuple[str, ...], Callable[[Path, PartFiles, ReadOptions], Reading]] = {
     (".parquet",): read_parquet,
@@ -88,6 +88,8 @@ def _read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Readi
                 reading = read(folder if len(chosen) > 1 else next(iter(chosen)), chosen, options)
                 if skipped := [file.name for file in found if file not in chosen]:
                     reading.notes.append(f"these files name no part and are not used: {', '.join(skipped[:5])}")
+                if has_images and reading.columns and all(role != "image" for _, role in reading.columns):
+                    reading.notes.append("its images are not used; if a column names them, --image-size N reads them")
                 return reading
     if not has_images:
         raise ReplayBenchError(f"{folder}: holds no data that can be read; give {_FORMS}")

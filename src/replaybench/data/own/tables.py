@@ -4,11 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from replaybench.data.dataset import TRAIN, ReadOptions
 from replaybench.data.formats.delimited import read_delimited
 from replaybench.data.formats.images import decode_files
-from replaybench.data.formats.numbers import as_numbers, find_decimal
+from replaybench.data.formats.numbers import as_numbers, compacted, find_decimal
 from replaybench.data.formats.opening import open_data
 from replaybench.data.formats.records import read_json_lines, read_workbook
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
@@ -63,21 +64,27 @@ def read_tables(
         raise ReplayBenchError(f"{origin}: is read as a table of labelled samples, which target=next-token cannot use")
     if len(tables[0].names) + holds_images < 2:
         raise ReplayBenchError(f"{tables[0].paths[0]}: has no columns separated by commas, semicolons, tabs or spaces")
+    pa.default_memory_pool().release_unused()
     roles = Roles(tables[0], options, holds_images)
     labels = roles.columns("label")
     table = _one_table(tables, files, labels)
     roles.settle_inputs(table)
+    for each in tables:
+        each.columns.clear()  # So that a text is freed once it is a number.
     features, texts = roles.columns("feature", role.SUSPECT, role.ONE_HOT), roles.columns("text")
     _check_options(origin, table, options, "features" if features else "texts" if texts else "images")
 
     table = _without(table, unlabelled(table, labels, options.target), "no label")
     if texts:
-        empty = [[not cell for cell in as_texts(table.columns[index], origin)] for index in texts]
+        empty = [c.among([""]) if isinstance(c := table.columns[i], Texts) else np.isnan(c) for i in texts]
         table = _without(table, np.all(empty, axis=0), "no text")
     if options.missing == "drop":
         table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
     numeric = sorted(roles.columns("feature", role.SUSPECT, *(["label"] if options.target == "regression" else [])))
     decimal = options.decimal or find_decimal(table, numeric)
+    for index in roles.columns("feature", role.SUSPECT):
+        table.columns[index] = compacted(table, index, decimal)
+        pa.default_memory_pool().release_unused()
 
     reading = _labelled(origin, table, files, roles, decimal)
     if features:
@@ -131,7 +138,9 @@ def _one_table(tables: list[Table], files: PartFiles, labels: list[int]) -> Tabl
         paths=[table.paths[0] for table in kept],
         columns=[joined(columns) for columns in zip(*(table.columns for table in kept), strict=True)],
         lines=np.concatenate([table.lines for table in kept]),
-        files=np.repeat(range(len(kept)), [len(table.lines) for table in kept]),
+        files=np.repeat(
+            np.arange(len(kept), dtype=np.min_scalar_type(len(kept))), [len(table.lines) for table in kept]
+        ),
         delimiter=";" if any(table.delimiter == ";" for table in kept) else first.delimiter,
         notes=notes,
     )
