@@ -113,14 +113,24 @@ def assemble(structure: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def rows_of(tensors: list[Tensor], rows: np.ndarray) -> Iterator[Tensor]:
+    if all(map(_suits_numpy, tensors)):
+        return (torch.from_numpy(tensor.numpy()[rows]) for tensor in tensors)
     index = torch.from_numpy(np.ascontiguousarray(rows))
     return (_rows(tensor, index.to(tensor.device, non_blocking=tensor.is_cuda)) for tensor in tensors)
 
 
 def write(stored: Tensor, rows: np.ndarray, new: Tensor) -> None:
+    if _suits_numpy(stored) and _suits_numpy(new):
+        stored.numpy()[rows] = new.numpy()
+        return
     if signed := _SIGNED.get(stored.dtype):
         stored, new = stored.view(signed), new.view(signed)
     stored[torch.from_numpy(rows)] = new.to(stored.device)
+
+
+def _suits_numpy(tensor: Tensor) -> bool:
+    """On row numbers and labels, torch's indexing would take a twentieth of a small network's step."""
+    return tensor.dtype is torch.int64 and tensor.is_cpu and type(tensor) is Tensor
 
 
 def _rows(tensor: Tensor, index: Tensor) -> Tensor:

@@ -91,7 +91,10 @@ class LowRankDescent(Method):
         self._network.cost.count("training", sum(sizes))
 
         classes, shares = self._constants(head.out_features, sizes, weights, x.device)
-        wanted = torch.cat([b.y.unsqueeze(1).eq(classes) if b.y.ndim == 1 else b.y for b in batches]) * shares
+        targets = [batch.y for batch in batches]
+        targets = [torch.cat(targets)] if all(y.ndim == 1 for y in targets) else targets
+        targets = [y.unsqueeze(1).eq(classes) if y.ndim == 1 else y for y in targets]
+        wanted = (torch.cat(targets) if targets[1:] else targets[0]) * shares
         log_probabilities = logits.log_softmax(1)
         head_errors = log_probabilities.exp().mul_(shares).sub_(wanted)
         second_errors = (head_errors @ head.weight).mul_(features.sign())
