@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from benchmarks import commands, finetuning, libraries, scaling, strategies
+from benchmarks import commands, finetuning, libraries, scaling, strategies, tables
 from replaybench.allocator import keep_freed_memory
 
 GROUPS = {
@@ -16,6 +16,7 @@ GROUPS = {
     "scaling": [scaling.run],
     "trainer": [finetuning.run_trainer],
     "storage": [finetuning.run_storage],
+    "tables": [tables.run],
     "help": [commands.run_help],
     "jobs": [commands.run_jobs],
 }

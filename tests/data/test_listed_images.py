@@ -24,6 +24,7 @@ def table(extension="", header="id,breed"):
         ("train.csv", "train_images", "test_images", ".png"),
         ("trainLabels.csv", "train/train", "test/test", ""),
         ("train.csv", "images/train", "images/test", ".png"),
+        ("train.csv", "jpeg/train", "jpeg/test", ""),
         ("labels.csv", "photos", "test", ""),
     ],
 )
@@ -73,6 +74,7 @@ def test_features_beside_images_stay_features_unless_a_size_is_given(tmp_path):
     write(tmp_path / "train.csv", "\n".join(["id,margin,label", *rows]))
     write_images(tmp_path / "images")
     assert (read(tmp_path).kind, read(tmp_path, image_size=4).kind) == ("features", "images")
+    assert "its images are not used" in notes(read(tmp_path))
 
 
 @pytest.mark.parametrize("names", [("adult.data", "adult.test"), ("train.txt", "test.txt")])

@@ -86,8 +86,10 @@ def test_adult(tmp_path):
         ("1000025,5,?,1,2", lambda n: f"{1002945 + n * n},{n % 9},{n % 4},{n % 3},{2 + n % 2 * 2}", 4),
         (",,3,,p", lambda n: f"{n % 2},{n % 3},{n % 4},{n % 5},{'pq'[n % 2]}", 4),
         ("x,s,n,1.5,p", lambda n: f"{'xb'[n % 2]},{'sy'[n % 3 == 2]},n,{n}.5,{'pe'[n % 2]}", 1),
+        ("high,more,1.5,p", lambda n: f"{('high', 'low')[n % 2]},{(2, 'more')[n % 2]},{n}.5,{'pq'[n % 2]}", 1),
+        ('18.0   8   307.5\t"ford torino"', lambda n: f'{n}.5   4   97.0\t"{("ford torino", "vw")[n % 2]}"', 3),
     ],
-    ids=["german credit", "wisconsin", "gaps in line 1", "a code called y"],
+    ids=["german credit", "wisconsin", "gaps in line 1", "a code called y", "a word among numbers", "spaces and tabs"],
 )
 def test_every_row_of_a_headerless_table_is_a_sample(tmp_path, first, row, width):
     assert read(write(tmp_path / "a.data", f"{first}\n{lines(row)}"), label_column="last").x.shape == (41, width)

@@ -86,6 +86,7 @@ def test_choosing_and_joining_texts(tmp_path):
     [
         ('{"a": 1, "label": 0}\n\n{"a": "x", "label": 1}\n', "line 3: Column(/a) changed from number to string"),
         ('{"a": 1, "label": 0}\n{"a": 1, "label": 1\n{"a": 2, "label": 1}\n', "line 2 is not a JSON object"),
+        ('{"a": 1, "label": 0}\n{"a": -Infinity, "label": 1}\n' * 2, "-Infinity|'-inf'"),
         ('[{"a": 1, "label": 0}]', "line 1 is not a JSON object"),
         (
             '\n{"a": "1", "label": 0}\n{"a": "2", "label": 1}\n' * 2 + '{"a": "x", "label": 1}',
@@ -94,7 +95,14 @@ def test_choosing_and_joining_texts(tmp_path):
     ],
 )
 def test_bad_json_lines_are_named(tmp_path, content, expected):
-    assert expected in refusal(write(tmp_path / "data.jsonl", content))
+    message = refusal(write(tmp_path / "data.jsonl", content))
+    assert any(wording in message for wording in expected.split("|"))  # Some releases of Arrow read infinities.
+
+
+def test_pythons_nan_in_json_lines_is_missing(tmp_path):
+    rows = [json.dumps({"a": a, "label": 'a "NaN"' * (row % 2) + "."}) for row, a in enumerate([np.nan, 2, 2, 2])]
+    dataset = read(write(tmp_path / "data.jsonl", "\n".join(rows)))
+    assert dataset.x.tolist() == [[2]] * 4 and dataset.class_names == (".", 'a "NaN".')
 
 
 def test_regression(tmp_path):

@@ -48,6 +48,7 @@ FORMS = {
     "ordinals": with_column("grade", "11th", "9th", "1st", "11th"),
     "dates": with_column("day", "01.03.2024", "02.03.2024", "", "03.03.2024"),
     "pandas index": with_column("", 0, 1, 2, 3),
+    "grouped row numbers": with_column("No.", 17, '"1,004"', '"1,099"', 3),
     "id": with_column("SampleID", 17, 4, 99, 3),
     "remarks": with_column("remarks", "checked", "", "2024-01-05", "see row 1"),
 }
@@ -57,6 +58,25 @@ FORMS = {
 def test_ordinary_forms(tmp_path, form):
     dataset = read(write(tmp_path / "data.CSV", FORMS[form]))
     assert dataset.kind == "features" and dataset.x.tolist() == VALUES and labels(dataset) == ["thé", "tea"] * 2
+
+
+def test_a_table_of_many_blocks(tmp_path):
+    rows = [f"{row}.5,{row % 7},x,{'pq'[row % 2]}" for row in range(30_000)]
+    rows[9] += ",,"
+    rows[200] = '200.5,4,"two\nlines",p'
+    rows[29_000] = "29000.5,6,é,p"  # The only sign of the encoding.
+
+    def table():
+        return write(tmp_path / "data.csv", "\n\n".join(["a,b,note,label", *rows]).encode("cp1252"))
+
+    assert read(table()).x.tolist() == [[row + 0.5, row % 7] for row in range(30_000)]
+    rows[300] = f"300.5,6,{'x' * 3_000_000},p"
+    rows[29_500] = "oops,1,x,p"
+    assert "line 59004, column 'a': 'oops'" in refusal(table())
+
+
+def test_a_small_file_with_an_end_of_file_mark(tmp_path):
+    assert read(write(tmp_path / "data.csv", PLAIN.replace("é", "e") + "\x1a")).x.tolist() == VALUES
 
 
 def test_columns_that_are_left_out_are_noted(tmp_path):
@@ -103,6 +123,8 @@ def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
         (PLAIN.replace("0.125", "-inf"), "line 4, column 'b': '-inf'"),
         (PLAIN.replace("0.125", "1e99"), "too large"),
         (with_column("share", "5%", "6%", "7%", "8%"), "line 2, column 'share': '5%'"),
+        (with_column("mass", "5 kg", "6 kg", "7 kg", "8 kg"), "line 2, column 'mass': '5 kg'"),
+        (with_column("sum", "5", "6-", "7", "8-"), "line 3, column 'sum': '6-'"),
         (GERMAN.replace("0,125", "0.125"), "not a number with a decimal comma"),
         (PLAIN.replace("0.125", "0,125"), "line 4 has 4 cells, but line 1 has 3"),
         (PLAIN.replace("8,tea", "8,Tea"), "differ only in case"),

@@ -43,8 +43,9 @@ def read_delimited(path: Path, header_names: Sequence[str], header: bool | None 
             start.header, start.width = ["", *start.header], start.width + 1  # R gives its row names no heading.
         count = max(start.width, mode(map(len, body or [[]])))
         first = start.line + (sum(cell.count("\n") for cell in start.header) + 1 if start.header else 0)
+        block = 1 << 18 if count < 64 else max(3 << 18, count << 10)  # Each also costs memory for every column.
         try:
-            pieces, lines, odd = _split(path, content, delimiter, first, count, max(1 << 18, count << 10))
+            pieces, lines, odd = _split(path, content, delimiter, first, count, block)
         except pa.ArrowInvalid:  # Small blocks save memory, but every row must fit one.
             pieces, lines, odd = _split(path, content, delimiter, first, count, len(content))
         del content  # It takes as much memory as the cells do.
@@ -149,7 +150,7 @@ def _rows(text: str, delimiter: str) -> Iterator[Row]:
 def _find_delimiter(head: str, wanted: set[str]) -> str:
     fits = {delimiter: _fit(head, delimiter, wanted) for delimiter in _DELIMITERS}
     best = max(fits, key=fits.__getitem__)
-    is_aligned = best == "\t" and re.match(r".*\d  +\d.*\d  +\d.*\t", head)  # Spaces and tabs mixed.
+    is_aligned = best == "\t" and re.match(r" *[\d.]+  +[\d.]+ .*\t", head)  # Spaces and tabs mixed.
     if fits[best][0] and not is_aligned:
         return best
     splits, _, count = _fit("\n".join(" ".join(line.split()) for line in head.split("\n")), " ", wanted)

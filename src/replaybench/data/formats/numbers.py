@@ -24,10 +24,9 @@ def _pattern(mark: str, grouping: str) -> str:
 _MARKS = {"point": (".", ","), "comma": (",", ".")}  # Of decimals, and of thousands.
 _PATTERNS = {name: _pattern(*marks) for name, marks in _MARKS.items()}
 _NUMBER = re.compile("|".join(_PATTERNS.values()), re.ASCII)
-# Amounts and shares are meant as numbers too, so they are reported rather than left out.
-_MEANT_AS_NUMBER = (
-    f"[-(]?[$€£¥]?[{_SPACES}]?(?:{_NUMBER.pattern})[{_SPACES}]?[$€£¥%]?\\)?|(?i:[-+]?(?:inf|infinity)|true|false)"
-)
+# Amounts, shares and measures are meant as numbers too, so they are reported rather than left out.
+_UNIT = rf"[{_SPACES}]?[-$€£¥%]|[{_SPACES}°]+[\pL/]{{1,4}}"
+_MEANT_AS_NUMBER = rf"[-(]?[$€£¥]?[{_SPACES}]?(?:{_NUMBER.pattern})(?:{_UNIT})?\)?|(?i:[-+]?inf(?:inity)?|true|false)"
 
 
 def looks_numeric(cell: str) -> bool:

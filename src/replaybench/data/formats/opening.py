@@ -75,11 +75,9 @@ def read_as_utf8(path: Path) -> memoryview:
         blocks = iter(lambda: stream.read(_BLOCK), b"")  # Further ones of plain ASCII would tell chardet nothing.
         sample = next(blocks, b"") + b"".join(islice((block for block in blocks if not block.isascii()), 16))
         encoding = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)["encoding"]
-        if encoding is None:
-            raise ValueError("it is binary")
         stream.seek(0)
         # A map takes memory only where it is written, and gives it back at once. UTF-8 at most triples a text.
-        text, content = io.TextIOWrapper(stream, encoding), mmap.mmap(-1, 3 * size + 1)
+        text, content = io.TextIOWrapper(stream, encoding or "utf-8"), mmap.mmap(-1, 3 * size + 1)
         while lines := text.read(_BLOCK) + text.readline():
             if "\0" in lines:
                 raise ValueError("it holds zero bytes")

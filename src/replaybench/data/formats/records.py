@@ -21,7 +21,9 @@ from replaybench.errors import ReplayBenchError
 
 
 def read_json_lines(path: Path) -> Table:
-    content = read_as_utf8(path)
+    content: Any = read_as_utf8(path)
+    if re.search(b"NaN", content):  # No JSON, but Python writes it for a missing number.
+        content = re.sub(rb'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or b"null", content)
     filled = [bool(line[1]) for line in re.finditer(rb"[ \t]*(\S)?.*\n", content)]
     lines = np.flatnonzero(filled) + 1
 
@@ -49,10 +51,13 @@ def read_json_lines(path: Path) -> Table:
 
 def _json_fault(content: bytes, lines: np.ndarray, error: str) -> str:
     """Arrow names no line for bad syntax."""
+    constants: list[str] = []
     for number, line in enumerate(content.split(b"\n"), 1):
         try:
-            if line.strip() and not isinstance(json.loads(line), dict):
+            if line.strip() and not isinstance(json.loads(line, parse_constant=constants.append), dict):
                 return f"line {number} is not a JSON object; each line needs one"
+            if constants:
+                return f"line {number}: {constants[0]} is not a finite number; mend it, or write null"
         except (ValueError, RecursionError) as fault:
             return f"line {number} is not a JSON object ({getattr(fault, 'msg', 'too large')}); each line needs one"
     error, _, row = " ".join(error.split()).removeprefix("JSON parse error: ").partition(" in row ")
