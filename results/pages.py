@@ -14,7 +14,7 @@ ROOT = tables.HERE.parent
 PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "results.md",
-    ROOT / "docs" / "recipe.md",
+    ROOT / "docs" / "recommend.md",
     ROOT / "docs" / "performance.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
@@ -37,7 +37,7 @@ def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
 def _headline() -> str:
     mnist = section("mnist-strategies")
     shown = {f"`{label}`": arm(mnist, label) for label in ("random", "entropy:hard", "mir", "kmeans", "entropy:easy")}
-    shown["[`--preset best`](docs/recipe.md)"] = arm(section("mnist-best"), "preset best")
+    shown["[`--preset best`](docs/recommend.md#the-best-preset)"] = arm(section("mnist-best"), "preset best")
     rows = []
     for name, own in shown.items():
         accuracy, flops = percent(own.estimates["accuracy"]), tables.flops_over(own, arm(mnist, "random"))

@@ -1,4 +1,4 @@
-"""The largest values of settings, far above real use. docs/studies.md lists them."""
+"""The largest values of settings, far above real use."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -29,7 +29,7 @@ def _training_rows(spec: Spec, dataset: Dataset) -> list[np.ndarray]:
 
 
 def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    """Tuned on validation data of MNIST and CIFAR-10; docs/recipe.md has the method."""
+    """Tuned on validation data of MNIST and CIFAR-10; docs/recommend.md has the method."""
     stream = np.concatenate(_training_rows(spec, dataset))
     counts = np.bincount(dataset.y[stream])
     settings: dict[str, Any]
