@@ -15,6 +15,7 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "results.md",
     ROOT / "docs" / "recommend.md",
+    ROOT / "docs" / "pretrained.md",
     ROOT / "docs" / "performance.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
@@ -90,6 +91,10 @@ def _bf16() -> str:
     return tables.grid(header, rows)
 
 
+def _briefly(name: str, more: Sequence[str] = ()) -> str:
+    return "\n\n".join(tables.brief(own, more) for own in tables.sections(name))
+
+
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
     "mnist": lambda: _study("mnist-strategies", "mnist"),
@@ -117,6 +122,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "raven-six-seeds": _raven_six_seeds,
     "best": _best,
     "bf16": _bf16,
+    "frozen": lambda: _briefly("frozen"),
+    "streams": lambda: _briefly("streams"),
     "mnist-ablation": lambda: _own_table("mnist-ablation"),
     "cifar10-ablation": lambda: _own_table("cifar10-ablation"),
 }

@@ -13,7 +13,7 @@ from replaybench.analysis.plan import Plan
 from replaybench.analysis.statistics import Estimate, holm
 from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
 from replaybench.analysis.tables import holm_p, lost_runs
-from replaybench.analysis.text import NOTHING, counted, p_value, percent, points
+from replaybench.analysis.text import NOTHING, change, counted, level, p_value, percent, points, size
 from replaybench.experiments.study_file import named_studies, read_study
 
 HERE = Path(__file__).parent
@@ -33,7 +33,11 @@ def _study(name: str) -> tuple[Plan, list[SectionSummary]]:
 
 
 def section(name: str, number: int = 0) -> SectionSummary:
-    return _study(name)[1][number]
+    return sections(name)[number]
+
+
+def sections(name: str) -> list[SectionSummary]:
+    return _study(name)[1]
 
 
 def arm(own: SectionSummary, label: str) -> ArmSummary:
@@ -78,6 +82,23 @@ def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "
         columns["Holm p"] = [holm_p(each) if each.comparison else "" for each in arms]
         columns["Verdict"] = [verdict(each) for each in arms]
     return grid(list(columns), zip(*columns.values(), strict=True))
+
+
+def brief(own: SectionSummary, more: Sequence[str] = ()) -> str:
+    """The verdict's metric and `more`, beside what each arm stores."""
+    metrics = [*(METRICS[name] for name in more), own.metric]
+    rows = [
+        [
+            f"`{each.label}`",
+            *(level(each.estimates.get(metric.name), metric) for metric in metrics),
+            size(_mean(each, "stored_bytes")),
+            change(each.comparison.difference, own.metric) if each.comparison else "",
+            verdict(each),
+        ]
+        for each in _ranked(own)
+    ]
+    first = f"{own.title}, {counted(max(len(each.runs) for each in own.arms), 'seed')}"
+    return grid([first, *(metric.words.capitalize() for metric in metrics), "Stored", "Difference", "Verdict"], rows)
 
 
 def controls(own: SectionSummary) -> str:
@@ -139,7 +160,9 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
 
 def _ranked(own: SectionSummary) -> list[ArmSummary]:
     """The baseline, then the rest from best to worst."""
-    return sorted(own.arms, key=lambda each: (each.comparison is not None, -_mean(each, own.metric.name)))
+    return sorted(
+        own.arms, key=lambda each: (each.comparison is not None, -own.metric.sign * _mean(each, own.metric.name))
+    )
 
 
 def _mean(own: ArmSummary, name: str) -> float:
