@@ -217,7 +217,8 @@ def _is_flag(column: Column) -> bool:
 def _one_hot(table: Table, flags: list[int]) -> list[int]:
     """The last, or else the first, of the 0/1 columns, if they have exactly one 1 in every row."""
     for ordered in (flags[::-1], flags):
-        total, found = np.zeros(len(table.lines)), []
+        total = np.zeros(len(table.lines))
+        found: list[int] = []
         for count, index in enumerate(ordered, 1):
             total += as_numbers(table.columns[index], "point")
             if (total > 1).any():
