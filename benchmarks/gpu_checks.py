@@ -52,6 +52,7 @@ def cases() -> dict[str, dict]:
     return {
         **{f"select={name}": digits | {"select": name} for name in EVERY_STRATEGY},
         **{f"method={name}": digits | {"method": name, "epochs": 1} for name in METHODS},
+        "method=progressive": digits | {"method": "progressive", "test_mask": "task"},
         **{f"loss={name}": digits | {"loss": name, "crop": 1, "replay_batch": 10} for name in LOSSES},
         **{f"keep={name}": digits | {"keep": name, "memory": 40} for name in POLICIES},
         "adam, averaged": digits | {"optimizer": "adam", "lr": 1e-4, "select": "mir", "average": 0.1},

@@ -84,6 +84,8 @@ _SOURCE, _DRAWS, _TESTED = _READING | Scope.SOURCE, _LATER | Scope.DRAWS, _LATER
 _STORES = Condition(lambda run: run.method.source == "buffer")
 _REPLAYS = Condition(lambda run: run.method.replays)
 _GENERATES = Condition(lambda run: run.method.source == "generator")
+_BY_A_VAE = Condition(lambda run: run.spec.generator == "vae", "with generator {spec.generator}")
+_BY_A_GAN = Condition(lambda run: run.spec.generator != "vae", "with generator {spec.generator}")
 _STREAMS = Condition(lambda run: run.method.schedule == "stream")
 _CONTINUES = Condition(lambda run: not run.method.restarts)
 _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.restarts, "without base_epochs")
@@ -286,10 +288,30 @@ class Spec(BaseModel):
     temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _A_PART_READS_IT)
     lda_ridge: Rate = _setting(0.01, "LDA: the ridge, as a share of the mean variance", _LATER, _A_PART_READS_IT)
     random_features: Whole = _setting(0, "LDA: work on this many random Fourier features", _LATER, _A_PART_READS_IT)
-    vae_latent: Count = _setting(10, "Generative replay: size of the code", _LATER, _GENERATES)
-    vae_lr: Rate = _setting(0.004, "Generative replay: Adam's rate for the VAE", _LATER, _GENERATES)
+    generator: Literal["vae", "gan", "wgan-gp"] = _setting(
+        "vae", "Generative replay: vae, gan or wgan-gp", _LATER, _GENERATES
+    )
+    conditional: bool = _setting(False, "Generative replay: the generator is told the class", _LATER, _GENERATES)
+    generator_steps: Count | Literal["stream"] = _setting(
+        "stream", "The generator's steps on each task, or stream: one on each update's samples", _LATER, _GENERATES
+    )
+    generator_batch: Annotated[Count, Field(ge=2)] = _setting(
+        32,
+        "Samples in each of the generator's steps",
+        _LATER,
+        _GENERATES,
+        Condition(lambda run: run.spec.generator_steps != "stream", "without a number of generator_steps"),
+    )
+    vae_latent: Count = _setting(10, "Size of the VAE's code", _LATER, _GENERATES, _BY_A_VAE)
+    vae_lr: Rate = _setting(0.004, "Adam's rate for the VAE", _LATER, _GENERATES, _BY_A_VAE)
+    gan_latent: Count = _setting(16, "Size of a GAN's code", _LATER, _GENERATES, _BY_A_GAN)
+    gan_lr: Rate = _setting(0.002, "Adam's rate for a GAN", _LATER, _GENERATES, _BY_A_GAN)
     soft_labels: bool = _setting(
-        False, "Generative replay: train on the frozen classifier's probabilities", _LATER, _GENERATES
+        False,
+        "Generative replay: train on the frozen classifier's probabilities",
+        _LATER,
+        _GENERATES,
+        Condition(lambda run: not run.spec.conditional, "with a conditional generator, whose samples have their class"),
     )
 
     predict: Literal["logits", "ncm"] = _setting(

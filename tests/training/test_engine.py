@@ -34,6 +34,7 @@ CASES = {
     **{f"method {name}": OWN | {"method": name} for name in METHODS},
     **{f"loss {name}": REPLAY | {"loss": name, "crop": 1, "flip": True} for name in LOSSES},
     **{f"keep {name}": REPLAY | {"keep": name, "select": "max-loss:top", "loss": "der++"} for name in POLICIES},
+    "method progressive": {"method": "progressive", "test_mask": "task", "batch": 5},
     "method gdumb": OWN | {"method": "gdumb", "epochs": 1, "memory": 30},
     "published gdumb": OWN | {"preset": "gdumb-published", "data": COLOUR, "epochs": 4, "memory": 10},
     "published scr": SMALL | {"preset": "scr-published", "data": COLOUR, "model": "mlp", "memory": 7},

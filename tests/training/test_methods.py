@@ -230,7 +230,7 @@ def test_generative_replay_remembers_digits():
 
 def test_colour_images_get_a_convolutional_vae_and_pictures():
     learner = trained(data=COLOUR, model="mlp", method="generative")
-    assert isinstance(learner.source.vae.encoder[0], torch.nn.Conv2d)
+    assert isinstance(learner.source.generator.encoder[0], torch.nn.Conv2d)
     shapes = {name: grid.shape for name, grid in learner.source.pictures().items()}
     assert shapes == {"generated.png": (2, 16, 3, 8, 8), "reconstructions.png": (3, 16, 3, 8, 8)}
 

@@ -17,6 +17,7 @@ CASES = {
     **{method: NOISY | {"method": method} for method in METHODS},
     "ncm": {"method": "ncm", "samples_per_task": 20},
     "slda": {"method": "slda", "samples_per_task": 20, "random_features": 30},
+    "progressive": {"method": "progressive", "test_mask": "task", "samples_per_task": 12, "momentum": 0.5},
     "epochs at a share": NOISY | {"epochs": 2, "replay_share": 0.15, "select": "max-loss", "pretrained_tasks": 1},
     "blurry": NOISY | {"scenario": "blurry", "eval_every": 1, "test_mask": "seen"},
     "regression": NOISY | {"data": REGRESSION, "target": "regression", "select": "mir", "eval_every": 1},
@@ -25,6 +26,8 @@ CASES = {
     "offline, averaged": NOISY | {"method": "offline", "epochs": 1, "average": 0.3},
     "cumulative": NOISY | {"method": "cumulative", "epochs": 2},
     "generative, scored": NOISY | {"method": "generative", "select": "mir", "base_epochs": 1},
+    "conditional gan": NOISY | {"method": "generative", "generator": "gan", "conditional": True, "generator_steps": 3},
+    "wgan-gp": NOISY | {"method": "generative", "generator": "wgan-gp", "generator_steps": 7, "base_epochs": 1},
     "ewc after a base": NOISY | {"method": "ewc", "base_epochs": 2, "optimizer": "adam", "freeze_norm": True},
     "every lever": NOISY
     | {"select": "max-loss", "keep": "class-balanced", "memory": 15, "loss": "er-ace", "updates": 2, "crop": 1}
@@ -55,6 +58,12 @@ OTHER_VALUES = {name: {name: value} for name, value in _ALONE.items()} | {
     **{name: {"loss": "der++", name: 3} for name in ("der_alpha", "der_beta")},
     **{name: {"method": "distillation", name: 3} for name in ("distill_lambda", "temperature")},
     **{name: {"method": "generative", name: 1} for name in ("vae_latent", "vae_lr", "soft_labels")},
+    **{name: {"method": "generative", name: 1} for name in ("conditional", "generator_steps")},
+    **{
+        name: {"method": "generative", "generator": "gan", name: 2}
+        for name in ("generator_batch", "gan_latent", "gan_lr")
+    },
+    "generator": {"method": "generative", "generator": "gan", "generator_steps": 1},
 }
 
 

@@ -142,6 +142,10 @@ class Method(Part):
     def replays(self) -> bool:
         return self.schedule == "stream" and self.source is not None
 
+    def around(self, model: nn.Module, settings: Spec) -> nn.Module:
+        """The network that it trains, given the run's."""
+        return model
+
     def gradients(self, step: Step) -> Tensor:
         """Leaves a gradient on each weight. The loss that it returns is watched for divergence."""
         loss = step.loss()

@@ -14,6 +14,7 @@ from replaybench.methods.distillation import Distillation
 from replaybench.methods.er_ace import Asymmetric, AsymmetricWithUnseen
 from replaybench.methods.ewc import ElasticWeights
 from replaybench.methods.moments import NearestMean, StreamingLDA
+from replaybench.methods.progressive import Progressive
 from replaybench.methods.scr import Contrastive
 from replaybench.selection import strategies
 from replaybench.spec import Spec
@@ -34,7 +35,7 @@ def _learner(summary: str, schedule: str, source: str | None = None, **declared:
 METHODS = {
     "replay": _learner("one pass, with samples replayed from a buffer (partial replay)", "stream", "buffer"),
     "generative": _learner(
-        "one pass, with samples replayed from a VAE",
+        "one pass, with samples replayed from a VAE or a GAN",
         "stream",
         "generator",
         needs_softmax=True,
@@ -45,6 +46,7 @@ METHODS = {
     "finetune-batch": _learner("several epochs on each new task, without replay", "epochs"),
     "distillation": Distillation(),
     "ewc": ElasticWeights(),
+    "progressive": Progressive(),
     "cumulative": _learner("carries on training on all the data so far", "cumulative"),
     "offline": _learner(
         "a new network on all the data so far; the upper bound",

@@ -36,6 +36,8 @@ _PUZZLES = {
     "loss_scale": "mean",
     "passes": "joint",
 }
+# A GAN learns nothing in the steps of a short stream.
+_BY_GENERATOR = {"gan": {"generator_steps": 400}, "wgan-gp": {"generator_steps": 400, "gan_lr": 0.005}}
 _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
 # As ReplayTrainer replays. Scoring a sequence costs a third of training on it, so candidates are few.
@@ -54,6 +56,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
     settings = _for_data(dataset, given) | _for_method(method, dataset)
+    settings |= _BY_GENERATOR.get(given.get("generator", ""), {})
     if given.get("encoder") and isinstance(method, NearestMean):
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
     if "replay_batch" in given:

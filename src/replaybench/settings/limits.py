@@ -11,10 +11,10 @@ _ANY_NUMBER = {int: 10**18, float: 1e30}
 _LARGEST = {
     "seed": 2**128,  # As much as NumPy's own entropy.
     "threads": 1024,
-    "lora_rank": 4096,
-    **dict.fromkeys(("tasks", "vae_latent"), 10_000),
+    **dict.fromkeys(("lora_rank", "generator_batch"), 4096),
+    **dict.fromkeys(("tasks", "vae_latent", "gan_latent"), 10_000),
     **dict.fromkeys(("updates", "epochs", "base_epochs"), 100_000),
-    "max_tokens": 1_000_000,
+    **dict.fromkeys(("max_tokens", "generator_steps"), 1_000_000),
 }
 _MOST_REPLAYED = 100_000
 _SMALLEST_AVERAGE = 1e-12

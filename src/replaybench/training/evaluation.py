@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from replaybench.data.scenarios import Task
 from replaybench.errors import Diverged
+from replaybench.models.progressive import Columns
 from replaybench.parts import NearestClassMean, reestimate_norm
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
@@ -33,10 +34,12 @@ def outcomes(
     spec = network.spec
     with isolated(model), torch.no_grad():
         class_scores = model if spec.predict == "logits" else _class_mean_scores(network, model, stored_rows)
-        return [
-            _outcomes(network, class_scores, task.test, {"seen": seen, "task": task.classes}.get(spec.test_mask))
-            for task in tasks
-        ]
+        found = []
+        for number, task in enumerate(tasks):
+            scores = partial(model, task=number) if isinstance(model, Columns) else class_scores
+            allowed = {"seen": seen, "task": task.classes}.get(spec.test_mask)
+            found.append(_outcomes(network, scores, task.test, allowed))
+        return found
 
 
 def loss_and_merit(network: Network, rows: np.ndarray) -> tuple[float, float]:

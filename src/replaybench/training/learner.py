@@ -95,6 +95,7 @@ class Learner:
         if is_new and method.restarts and progress.task:
             network.new_model()
             self.start_training(is_base=False)
+        network.enter_task(progress.task)
         if is_new and method.schedule == "buffer":
             self.source.absorb(progress.task, network.tasks[progress.task].train, 1)
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
@@ -169,7 +170,7 @@ class Learner:
     def stored_bytes(self) -> int:
         """What the learner keeps besides one network and its optimiser."""
         network, method = self.network, self.parts.method
-        kept = [network.model] * network.keeps_sums + ([self.average.model] if self.average else [])
+        kept = network.beyond_one_network() + ([self.average.model] if self.average else [])
         states: list[Any] = [model.state_dict() for model in kept]
         with suppress(UnsavableState):
             states += [saved_state(part) for part in self.parts.by_setting().values()]

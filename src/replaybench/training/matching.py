@@ -30,8 +30,9 @@ def compute_matched(run: Run) -> tuple[Run, float]:
 
 
 def _harmless(run: Run) -> Run:
-    # What a storage policy costs, the control pays too.
-    return run.changed(control=None, average=0.0, keep="reservoir", lr=1e-9, base_lr=1e-9)
+    # What a storage policy or a generator's own budget costs, the control pays too.
+    steps = "stream" if run.spec.generator_steps == "stream" else 1
+    return run.changed(control=None, average=0.0, keep="reservoir", lr=1e-9, base_lr=1e-9, generator_steps=steps)
 
 
 def _rehearse(run: Run) -> tuple[float, int]:

@@ -16,6 +16,7 @@ from replaybench.models.building import Build, built_in, checked_build, treats_s
 from replaybench.models.classifiers import ResNet18
 from replaybench.models.lone_samples import allow_lone_samples
 from replaybench.models.precision import use_bfloat16
+from replaybench.models.progressive import Columns
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
@@ -41,7 +42,7 @@ def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     if isinstance(parts.method, NearestMean):
         return parts.method.sums(spec, dataset.x.shape[1:], len(dataset.class_names))
     width = parts.loss.outputs or TARGETS[dataset.target].width(dataset)
-    return checked_build(build, spec.model, blank_pair(dataset), width)
+    return parts.method.around(checked_build(build, spec.model, blank_pair(dataset), width), spec)
 
 
 def _own_build(run: Run) -> Build | None:
@@ -86,6 +87,16 @@ class Network:
         if self.spec.precision == "bf16":
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
         self.cost.watch(self.model, self.run.has_own_update)
+
+    def enter_task(self, task: int) -> None:
+        if isinstance(self.model, Columns):
+            self.model.task = task
+            self.cost.prices = prices_of(self.model, blank_pair(self.dataset))
+
+    def beyond_one_network(self) -> list[nn.Module]:
+        if isinstance(self.model, Columns):
+            return list(self.model.columns)[1:]
+        return [self.model] * self.keeps_sums
 
     def new_optimizer(self, is_base: bool, parts_weights: Sequence[Tensor]) -> None:
         spec = self.spec
