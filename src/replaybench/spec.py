@@ -185,7 +185,9 @@ class Spec(BaseModel):
 
     preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
-    model: str = _setting("mlp", "mlp, resnet18, raven-small, rel-base, scl, hf:NAME, or my_file.py:build", Scope.CODE)
+    model: str = _setting(
+        "mlp", "mlp, resnet18, raven-small, raven-slots, rel-base, scl, hf:NAME, or my_file.py:build", Scope.CODE
+    )
     adapter: Literal["none", "lora"] = _setting("none", "Train all of an hf: model, or only lora", _ALL, _PRETRAINED)
     lora_rank: Count = _setting(
         8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")

@@ -23,7 +23,7 @@ def test_the_quick_scale_needs_no_download_and_passes_the_checks(name):
     assert {run.spec.data for run in design.runs()} <= {"mnist-5k", "raven-generated"}
 
 
-@pytest.mark.parametrize("name", [name for name in named_studies() if name.startswith("raven")])
+@pytest.mark.parametrize("name", ["raven-baselines", "raven-policies", "raven-replay-size"])
 def test_the_published_raven_scale_is_the_papers(name, real_data):
     design = open_study(name, {"root": str(real_data / "raven-sample")}).design(Designer())
     specs = [run.spec for run in design.runs()]

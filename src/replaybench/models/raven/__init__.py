@@ -6,6 +6,7 @@ cannot find the answer by comparing candidates.
 
 from replaybench.models.raven.rel_base import RelBase
 from replaybench.models.raven.scl import ScatteringLearner
+from replaybench.models.raven.slots import SlotReasoner
 from replaybench.models.raven.small import SmallReasoner
 
-__all__ = ["RelBase", "ScatteringLearner", "SmallReasoner"]
+__all__ = ["RelBase", "ScatteringLearner", "SlotReasoner", "SmallReasoner"]
