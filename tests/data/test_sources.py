@@ -74,6 +74,6 @@ def test_a_damaged_cache_entry_is_rebuilt():
 
 def test_paths_of_other_kinds_get_advice(tmp_path):
     assert "holds no data" in refusal(tmp_path)
-    assert "this kind of file cannot be read" in refusal(write(tmp_path / "data.xlsx", b"PK"))
+    assert "this kind of file cannot be read" in refusal(write(tmp_path / "data.sav", b"$FL2"))
     write(tmp_path / "data_batch_1.bin", b"0")
     assert f"looks like cifar10; give that name to --data, with --root {tmp_path}" in refusal(tmp_path)
