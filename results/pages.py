@@ -7,7 +7,7 @@ from pathlib import Path
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import percent, points
 from replaybench.selection.strategies import BOTH_WAYS
-from results import tables
+from results import authors_forms, tables
 from results.tables import arm, beside_paper, section
 
 ROOT = tables.HERE.parent
@@ -17,6 +17,7 @@ PAGES = [
     ROOT / "docs" / "recommend.md",
     ROOT / "docs" / "pretrained.md",
     ROOT / "docs" / "performance.md",
+    ROOT / "docs" / "settings.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 _TRANSFER = ("accuracy", "omega", "backward_transfer", "forward_transfer")
@@ -124,6 +125,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
     "streams": lambda: _briefly("streams"),
+    "authors": authors_forms.table,
     "mnist-ablation": lambda: _own_table("mnist-ablation"),
     "cifar10-ablation": lambda: _own_table("cifar10-ablation"),
 }
