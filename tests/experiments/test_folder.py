@@ -132,10 +132,10 @@ def test_a_damaged_result_is_set_aside_and_only_its_run_is_repeated(here, traine
 def test_a_newer_result_is_refused_and_kept(here):
     succeed(*RUN, "--out", "out")
     [path] = (here / "out" / "runs").iterdir()
-    path.write_text('{"format": 2}')
+    path.write_text('{"format": 3}')
     ran = command(*RUN, "--out", "out")
-    assert ran.code == 1 and "has format 2" in ran.err
-    assert path.read_text() == '{"format": 2}'
+    assert ran.code == 1 and "has format 3" in ran.err
+    assert path.read_text() == '{"format": 3}'
 
 
 def test_a_run_without_its_model_is_repeated_when_one_is_wanted(here, trained):

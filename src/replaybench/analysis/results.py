@@ -135,12 +135,12 @@ def read_result(path: Folder) -> Result:
 
 def checked_result(result: Any, path: Folder) -> Result:
     refuse_newer_format(result, path, LOSS_FORMAT)
+    refuse_newer_format(result.get("items") if isinstance(result, dict) else None, path, items.FORMAT)
     try:
         if is_judged(result):
             _JudgedResult.model_validate(result)
         else:
             (_LossResult if holds_losses(result) else _AccuracyResult).model_validate(result)
-            refuse_newer_format(result.get("items"), path, items.FORMAT)
             _check_figures(result)
     except ValidationError as error:
         raise DamagedResult(f"the result {path} is damaged: {first_problem(error)}") from error
