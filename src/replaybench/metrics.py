@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, refuse_other_types
 
 __all__ = [
     "accuracy",
@@ -42,6 +42,7 @@ def omega(matrix: ArrayLike, offline: ArrayLike, *, from_base: bool = False) -> 
 
     With `from_base`, the run's own first model stands for the first offline one, as in Hayes and Kanan's figures.
     """
+    refuse_other_types(bool | np.bool_, "True or False", from_base=from_base)
     rows = _square(matrix)
     reference = _numbers(offline, "the offline reference")
     if reference.shape != (len(rows),):

@@ -85,8 +85,8 @@ def test_quick_and_only_leave_sections_out_with_the_settings_meant_for_them():
     assert quick.title == "study (quick)" and "not comparable" in quick.description
     assert list(outline(designed(SECTIONS, only="small"))) == ["Small"]
     assert list(outline(designed(SECTIONS, only="offl"))) == ["Small and offline"]
-    with pytest.raises(ReplayBenchError, match="epochs has no effect"):
-        designed(SECTIONS, {"epochs": 3}, only="small")
+    with pytest.raises(ReplayBenchError, match="patience has no effect"):
+        designed(SECTIONS, {"patience": 3}, only="small")
 
 
 def test_a_file_can_tune_sweep_and_label_and_the_caller_wins():
@@ -128,8 +128,8 @@ def test_paths_are_relative_to_the_file():
         (GRID + "[[arm]]\nlabel = 'plain'", "plain is listed twice, also as random"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.tasks = 2", "tasks changes the problem"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.test_mask = 'task'", "test_mask changes the problem"),
-        (GRID + "[[arm]]\nlabel = 'a'\nsettings.epochs = 2", "epochs has no effect"),
-        (GRID + "[settings]\nepochs = 2", "epochs has no effect"),
+        (GRID + "[[arm]]\nlabel = 'a'\nsettings.patience = 2", "patience has no effect"),
+        (GRID + "[settings]\npatience = 2", "patience has no effect"),
         (GRID + "[settings]\ndata = 'mnst'", "unknown data set 'mnst'"),
         (GRID + "[settings]\ndata = 'absent.csv'", "absent.csv: no such file"),
         (GRID + "[paper]\nmirr = { accuracy = 0.5 }", "unknown arm 'mirr'"),

@@ -64,7 +64,7 @@ def test_lora_saves_only_what_trains(request, name, target):
     assert torch.equal(fresh(x), model(x))
     with pytest.raises(RuntimeError, match="Missing key"):
         fresh.load_state_dict(dict(list(state.items())[1:]))
-    prices = prices_of(model, dataset.x.shape[1:])
+    prices = prices_of(model, x[:2])
     assert 0 < prices["forward"] < prices["training"]
 
 
