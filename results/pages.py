@@ -124,6 +124,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "best": _best,
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
+    "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),
     "streams": lambda: _briefly("streams"),
     "authors": authors_forms.table,
     "mnist-ablation": lambda: _own_table("mnist-ablation"),

@@ -27,7 +27,7 @@ def normed_net(shape, n_classes):
 OWN = {"model": normed_net, "batch": 5}
 SMALL = {"memory": 24, "replay_batch": 3, "batch": 5}
 REPLAY = OWN | SMALL | {"candidates": 6}
-ON_THE_HOST = {"generative", "grasp", "aser", "aser-even", "mir-least", "gss"}
+ON_THE_HOST = {"generative", "ncm", "slda", "grasp", "aser", "aser-even", "mir-least", "gss"}
 CASES = {
     **{f"select {name}": OWN | SMALL | {"select": name} for name in RECIPES if name.startswith(("min-", "max-"))},
     **{f"select {name}": REPLAY | {"select": name} for name in RECIPES if not name.startswith(("min-", "max-"))},
@@ -35,6 +35,7 @@ CASES = {
     **{f"loss {name}": REPLAY | {"loss": name, "crop": 1, "flip": True} for name in LOSSES},
     **{f"keep {name}": REPLAY | {"keep": name, "select": "max-loss:top", "loss": "der++"} for name in POLICIES},
     "method progressive": {"method": "progressive", "test_mask": "task", "batch": 5},
+    **{f"method {name}": {"method": name, "batch": 5} for name in ("ncm", "slda")},
     "method gdumb": OWN | {"method": "gdumb", "epochs": 1, "memory": 30},
     "published gdumb": OWN | {"preset": "gdumb-published", "data": COLOUR, "epochs": 4, "memory": 10},
     "published scr": SMALL | {"preset": "scr-published", "data": COLOUR, "model": "mlp", "memory": 7},

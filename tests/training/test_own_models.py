@@ -30,8 +30,9 @@ class Recurrent(nn.Module):
 def test_grouped_convolutions_and_recurrent_layers_are_priced():
     grouped = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16))
     first, depthwise = 2 * 64 * 16, 2 * 64 * 16 * 9
-    assert prices_of(grouped, (1, 8, 8)) == {"forward": first + depthwise, "training": 2 * first + 3 * depthwise}
-    assert prices_of(Recurrent(), (1, 8, 8))["forward"] == 8 * 2 * (8 + 5) * 4 * 5 + 2 * 5 * 6
+    pair = torch.zeros(2, 1, 8, 8)
+    assert prices_of(grouped, pair) == {"forward": first + depthwise, "training": 2 * first + 3 * depthwise}
+    assert prices_of(Recurrent(), pair)["forward"] == 8 * 2 * (8 + 5) * 4 * 5 + 2 * 5 * 6
 
 
 @pytest.mark.parametrize(
