@@ -41,7 +41,7 @@ class FineTuned(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.backbone(x))
 
-    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:  # type: ignore[override]
+    def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         state = super().state_dict(*arguments, prefix=prefix, **options)
         for name in self._frozen:
             del state[prefix + name]
@@ -60,6 +60,7 @@ class _Build:
 
     def __call__(self, input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
         backbone: Any
+        head: nn.Module
         if self.kind == "next-token":
             backbone, head = NextTokenLogits(self.pretrained), nn.Identity()
         else:
