@@ -103,6 +103,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
     "mnist-steady": lambda: _own_table("mnist-steady", ["accuracy", "steady_accuracy"], "Strategy"),
     "generative": lambda: _study("mnist-generative", "mnist", first="Learner"),
+    "generators": lambda: _own_table("mnist-generators", ["accuracy", "forgetting"], "Generator"),
+    "progressive": lambda: _own_table("progressive", ["accuracy", "forgetting"], "Learner"),
     "cifar10": lambda: _study("cifar10-update", "cifar10"),
     "cifar10-pairs": lambda: _pairs(
         section("cifar10-update"),
