@@ -37,7 +37,10 @@ _PUZZLES = {
     "passes": "joint",
 }
 # A GAN learns nothing in the steps of a short stream.
-_BY_GENERATOR = {"gan": {"generator_steps": 400}, "wgan-gp": {"generator_steps": 400, "gan_lr": 0.005}}
+_BY_GENERATOR: dict[str, dict[str, Any]] = {
+    "gan": {"generator_steps": 400},
+    "wgan-gp": {"generator_steps": 400, "gan_lr": 0.005},
+}
 _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
 # As ReplayTrainer replays. Scoring a sequence costs a third of training on it, so candidates are few.
