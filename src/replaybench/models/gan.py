@@ -10,7 +10,6 @@ from torch import Tensor, nn
 from torch.nn.functional import softplus
 
 from replaybench.models.generators import ImageGenerator, Objective, convolutional_pair, dense_pair
-from replaybench.parts import blend
 from replaybench.spec import Spec
 
 _WIDTH = 128
@@ -44,7 +43,8 @@ class GAN(ImageGenerator):
         }
 
     def after_step(self) -> None:
-        blend(self.decoder, self.player, _AVERAGING_RATE)
+        for averaged, live in zip(self.decoder.parameters(), self.player.parameters(), strict=True):
+            averaged.lerp_(live.detach(), _AVERAGING_RATE)
 
     def discriminator_losses(self, pixels: Tensor, labels: Tensor, rng: Generator) -> Tensor:
         with torch.no_grad():
