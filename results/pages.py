@@ -127,6 +127,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
     "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),
+    "language": lambda: _briefly("language", ["old_loss", "new_loss"]),
     "streams": lambda: _briefly("streams"),
     "authors": authors_forms.table,
     "mnist-ablation": lambda: _own_table("mnist-ablation"),

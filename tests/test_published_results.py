@@ -25,7 +25,8 @@ def test_every_kept_run_is_readable_and_counted(path):
     counted = pack.results.keys() - (pack.plan.trial_ids() if pack.plan else set())
     assert pack.plan is None or counted <= pack.plan.run_ids()
     seeds = {pack.results[run]["spec"]["seed"] for run in counted}
-    assert seeds == set(range(len(seeds)))
+    first = 3000 if pack.plan and pack.plan.command.startswith("replaybench recommend") else 0
+    assert seeds == set(range(first, first + len(seeds)))
 
 
 def test_a_pair_is_first_minus_second_seed_by_seed():
