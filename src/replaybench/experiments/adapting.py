@@ -26,7 +26,10 @@ def adopt_tuned_settings(design: Design, results: Mapping[str, Result]) -> None:
 
 
 def add_seeds(design: Design, results: Mapping[str, Result]) -> bool:
-    """Whether any arm got more. The steps do not depend on the number of workers, so neither do the verdicts."""
+    """Whether any arm got more. The steps do not depend on the number of workers, so neither do the verdicts.
+
+    An undecided arm gets a quarter more, and at least two. Its controls and the baseline keep up with it.
+    """
     if not any(section.automatic for section in design.sections):
         return False
     added, plan = False, Plan(title=design.title, sections=[section.planned() for section in design.sections])

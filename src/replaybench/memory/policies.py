@@ -138,7 +138,7 @@ def herding_ranks(features: Tensor, picks: int) -> np.ndarray:
 def gss_greedy(arrival: Arrival, batches: int = 10, batch: int = 10) -> np.ndarray:
     """Keeps items whose gradients point away from those of the stored ones."""
     new, stored, rng = arrival.new, arrival.stored(), arrival.rng
-    similarities = np.ones(len(new))
+    similarities = np.ones(len(new))  # The first batch has nothing to be compared with.
     if len(stored):
         sample = rng.choice(len(stored), min(len(stored), batches * batch), replace=False)
         parts = np.array_split(sample, -(-len(sample) // batch))

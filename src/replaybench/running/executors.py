@@ -56,7 +56,10 @@ class ThisProcess:
 
 
 class LocalProcesses:
-    """A pool of one process for each job slot, so that a killed worker takes no other run with it."""
+    """A pool of one process for each job slot, so that a killed worker takes no other run with it.
+
+    The pools are loky's, so a user's script needs no `__main__` guard.
+    """
 
     def __init__(self, width: int, gpus: int = 0) -> None:
         self.width: float = width

@@ -135,7 +135,7 @@ class Runner:
             executor.close(is_complete=False)
 
     def _settle(self, run: AnyRun, attempt: Attempt, reply: Reply, ended: Ended, tries: Counter[str]) -> Attempt | None:
-        """Records a reply, or returns the attempt to try next."""
+        """Records a reply, or returns the attempt to try next. A dead worker's run is tried again, alone."""
         for warning in reply.warnings:
             log.warning("%s", warning)
         if reply.output:

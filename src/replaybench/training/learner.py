@@ -68,6 +68,7 @@ class Learner:
         return self._base if is_base else self._streaming
 
     def told_task(self, task: int) -> int:
+        """Every task is a point at which to test, but it is a boundary only if the learner is told of it."""
         return 0 if self.spec.scenario == "blurry" else task
 
     def keep_on_device(self) -> None:

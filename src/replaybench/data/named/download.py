@@ -58,7 +58,10 @@ DOWNLOADS = {
 
 
 def download(name: str, root: Path, remark: str = "") -> Path:
-    """Fetch the files that `root/name` lacks, and return that folder. Files that are there are never replaced."""
+    """Fetch the files that `root/name` lacks, and return that folder. Files that are there are never replaced.
+
+    Only downloads are held to a checksum, so that a repacked copy loads.
+    """
     folder, source = root / name, DOWNLOADS[name]
     own_mirror = os.environ.get("REPLAYBENCH_MIRROR")
     mirrors = (f"{own_mirror.rstrip('/')}/{name}/",) if own_mirror else source.mirrors

@@ -1,7 +1,8 @@
 """MiniImageNet: images with CSV lists, cache pickles, or class folders.
 
 A copy's own train, val and test are usually disjoint sets of classes, made for few-shot learning. They are merged,
-and each class is split again: its first 80% to train on, the rest to test.
+and each class is split again: its first 80% to train on, the rest to test. "First" is in the order of the list, of
+a pickle's `class_dict`, or of the file names. Images of another size are scaled, and cropped to the centre.
 """
 
 import re

@@ -1,4 +1,7 @@
-"""The 5,000 digits that ship inside the package. mnist-5k.txt has their credit and layout."""
+"""The 5,000 digits that ship inside the package. mnist-5k.txt has their credit and layout.
+
+The first 400 of each digit are for training, and the last 100 for testing.
+"""
 
 import lzma
 from pathlib import Path
