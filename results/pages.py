@@ -15,7 +15,6 @@ PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "results.md",
     ROOT / "docs" / "recommend.md",
-    ROOT / "docs" / "pretrained.md",
     ROOT / "docs" / "performance.md",
     ROOT / "docs" / "settings.md",
 ]
@@ -130,6 +129,4 @@ TABLES: dict[str, Callable[[], str]] = {
     "language": lambda: _briefly("language", ["old_loss", "new_loss"]),
     "streams": lambda: _briefly("streams"),
     "authors": authors_forms.table,
-    "mnist-ablation": lambda: _own_table("mnist-ablation"),
-    "cifar10-ablation": lambda: _own_table("cifar10-ablation"),
 }
