@@ -186,11 +186,19 @@ class Spec(BaseModel):
     preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
     model: str = _setting(
-        "mlp", "mlp, resnet18, raven-small, raven-slots, rel-base, scl, hf:NAME, or my_file.py:build", Scope.CODE
+        "mlp",
+        "mlp, resnet18, raven-small, raven-slots, rel-base, rel-air, scl, hf:NAME, or my_file.py:build",
+        Scope.CODE,
     )
     adapter: Literal["none", "lora"] = _setting("none", "Train all of an hf: model, or only lora", _ALL, _PRETRAINED)
     lora_rank: Count = _setting(
         8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")
+    )
+    air_steps: Count = _setting(
+        4000,
+        "Training steps of rel-air's front end, for each slot",
+        _ALL,
+        Condition(lambda run: run.spec.model == "rel-air", "with model {spec.model}"),
     )
     head: Literal["linear", "cosine"] = _setting(
         "linear", "The last layer: linear, or cosine with scale 10", _ALL, _HAS_OUR_HEAD

@@ -9,7 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.models.classifiers import MLP, CosineHead, ResNet18, TwoLayerHead
-from replaybench.models.raven import RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
+from replaybench.models.raven import RelAIR, RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -18,6 +18,7 @@ MODELS: dict[str, tuple[Build, tuple[str, ...]]] = {
     "mlp": (MLP, ("images", "features")),
     "resnet18": (ResNet18, ("images",)),
     "rel-base": (lambda shape, _: RelBase(shape), ("puzzles",)),
+    "rel-air": (lambda shape, _: RelAIR(shape), ("puzzles",)),
     "scl": (lambda shape, _: ScatteringLearner(shape), ("puzzles",)),
     "raven-small": (lambda shape, _: SmallReasoner(shape), ("puzzles",)),
     "raven-slots": (lambda shape, _: SlotReasoner(shape), ("puzzles",)),

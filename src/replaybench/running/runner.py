@@ -17,8 +17,11 @@ from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder
 from replaybench.running.own_training import AnyRun
+from replaybench.running.process_state import own_process_state
 from replaybench.running.worker import Attempt, Group, Reply, group_key
 from replaybench.training.engine.group import LARGEST_GROUP
+from replaybench.training.front_end import front_end_files
+from replaybench.training.run import Run
 
 _SECONDS_TO_SAVE = 60
 _TRIES = 2
@@ -90,15 +93,22 @@ class Runner:
         self._has_trained = True
         on_end(ended)
         if waiting and not self._should_stop():
+            self._prepare_front_ends(waiting)
             self._executor = self._executor or self._new_executor(waiting)
             self._drain(self._executor, queue, ended, on_end)
         for run_id, before in repeated.items():
             if run_id in ended.results and "omega_reference" in before:
                 ended.results[run_id] = folder.with_omega(ended.results[run_id], before["omega_reference"])
-        if self._signal:
-            raise Interrupted(self._signal)
+        self._stop_if_signalled()
         self._forget_first_tasks(waiting, ended)
         return ended
+
+    def _prepare_front_ends(self, runs: Sequence[AnyRun]) -> None:
+        """A worker would do it too, but with no progress to see and no way to stop."""
+        for run in runs:
+            if isinstance(run, Run) and run.spec.model == "rel-air" and self.execution.dask is None:
+                with own_process_state(run.spec.threads):
+                    front_end_files(run, self._stop_if_signalled)
 
     def _forget_first_tasks(self, runs: Sequence[AnyRun], ended: Ended) -> None:
         """Base weights stay: they are dear, and later methods share them."""
@@ -173,6 +183,10 @@ class Runner:
 
     def _should_stop(self) -> bool:
         return self._signal is not None or self.is_out_of_time
+
+    def _stop_if_signalled(self) -> None:
+        if self._signal:
+            raise Interrupted(self._signal)
 
     def _on_signal(self, number: int, frame: object) -> None:
         if self._signal:

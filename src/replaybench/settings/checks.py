@@ -63,6 +63,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             method.restarts and bool({"logits", "features"} & set(storage.needs)),
             f"keep={spec.keep} needs a trained network",
         ),
+        (spec.model == "rel-air" and not dataset.is_raven, "model rel-air is for RAVEN's seven configurations"),
         *(
             (puzzles and used, f"{name} needs classes, but a puzzle's label is only a position")
             for name, used in by_class.items()

@@ -14,7 +14,7 @@ _LARGEST = {
     **dict.fromkeys(("lora_rank", "generator_batch"), 4096),
     **dict.fromkeys(("tasks", "vae_latent", "gan_latent"), 10_000),
     **dict.fromkeys(("updates", "epochs", "base_epochs"), 100_000),
-    **dict.fromkeys(("max_tokens", "generator_steps"), 1_000_000),
+    **dict.fromkeys(("max_tokens", "generator_steps", "air_steps"), 1_000_000),
 }
 _MOST_REPLAYED = 100_000
 _SMALLEST_AVERAGE = 1e-12

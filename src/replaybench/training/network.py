@@ -17,6 +17,7 @@ from replaybench.models.classifiers import ResNet18
 from replaybench.models.lone_samples import allow_lone_samples
 from replaybench.models.precision import use_bfloat16
 from replaybench.models.progressive import Columns
+from replaybench.models.raven import RelAIR
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
@@ -27,6 +28,7 @@ from replaybench.selection.view import DROPOUT_REMEDY, ModelView
 from replaybench.targets import TARGETS
 from replaybench.training.cost import Cost, prices_of
 from replaybench.training.devices import device_of
+from replaybench.training.front_end import load_front_end
 from replaybench.training.inputs import Inputs, blank_pair
 from replaybench.training.run import Run
 
@@ -75,6 +77,8 @@ class Network:
 
     def new_model(self) -> None:
         self.model = initial_model(self.run, self._build).to(self.device)
+        if isinstance(self.model, RelAIR) and self.spec.air_steps:  # A rehearsal has none.
+            load_front_end(self.run, self.model.front_end)
         if allow_lone_samples(self.model, self.inputs.x(self.tasks[0].train[:1])):
             if self.spec.batch == 1 and self.spec.passes != "joint":
                 raise ReplayBenchError(f"the batch norm of model {self.spec.model} cannot train on a batch of 1")

@@ -22,7 +22,7 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
     stream = sum(len(task.train) for task in run.tasks)
     # Bounded by the stream's length, as in a real run, however often a batch is repeated.
     memory = stream if run.spec.memory == "unbounded" else min(stream, run.spec.memory)
-    learner = Learner(run.changed(memory=memory))
+    learner = Learner(run.changed(memory=memory, air_steps=0))
     first = learner.begin_task()
     stepped = first.batches(learner.network, 0)[: first_steps if first.epochs else 0]
     for rows in stepped:

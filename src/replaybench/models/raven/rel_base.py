@@ -46,7 +46,7 @@ class _Residual2d(nn.Module):
         return self.units(x) + self.shortcut(x)
 
 
-class _Residual1d(nn.Module):
+class Residual1d(nn.Module):
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
         self.units = nn.Sequential(self._unit(inputs, hidden), self._unit(hidden, outputs))
@@ -69,15 +69,18 @@ class RelBase(CandidateScorer):
         super().__init__(input_shape, smallest_side=17)
         self.panel_encoder = nn.Sequential(_Residual2d(1, 64, 64), _Residual2d(64, 64, 16))
         self.sequence_encoder = nn.Sequential(
-            _Residual1d(CONTEXT + 1, 64, 128),
+            Residual1d(CONTEXT + 1, 64, 128),
             nn.MaxPool1d(6, 4, 1),
-            _Residual1d(128, 128, 64),
+            Residual1d(128, 128, 64),
             _SpanMeans(16),
             nn.Flatten(),
         )
         self.hidden = nn.Sequential(nn.Linear(1024, 512), nn.ELU(), nn.BatchNorm1d(512), nn.Dropout(0.5))
         self.head = nn.Linear(512, 1)
 
+    def panel_features(self, x: Tensor) -> Tensor:
+        return self.panel_encoder(x.flatten(0, 1).unsqueeze(1))
+
     def candidate_features(self, x: Tensor) -> Tensor:
-        panels = self.panel_encoder(x.flatten(0, 1).unsqueeze(1)).reshape(len(x), PANELS, -1)
+        panels = self.panel_features(x).reshape(len(x), PANELS, -1)
         return self.hidden(self.sequence_encoder(completed(panels)))

@@ -1,0 +1,46 @@
+"""How often Rel-AIR's front end counts a generated test panel's objects right, and a sheet of its crops."""
+
+import argparse
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.nn import functional
+
+from replaybench.data.dataset import TEST
+from replaybench.data.raven import CONFIGURATIONS
+from replaybench.data.raven.problems import make_problem
+from replaybench.models.raven import RelAIR
+from replaybench.models.raven.air import shrunk
+from replaybench.running.maker import RunMaker
+from replaybench.training.front_end import load_front_end
+from results.tables import grid
+
+parser = argparse.ArgumentParser(prog="python -m results.air", description=__doc__)
+parser.add_argument("sheet", type=Path, help="the picture to write")
+parser.add_argument("--steps", type=int, help="air_steps")
+arguments = parser.parse_args()
+
+settings = {"data": "raven-generated", "image_size": 40, "model": "rel-air", "air_steps": arguments.steps}
+run, _ = RunMaker().make(settings | {"device": "cpu"})
+dataset, model = run.dataset, RelAIR(run.dataset.x.shape[1:]).eval()
+load_front_end(run, model.front_end)
+
+table, pictures = [], []
+for task, configuration in enumerate(CONFIGURATIONS):
+    rows = np.flatnonzero(dataset.task == task)
+    numbers = np.flatnonzero(dataset.part[rows] == TEST)
+    x = 1 - torch.from_numpy(dataset.take(rows[numbers])) / 255
+    panels = (panel for k in numbers for panel in make_problem(configuration, int(k), 0).panels)
+    truth = torch.tensor([sum(map(len, panel)) for panel in panels])
+    found = torch.cat([model.front_end(block)[0].flatten() for block in x.split(20)])
+    told = model.front_end[configuration.name](shrunk(x.flatten(0, 1))).counts
+    shares = (f"{100 * (counts == truth).float().mean():.1f}" for counts in (found, told, truth.mode().values))
+    table.append([configuration.name, *shares])
+    shown = x[:4]
+    pictures.append(torch.cat([shown[:, :1], model.objects(shown)[0][:: x.shape[1]]], 1))
+
+print(grid(["Configuration", "Counted right, %", "If told the configuration", "By the commonest count"], table))
+framed = functional.pad(torch.cat(pictures), (1, 1, 1, 1), value=0.5).transpose(1, 2).flatten(2).flatten(0, 1)
+Image.fromarray((255 * (1 - framed)).round().byte().numpy()).save(arguments.sheet)
