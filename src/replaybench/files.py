@@ -48,11 +48,12 @@ def acquiring(path: Path, should_stop: Callable[[], bool]) -> Generator[bool, No
 
 
 @contextmanager
-def held_lock(path: Path) -> Iterator[None]:
+def held_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """For work that takes no turns."""
     attempts = acquiring(path, lambda: False)
     try:
         while next(attempts):
+            on_wait()
             time.sleep(0.05)
     except StopIteration as end:
         lock = end.value

@@ -2,13 +2,17 @@ import io
 import math
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
+from experiments.commands import succeed
 from streams import PUZZLES, comparable, resumed_after_every_step, run_for
 from torch import nn
 from torch.nn import functional
 
+from replaybench.data.dataset import TEST
 from replaybench.errors import Interrupted, ReplayBenchError
+from replaybench.files import held_lock, write_atomically
 from replaybench.models.raven import RelAIR
 from replaybench.models.raven.air import AIR, Scene, cropped, pasted, shrunk
 from replaybench.models.raven.rel_air import FrontEnd
@@ -172,3 +176,36 @@ def test_an_interrupted_or_damaged_front_end_is_never_used(monkeypatch, tmp_path
     kept.write_bytes(b"")
     with pytest.raises(ReplayBenchError, match=r"Center\.pt is damaged"):
         Network(run)
+
+
+def test_waiting_for_another_process_can_be_stopped(monkeypatch, tmp_path):
+    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr("replaybench.files.time", Mock(sleep=Mock(side_effect=[None, TimeoutError])))
+    run = run_for(**SETTINGS)
+    with held_lock(front_end._paths(run)["Center"]), pytest.raises(Interrupted):
+        front_end.front_end_files(run, Mock(side_effect=[None, Interrupted]))
+
+
+def test_nothing_is_cached_from_another_dtype_or_without_a_configuration(monkeypatch, tmp_path):
+    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+    run = run_for(**SETTINGS)
+    try:
+        torch.set_default_dtype(torch.float64)
+        with pytest.raises(ReplayBenchError, match="default dtype float32"):
+            front_end.front_end_files(run)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    monkeypatch.setattr(run.dataset, "part", np.where(run.dataset.task == 6, TEST, run.dataset.part))
+    with pytest.raises(ReplayBenchError, match="Out-InGrid has no training problems"):
+        front_end.front_end_files(run)
+    assert not list(tmp_path.glob("air/*/*.pt"))
+
+
+def test_a_dry_run_counts_the_front_ends_steps_that_the_cache_lacks(monkeypatch, tmp_path):
+    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+    monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
+    settings = SETTINGS | {"air_steps": 100}
+    write_atomically(front_end._paths(run_for(**settings))["3x3Grid"], b"")
+    options = [f"--set={name}={value}" for name, value in settings.items()]
+    ran = succeed("compare", "--select", "random", *options, "--out", str(tmp_path / "out"), "--dry-run")
+    assert "leaves out 1,300 steps" in ran.out  # 13 of the 22 slots, once for all seeds.

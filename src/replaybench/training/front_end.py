@@ -2,13 +2,14 @@
 
 import io
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
 
 from replaybench.data.cache import cache_folder
+from replaybench.data.dataset import Dataset
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 from replaybench.files import held_lock, write_atomically
@@ -23,15 +24,37 @@ FORMAT = 1  # Raise this with any change to AIR or its training, so that caches 
 _BATCH, _RATE, _LARGEST_GRADIENT = 64, 1e-3, 100
 
 
-def front_end_files(run: Run, on_step: Callable[[], None] = lambda: None) -> dict[str, Path]:
-    """By configuration. Those that the cache lacks are trained first."""
+def _paths(run: Run) -> dict[str, Path]:
     folder = cache_folder() / "air" / f"{FORMAT}-{run.dataset.checksum[:24]}-{run.spec.air_steps}"
-    files = {configuration: folder / f"{configuration}.pt" for configuration in SCALES}
-    for configuration, path in files.items():
-        with held_lock(path), kept_random_state():
-            if not path.exists():
-                logging.getLogger("replaybench").info("training the front end for %s, into %s", configuration, folder)
-                torch.save(_trained(run, configuration, on_step).state_dict(), weights := io.BytesIO())
+    return {configuration: folder / f"{configuration}.pt" for configuration in SCALES}
+
+
+def steps_to_train(runs: Iterable[Run]) -> int:
+    """Of the front ends that these runs need and the cache lacks."""
+    steps = {
+        path: run.spec.air_steps * len(SCALES[configuration])
+        for run in runs
+        if run.spec.model == "rel-air"
+        for configuration, path in _paths(run).items()
+    }
+    return sum(count for path, count in steps.items() if not path.exists())
+
+
+def front_end_files(run: Run, on_step: Callable[[], None] = lambda: None) -> dict[str, Path]:
+    """By configuration. Those that the cache lacks are trained first. `on_step` may raise, even while it waits."""
+    files = _paths(run)
+    missing = {configuration: path for configuration, path in files.items() if not path.exists()}
+    if missing and torch.get_default_dtype() != torch.float32:  # Later runs would take other weights from the cache.
+        raise ReplayBenchError(
+            f"rel-air's front end needs torch's default dtype float32, not {torch.get_default_dtype()}"
+        )
+    rows = {configuration: _training_rows(run.dataset, configuration) for configuration in missing}
+    for configuration, path in missing.items():
+        logging.getLogger("replaybench").info("training the front end for %s, into %s", configuration, path.parent)
+        with held_lock(path, on_step), kept_random_state():
+            if not path.exists():  # Another process may have been at it.
+                air = _trained(run, configuration, rows[configuration], on_step)
+                torch.save(air.state_dict(), weights := io.BytesIO())
                 write_atomically(path, weights.getvalue())
     return files
 
@@ -44,9 +67,17 @@ def load_front_end(run: Run, front_end: FrontEnd) -> None:
             raise ReplayBenchError(f"{path} is damaged; delete it to train it again") from error
 
 
-def _trained(run: Run, configuration: str, on_step: Callable[[], None]) -> AIR:
-    dataset, device = run.dataset, device_of(run.spec.device)
+def _training_rows(dataset: Dataset, configuration: str) -> np.ndarray:
     rows = np.flatnonzero(dataset.is_training & (dataset.task == dataset.task_names.index(configuration)))
+    if not len(rows):
+        raise ReplayBenchError(
+            f"rel-air learns from all seven configurations, but {configuration} has no training problems"
+        )
+    return rows
+
+
+def _trained(run: Run, configuration: str, rows: np.ndarray, on_step: Callable[[], None]) -> AIR:
+    dataset, device = run.dataset, device_of(run.spec.device)
     seed_global_generators(rng := Streams(0).at(f"front end for {configuration}"))
     air = AIR(SCALES[configuration]).to(device)
     optimizer, steps = (
