@@ -79,7 +79,7 @@ def _figures(ours: ArmSummary, theirs: ArmSummary) -> list[str]:
 
 
 def _omega() -> list[str]:
-    random = tables.arm(tables.section("raven-reduced", 2), "random")
+    random = tables.arm(tables.section("raven-forgetting"), "random")
     ours, theirs = [], []
     for seed, run in random.finished.items():
         offline = [sum(row) / len(row) for row in random.offline[seed]["accuracy_matrix"]]
@@ -87,7 +87,7 @@ def _omega() -> list[str]:
         theirs.append(metrics.omega(run["accuracy_matrix"], offline, from_base=True))
     return [
         "Omega: the first offline figure is a separately trained model's",
-        "`metrics.omega(..., from_base=True)`: it is the base model's. Random replay on reduced RAVEN",
+        "`metrics.omega(..., from_base=True)`: it is the base model's. Random replay in `raven-forgetting`",
         str(len(ours)),
         *(f"{100 * estimate(values).mean:.1f}" for values in (ours, theirs)),
         points(paired_difference(theirs, ours)),

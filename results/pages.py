@@ -14,12 +14,12 @@ ROOT = tables.HERE.parent
 PAGES = [
     ROOT / "README.md",
     ROOT / "docs" / "results.md",
+    ROOT / "docs" / "raven.md",
     ROOT / "docs" / "recommend.md",
     ROOT / "docs" / "performance.md",
     ROOT / "docs" / "settings.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
-_TRANSFER = ("accuracy", "omega", "backward_transfer", "forward_transfer")
 _HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
 
 
@@ -62,19 +62,17 @@ def _best() -> str:
     return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
 
 
-def _orders() -> str:
-    rows = []
-    for number in range(2):
-        own = section("training-order", number)
-        pairs = ("order=easy-first", "order=hard-first"), ("order=easy-first", "order=shuffled")
-        rows += [f"**{own.title}**", tables.levels(own, first="Order"), _pairs(own, *pairs)]
-    return "\n\n".join([tables.command("training-order"), *rows])
+def _raven_learners() -> str:
+    own = beside_paper(section("raven-forgetting"), "raven")
+    pairs = [(arm(own, "random"), arm(own, label)) for label in ("finetune", "finetune-batch", "distillation", "ewc")]
+    levels = tables.results(own, ("accuracy", "steady_accuracy", "omega"), "Learner")
+    transfer = tables.contrasts(pairs, ("backward_transfer", "forward_transfer"))
+    return "\n\n".join([tables.command("raven-forgetting"), levels, transfer])
 
 
-def _raven_six_seeds() -> str:
-    own = section("raven-reduced", 2)
-    transfer = tables.contrasts([(arm(own, "random"), arm(own, "finetune"))], _TRANSFER[2:])
-    return f"{tables.results(own, _TRANSFER, 'Learner')}\n\n{transfer}"
+def _raven_policies() -> str:
+    own = beside_paper(section("raven-policies"), "raven")
+    return f"{tables.command('raven-policies')}\n\n{tables.results(own, ['accuracy', 'steady_accuracy'], 'Policy')}"
 
 
 def _own_table(folder: str, metrics: Sequence[str] = ("accuracy",), first: str = "Arm") -> str:
@@ -111,17 +109,12 @@ TABLES: dict[str, Callable[[], str]] = {
         ("entropy:hard", "entropy:easy"),
     ),
     "cifar10-fifth": lambda: _study("cifar10-fifth", "cifar10"),
-    "cifar10-fifth-pairs": lambda: _pairs(
-        section("cifar10-fifth"), *_HARD_AND_EASY, ("bald:hard", "entropy:hard"), ("mir", "entropy:hard")
-    ),
     "miniimagenet": lambda: _study("miniimagenet", "miniimagenet"),
-    "orders": _orders,
-    "raven-command": lambda: tables.command("raven-reduced"),
-    "raven-learners": lambda: tables.results(beside_paper(section("raven-reduced", 0), "raven"), _TRANSFER, "Learner"),
-    "raven-policies": lambda: tables.results(
-        beside_paper(section("raven-reduced", 1), "raven"), _TRANSFER[:2], "Policy"
-    ),
-    "raven-six-seeds": _raven_six_seeds,
+    "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
+    "orders": lambda: _briefly("orders", ["accuracy"]),
+    "raven-learners": _raven_learners,
+    "raven-policies": _raven_policies,
+    "raven-networks": lambda: _own_table("raven-networks", first="Network"),
     "best": _best,
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),

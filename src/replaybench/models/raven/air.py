@@ -59,7 +59,7 @@ def pasted(windows: Tensor, poses: Tensor, size: tuple[int, ...]) -> Tensor:
 
 
 def shrunk(panels: Tensor) -> Tensor:
-    return functional.interpolate(panels[:, None], (SIDE, SIDE), mode="area")[:, 0]
+    return functional.interpolate(panels[:, None], (SIDE, SIDE), mode="bilinear", antialias=True)[:, 0]
 
 
 def _mlp(inputs: int, outputs: int) -> nn.Module:
