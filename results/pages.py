@@ -36,7 +36,7 @@ def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
 
 
 def _headline() -> str:
-    mnist = section("mnist-strategies")
+    mnist = section("mnist-headline")
     shown = {f"`{label}`": arm(mnist, label) for label in ("random", "entropy:hard", "mir", "kmeans", "entropy:easy")}
     shown["[`--preset best`](docs/recommend.md#the-best-preset)"] = arm(section("mnist-best"), "preset best")
     rows = []
@@ -96,6 +96,7 @@ def _briefly(name: str, more: Sequence[str] = ()) -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
     "mnist": lambda: _study("mnist-strategies", "mnist"),
+    "mnist-headline": lambda: _own_table("mnist-headline", ["accuracy", "forgetting"], "Strategy"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
     "mnist-steady": lambda: _own_table("mnist-steady", ["accuracy", "steady_accuracy"], "Strategy"),
