@@ -27,8 +27,8 @@ def rebuilt(page: Path) -> str:
     return _PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", page.read_text(encoding="utf-8"))
 
 
-def _study(folder: str, data: str, first: str = "Strategy") -> str:
-    return f"{tables.command(folder)}\n\n{tables.results(beside_paper(section(folder), data), first=first)}"
+def _study(folder: str, data: str) -> str:
+    return f"{tables.command(folder)}\n\n{tables.results(beside_paper(section(folder), data))}"
 
 
 def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
@@ -96,20 +96,11 @@ def _briefly(name: str, more: Sequence[str] = ()) -> str:
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
     "mnist": lambda: _study("mnist-strategies", "mnist"),
-    "mnist-headline": lambda: _own_table("mnist-headline", ["accuracy", "forgetting"], "Strategy"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
-    "mnist-steady": lambda: _own_table("mnist-steady", ["accuracy", "steady_accuracy"], "Strategy"),
-    "generative": lambda: _study("mnist-generative", "mnist", first="Learner"),
     "generators": lambda: _own_table("mnist-generators", ["accuracy", "forgetting"], "Generator"),
     "progressive": lambda: _own_table("progressive", ["accuracy", "forgetting"], "Learner"),
     "cifar10": lambda: _study("cifar10-update", "cifar10"),
-    "cifar10-pairs": lambda: _pairs(
-        section("cifar10-update"),
-        *((label, "placebo") for label in ("entropy:hard", "entropy:easy", "mir")),
-        ("entropy:hard", "entropy:easy"),
-    ),
-    "cifar10-fifth": lambda: _study("cifar10-fifth", "cifar10"),
     "miniimagenet": lambda: _study("miniimagenet", "miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
     "orders": lambda: _briefly("orders", ["accuracy"]),

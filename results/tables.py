@@ -65,13 +65,8 @@ def command(name: str) -> str:
     return f"```sh\n# {scale}\n{plan.command}\n```"
 
 
-def levels(own: SectionSummary, first: str) -> str:
-    columns = _level_columns(own, _USUAL, first)
-    return grid(list(columns), zip(*columns.values(), strict=True))
-
-
 def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "Strategy") -> str:
-    """`levels`, and each arm against the baseline."""
+    """Each arm's metrics, and the arm against the baseline."""
     columns, arms, baseline = _level_columns(own, metrics, first), _ranked(own), own.baseline
     assert baseline is not None
     if len({len(each.runs) for each in arms if each.runs}) > 1:
