@@ -23,7 +23,8 @@ def test_every_table_stands_once():
 def test_every_kept_run_is_readable_and_counted(path):
     pack = read_pack(path)
     counted = pack.results.keys() - (pack.plan.trial_ids() if pack.plan else set())
-    assert pack.plan is None or counted <= pack.plan.run_ids()
+    for_omega = {result.get("omega_reference") for result in pack.results.values()}
+    assert pack.plan is None or counted <= pack.plan.run_ids() | for_omega
     seeds = {pack.results[run]["spec"]["seed"] for run in counted}
     first = 3000 if pack.plan and pack.plan.command.startswith("replaybench recommend") else 0
     assert seeds == set(range(first, first + len(seeds)))
