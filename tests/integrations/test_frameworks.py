@@ -208,6 +208,14 @@ def test_the_logged_loss_takes_no_second_softmax(hf, counts_tokens):
     torch.testing.assert_close(last_rows_losses(outputs, batch["labels"][-3:], formula), expected)
 
 
+@pytest.mark.parametrize("side", [None, "right"])
+def test_a_collators_error_on_unprepared_rows_names_the_replay_dataset(hf, tmp_path, side):
+    alike = [{"input_ids": [1, 2]}] * 8  # They do not show the side, so the old rows are tried for it.
+    trainer = trainer_of(hf, tmp_path, new=alike, replay_dataset=[{"text": "old"}], replay_pad_side=side)
+    with pytest.raises(KeyError, match="from replay_dataset"):
+        trainer.train()
+
+
 def test_a_wrong_type_is_refused_in_one_line(hf, pl, tmp_path):
     from replaybench.integrations.lightning import ReplayCallback
     from replaybench.integrations.transformers import ReplayTrainer

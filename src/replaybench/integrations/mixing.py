@@ -92,7 +92,7 @@ class Mixer:
         padding, side = Padding(held.values | dict(values)), said or loaders.side_of_mask(batch)
         for dataset in (self.host.new_dataset, self.dataset):
             if padding and not side and not is_stream(dataset):
-                with self._own_randomness("trying"):
+                with self._own_randomness("trying"), self._reading(dataset):
                     side = loaders.side_of_collator(self.host.collate, _some_rows(dataset), padding)
         if held and side not in (None, held.side):
             raise ReplayBenchError(
@@ -277,7 +277,18 @@ class Mixer:
                 yield (chosen := rows[start : start + _ROWS_AT_ONCE]), self._collated(dataset, chosen.tolist())
 
     def _collated(self, dataset: Any, rows: list[int]) -> Any:
-        return self.host.collate(_fetched(dataset, rows))
+        with self._reading(dataset):
+            return self.host.collate(_fetched(dataset, rows))
+
+    @contextmanager
+    def _reading(self, dataset: Any) -> Iterator[None]:
+        """A collator's own error does not say whose rows it was given."""
+        try:
+            yield
+        except Exception as error:
+            if dataset is self.dataset:
+                error.add_note("These rows are from replay_dataset, which must be prepared like the new data.")
+            raise
 
     @contextmanager
     def _own_randomness(self, purpose: str) -> Iterator[None]:
