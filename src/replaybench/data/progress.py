@@ -1,6 +1,9 @@
-"""A progress bar for slow reading, shown on a terminal's stderr only."""
+"""Progress of slow reading: a bar on a terminal's stderr, and elsewhere a line in the log now and then."""
 
-from collections.abc import Iterable
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from operator import length_hint
 from typing import Self, TypeVar
 
 from rich.console import Console
@@ -8,11 +11,23 @@ from rich.markup import escape
 from rich.progress import Progress, track
 
 Item = TypeVar("Item")
+_SECONDS_BETWEEN_LINES = 10
 
 
 def with_progress(items: Iterable[Item], description: str, total: int | None = None) -> Iterable[Item]:
     console = Console(stderr=True)
-    return track(items, escape(description), total, console=console, transient=True, disable=not console.is_terminal)
+    if console.is_terminal:
+        return track(items, escape(description), total, console=console, transient=True)
+    return _logged(items, description, total or length_hint(items))
+
+
+def _logged(items: Iterable[Item], description: str, total: int) -> Iterator[Item]:
+    told = time.monotonic()
+    for done, item in enumerate(items):
+        if time.monotonic() - told >= _SECONDS_BETWEEN_LINES:
+            logging.getLogger("replaybench").info("%s: %s", description, f"{done / total:.0%}" if total else done)
+            told = time.monotonic()
+        yield item
 
 
 class DownloadBar:
