@@ -238,7 +238,7 @@ def test_a_collapsed_seed_is_marked_and_few_seeds_rule_little_out():
     assert [row[table.header.index("Worst")] for row in table.rows] == ["83.0", "! 71.2"]
     assert table.rows[1][table.header.index("Wins")] == "5/6"
     assert "rule with seed 1 (71.2)" in cautions([section])[0]
-    assert "6 seeds cannot rule out a collapse in 39% of runs" in basis([section])
+    assert "6 seeds can miss a mishap, such as a far worse score, that strikes up to 39% of runs" in basis([section])
 
 
 @pytest.mark.parametrize(

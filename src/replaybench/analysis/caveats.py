@@ -40,7 +40,10 @@ def basis(sections: Sequence[SectionSummary]) -> str:
         sentences.append("Arms differ in their seeds, so a difference need not be the gap between two means.")
     if differences:
         seeds = min(own.n for _, own in differences)
-        sentences.append(f"{counted(seeds, 'seed')} cannot rule out a collapse in {unseen_share(seeds):.0%} of runs.")
+        sentences.append(
+            f"{counted(seeds, 'seed')} can miss a mishap, such as a far worse score, "
+            f"that strikes up to {unseen_share(seeds):.0%} of runs."
+        )
     return " ".join(sentences)
 
 

@@ -59,10 +59,14 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=3))
     columns.append(column("Worst", _worst, spare=1))
     note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
+    if not metric.is_own and any(name.startswith("steady") for name in _main_metrics(section)):
+        note += " Steady: on weights averaged over the end of the run."
     note += " Stored: what the arm keeps beyond its network." * bool(_stored(arms))
     if section.baseline:
         columns += [column("Difference", _difference), column("Wins", _wins, spare=1), column("Holm p", holm_p, 6)]
         note += f" {_difference_note(section)} Wins: the seeds in which it was ahead."
+        note += " Holm p: corrected for the number of arms."
+    note += " A bound is there for scale, and is not tested." * any(arm.bound for arm in arms)
     if any(arm.comparison and arm.comparison.seeds_needed for arm in arms):
         note += (
             " ~N seeds: about how many automatic seeds would decide it; adding seeds by hand invites false verdicts."

@@ -24,7 +24,8 @@ def python_lines(advice: Advice) -> str:
     if advice.averages:
         lines.append("# Test the model of a replaybench.parts.AveragedWeights, as the result's steady metric does.")
     if spec.preset:
-        lines.append("# The preset's other parts are in replaybench.parts; examples/best_recipe.py puts them together.")
+        lines.append("# The preset's other parts are in replaybench.parts. For a loop with them, see")
+        lines.append("# examples/best_recipe.py in replaybench's repository.")
     return "\n".join(lines)
 
 
