@@ -27,8 +27,10 @@ def rebuilt(page: Path) -> str:
     return _PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", page.read_text(encoding="utf-8"))
 
 
-def _study(folder: str, data: str) -> str:
-    return f"{tables.command(folder)}\n\n{tables.results(beside_paper(section(folder), data))}"
+def _study(name: str, metrics: Sequence[str] = tables.USUAL, first: str = "Strategy", paper: str = "") -> str:
+    """`paper` names the data set whose published figures stand beside ours."""
+    own = beside_paper(section(name), paper) if paper else section(name)
+    return f"{tables.command(name)}\n\n{tables.results(own, metrics, first)}"
 
 
 def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
@@ -62,21 +64,18 @@ def _best() -> str:
     return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
 
 
+def _cifar10() -> str:
+    asked = [beside_paper(own, "cifar10") for own in tables.sections("cifar10")]
+    levels = tables.levels(asked, ("accuracy", "steady_accuracy", "forgetting"))
+    return "\n\n".join([tables.command("cifar10"), levels, tables.questions(asked)])
+
+
 def _raven_learners() -> str:
-    own = beside_paper(section("raven-forgetting"), "raven")
+    own = section("raven-forgetting")
     pairs = [(arm(own, "random"), arm(own, label)) for label in ("finetune", "finetune-batch", "distillation", "ewc")]
-    levels = tables.results(own, ("accuracy", "steady_accuracy", "omega"), "Learner")
+    levels = _study("raven-forgetting", ("accuracy", "steady_accuracy", "omega"), "Learner", "raven")
     transfer = tables.contrasts(pairs, ("backward_transfer", "forward_transfer"))
-    return "\n\n".join([tables.command("raven-forgetting"), levels, transfer])
-
-
-def _raven_policies() -> str:
-    own = beside_paper(section("raven-policies"), "raven")
-    return f"{tables.command('raven-policies')}\n\n{tables.results(own, ['accuracy', 'steady_accuracy'], 'Policy')}"
-
-
-def _own_table(folder: str, metrics: Sequence[str] = ("accuracy",), first: str = "Arm") -> str:
-    return f"{tables.command(folder)}\n\n{tables.results(section(folder), metrics, first)}"
+    return f"{levels}\n\n{transfer}"
 
 
 def _bf16() -> str:
@@ -95,18 +94,18 @@ def _briefly(name: str, more: Sequence[str] = ()) -> str:
 
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
-    "mnist": lambda: _study("mnist-strategies", "mnist"),
+    "mnist": lambda: _study("mnist-strategies", paper="mnist"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
-    "generators": lambda: _own_table("mnist-generators", ["accuracy", "forgetting"], "Generator"),
-    "progressive": lambda: _own_table("progressive", ["accuracy", "forgetting"], "Learner"),
-    "cifar10": lambda: _study("cifar10-update", "cifar10"),
-    "miniimagenet": lambda: _study("miniimagenet", "miniimagenet"),
+    "generators": lambda: _study("mnist-generators", first="Generator"),
+    "progressive": lambda: _study("progressive", first="Learner"),
+    "cifar10": _cifar10,
+    "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
     "orders": lambda: _briefly("orders", ["accuracy"]),
     "raven-learners": _raven_learners,
-    "raven-policies": _raven_policies,
-    "raven-networks": lambda: _own_table("raven-networks", first="Network"),
+    "raven-policies": lambda: _study("raven-policies", ["accuracy", "steady_accuracy"], "Policy", "raven"),
+    "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
     "best": _best,
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),

@@ -1,6 +1,6 @@
 """The manual's kinds of table, as Markdown, from the packs in this folder."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,7 @@ from replaybench.experiments.study_file import named_studies, read_study
 
 HERE = Path(__file__).parent
 _FEW_SEEDS = 3
-_USUAL = ("accuracy", "forgetting")
+USUAL = ("accuracy", "forgetting")
 
 
 def pack_of(name: str) -> Path:
@@ -65,7 +65,7 @@ def command(name: str) -> str:
     return f"```sh\n# {scale}\n{plan.command}\n```"
 
 
-def results(own: SectionSummary, metrics: Sequence[str] = _USUAL, first: str = "Strategy") -> str:
+def results(own: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "Strategy") -> str:
     """Each arm's metrics, and the arm against the baseline."""
     columns, arms, baseline = _level_columns(own, metrics, first), _ranked(own), own.baseline
     assert baseline is not None
@@ -96,6 +96,22 @@ def brief(own: SectionSummary, more: Sequence[str] = ()) -> str:
     return grid([first, *(metric.words.capitalize() for metric in metrics), "Stored", "Difference", "Verdict"], rows)
 
 
+def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
+    """Each arm of a study once, however many of its sections ask about it."""
+    arms = {each.label: each for own in reversed(tables) for each in own.arms if each.runs}
+    whole = replace(tables[0], arms=list(arms.values()))
+    assert whole.baseline is not None
+    columns = _level_columns(whole, metrics, "Strategy")
+    columns["FLOPs"] = [flops_over(each, whole.baseline) for each in _ranked(whole)]
+    return grid(list(columns), zip(*columns.values(), strict=True))
+
+
+def questions(tables: Sequence[SectionSummary]) -> str:
+    """Each difference is tested twice: against none, and against the paper's."""
+    rows = [row for own in tables for row in _answers(own)]
+    return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", "Paper's", "Holm p against it"], rows)
+
+
 def controls(own: SectionSummary) -> str:
     """A row per strategy: its gain, and what is left of that over each control."""
     kinds = list(dict.fromkeys(control.control for control in own.controls))
@@ -105,7 +121,7 @@ def controls(own: SectionSummary) -> str:
     return grid(["Strategy", "Over random", *(f"Over {kind}" for kind in kinds)], rows)
 
 
-def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str] = _USUAL) -> str:
+def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str] = USUAL) -> str:
     """Paired differences between arms of one section. Each metric's column is one family of tests."""
     header, columns = ["Pair"], [[f"`{first.label}` minus `{second.label}`" for first, second in pairs]]
     for name in metrics:
@@ -151,6 +167,22 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
         if any(name in each.paper for each in arms):
             columns[f"Paper's {METRICS[name].words}"] = [_published(each, name) for each in arms]
     return columns
+
+
+def _answers(own: SectionSummary) -> Iterator[list[str]]:
+    """Arms that have not run get no row, but count in the correction, as they do in a verdict."""
+    assert own.baseline is not None
+    baseline, found, name = arm(own, own.baseline.label), own.differences, own.metric.name.removeprefix("steady_")
+    claimed = {each.label: each.paper[name] - baseline.paper[name] for each in own.arms if name in each.paper}
+    rivals = [each for each in own.arms if each.comparison]
+    gaps = {
+        label: replace(found[label], mean=found[label].mean - claimed[label]) for label in found.keys() & claimed.keys()
+    }
+    for each, p in zip(rivals, holm([gaps[each.label].p if each.label in gaps else 1 for each in rivals]), strict=True):
+        if each.label in found:
+            paper = [f"{100 * claimed[each.label]:+.1f}", p_value(p)] if each.label in gaps else ["", ""]
+            pair = f"`{each.label}` minus `{baseline.label}`"
+            yield [pair, own.metric.words.capitalize(), difference(each), holm_p(each), verdict(each), *paper]
 
 
 def _ranked(own: SectionSummary) -> list[ArmSummary]:

@@ -1,8 +1,11 @@
 """The manual's tables are those of the files in results/."""
 
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
+from scipy.stats import ttest_1samp
 
 from replaybench.analysis.packs import SUFFIX, read_pack
 from results import tables
@@ -42,3 +45,17 @@ def test_the_papers_figures_are_those_of_the_data_set():
     for data, accuracy in (("mnist", 0.877), ("cifar10", 0.402), ("miniimagenet", 0.122)):
         beside = tables.beside_paper(tables.section("mnist-strategies"), data)
         assert tables.arm(beside, "entropy:hard").paper["accuracy"] == accuracy
+
+
+@pytest.mark.parametrize(("unrun", "family"), [(None, 2), ("entropy:easy", 3)])
+def test_a_difference_is_tested_against_the_papers_and_arms_without_runs_count(unrun, family):
+    mnist = tables.beside_paper(tables.section("mnist-strategies"), "mnist")
+    random, mir, kmeans = (tables.arm(mnist, label) for label in ("random", "mir", "kmeans"))
+    arms = [random, replace(mir, paper={"accuracy": 0.885}), kmeans]
+    if unrun:
+        arms.append(replace(tables.arm(mnist, unrun), comparison=replace(mir.comparison, difference=None)))
+    gains = np.subtract(mir.values("accuracy", range(20)), random.values("accuracy", range(20)))
+    p = family * ttest_1samp(gains, 0.885 - 0.870).pvalue
+    _, _, of_mir, of_kmeans = tables.questions([replace(mnist, arms=arms)]).splitlines()
+    assert of_mir.endswith(f"| better | +1.5 | {p:.3f} |")
+    assert "| undecided | +0.6 |" in of_kmeans
