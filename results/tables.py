@@ -175,9 +175,8 @@ def _answers(own: SectionSummary) -> Iterator[list[str]]:
     baseline, found, name = arm(own, own.baseline.label), own.differences, own.metric.name.removeprefix("steady_")
     claimed = {each.label: each.paper[name] - baseline.paper[name] for each in own.arms if name in each.paper}
     rivals = [each for each in own.arms if each.comparison]
-    gaps = {
-        label: replace(found[label], mean=found[label].mean - claimed[label]) for label in found.keys() & claimed.keys()
-    }
+    testable = [label for label in claimed if label in found and found[label].n > 1]
+    gaps = {label: replace(found[label], mean=found[label].mean - claimed[label]) for label in testable}
     for each, p in zip(rivals, holm([gaps[each.label].p if each.label in gaps else 1 for each in rivals]), strict=True):
         if each.label in found:
             paper = [f"{100 * claimed[each.label]:+.1f}", p_value(p)] if each.label in gaps else ["", ""]
