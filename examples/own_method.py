@@ -1,8 +1,4 @@
-"""An update rule. Try: replaybench compare --method replay,examples/own_method.py:agem
-
-Expect A-GEM to end near 19%, as no replay does: it never trains on old classes, so the newest win every prediction.
-With `--set test_mask=task` it is tested as its authors tested it, with the task known.
-"""
+"""An update rule. Try: replaybench compare --method replay,examples/own_method.py:agem --set test_mask=task"""
 
 from replaybench import Method
 

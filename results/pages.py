@@ -70,6 +70,12 @@ def _cifar10() -> str:
     return "\n\n".join([tables.command("cifar10"), levels, tables.questions(asked)])
 
 
+def _cifar10_final() -> str:
+    own = section("cifar10", 1)
+    pairs = [(each, arm(own, "random")) for each in own.arms if each.comparison and each.runs]
+    return tables.contrasts(pairs, ["accuracy"])
+
+
 def _raven_learners() -> str:
     own = section("raven-forgetting")
     pairs = [(arm(own, "random"), arm(own, label)) for label in ("finetune", "finetune-batch", "distillation", "ewc")]
@@ -100,6 +106,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "generators": lambda: _study("mnist-generators", first="Generator"),
     "progressive": lambda: _study("progressive", first="Learner"),
     "cifar10": _cifar10,
+    "cifar10-final": _cifar10_final,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
     "orders": lambda: _briefly("orders", ["accuracy"]),
