@@ -67,7 +67,8 @@ def _best() -> str:
 def _cifar10() -> str:
     asked = [beside_paper(own, "cifar10") for own in tables.sections("cifar10")]
     levels = tables.levels(asked, ("accuracy", "steady_accuracy", "forgetting"))
-    return "\n\n".join([tables.command("cifar10"), levels, tables.questions(asked)])
+    answers = tables.questions((own, tables.papers_differences(own)) for own in asked)
+    return "\n\n".join([tables.command("cifar10"), levels, answers])
 
 
 def _cifar10_final() -> str:

@@ -1,6 +1,6 @@
 """The manual's kinds of table, as Markdown, from the packs in this folder."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -52,7 +52,15 @@ def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
             if (study.settings | table.settings).get("data") == data:
                 for label, figures in table.paper.items():
                     published.setdefault(label, {}).update(figures)
-    return replace(own, arms=[replace(each, paper=published.get(each.label, {})) for each in own.arms])
+    arms = {each.label: replace(each, paper=published.get(each.label, {})) for each in own.arms}
+    return replace(own, arms=list(arms.values()), baseline=own.baseline and arms[own.baseline.label])
+
+
+def papers_differences(own: SectionSummary) -> dict[str, float]:
+    """From the baseline. Papers report no steady metrics, so their final ones stand in."""
+    assert own.baseline is not None
+    name = own.metric.name.removeprefix("steady_")
+    return {each.label: each.paper[name] - own.baseline.paper[name] for each in own.arms if name in each.paper}
 
 
 def command(name: str) -> str:
@@ -106,10 +114,10 @@ def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
-def questions(tables: Sequence[SectionSummary]) -> str:
-    """Each difference is tested twice: against none, and against the paper's."""
-    rows = [row for own in tables for row in _answers(own)]
-    return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", "Paper's", "Holm p against it"], rows)
+def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim: str = "Paper's") -> str:
+    """Each difference is tested twice: against none, and against the one that is claimed for its arm."""
+    rows = [row for own, claimed in asked for row in _answers(own, claimed)]
+    return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", claim, "Holm p against it"], rows)
 
 
 def controls(own: SectionSummary) -> str:
@@ -169,19 +177,17 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
     return columns
 
 
-def _answers(own: SectionSummary) -> Iterator[list[str]]:
+def _answers(own: SectionSummary, claimed: Mapping[str, float]) -> Iterator[list[str]]:
     """Arms that have not run get no row, but count in the correction, as they do in a verdict."""
     assert own.baseline is not None
-    baseline, found, name = arm(own, own.baseline.label), own.differences, own.metric.name.removeprefix("steady_")
-    claimed = {each.label: each.paper[name] - baseline.paper[name] for each in own.arms if name in each.paper}
-    rivals = [each for each in own.arms if each.comparison]
+    found, rivals = own.differences, [each for each in own.arms if each.comparison]
     testable = [label for label in claimed if label in found and found[label].n > 1]
     gaps = {label: replace(found[label], mean=found[label].mean - claimed[label]) for label in testable}
     for each, p in zip(rivals, holm([gaps[each.label].p if each.label in gaps else 1 for each in rivals]), strict=True):
         if each.label in found:
-            paper = [f"{100 * claimed[each.label]:+.1f}", p_value(p)] if each.label in gaps else ["", ""]
-            pair = f"`{each.label}` minus `{baseline.label}`"
-            yield [pair, own.metric.words.capitalize(), difference(each), holm_p(each), verdict(each), *paper]
+            claim = [f"{100 * claimed[each.label]:+.1f}", p_value(p)] if each.label in gaps else ["", ""]
+            pair = f"`{each.label}` minus `{own.baseline.label}`"
+            yield [pair, own.metric.words.capitalize(), difference(each), holm_p(each), verdict(each), *claim]
 
 
 def _ranked(own: SectionSummary) -> list[ArmSummary]:

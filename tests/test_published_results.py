@@ -56,6 +56,7 @@ def test_a_difference_is_tested_against_the_papers_and_arms_without_runs_count(u
         arms.append(replace(tables.arm(mnist, unrun), comparison=replace(mir.comparison, difference=None)))
     gains = np.subtract(mir.values("accuracy", range(20)), random.values("accuracy", range(20)))
     p = family * ttest_1samp(gains, 0.885 - 0.870).pvalue
-    _, _, of_mir, of_kmeans = tables.questions([replace(mnist, arms=arms)]).splitlines()
+    asked = replace(mnist, arms=arms)
+    _, _, of_mir, of_kmeans = tables.questions([(asked, tables.papers_differences(asked))]).splitlines()
     assert of_mir.endswith(f"| better | +1.5 | {p:.3f} |")
     assert "| undecided | +0.6 |" in of_kmeans
