@@ -11,6 +11,8 @@ from replaybench.analysis.packs import SUFFIX, read_pack
 from results import tables
 from results.pages import PAGES, TABLES, rebuilt
 
+FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10, "cifar10-claims": 3}
+
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_page_is_what_bin_results_would_write(page):
@@ -30,6 +32,7 @@ def test_every_kept_run_is_readable_and_counted(path):
     assert pack.plan is None or counted <= pack.plan.run_ids() | for_omega
     seeds = {pack.results[run]["spec"]["seed"] for run in counted}
     first = 3000 if pack.plan and pack.plan.command.startswith("replaybench recommend") else 0
+    first = FIRST_SEED_AFTER_PILOTS.get(path.name.removesuffix(SUFFIX), first)
     assert seeds == set(range(first, first + len(seeds)))
 
 
