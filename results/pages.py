@@ -85,6 +85,13 @@ def _raven_learners() -> str:
     return f"{levels}\n\n{transfer}"
 
 
+def _raven_claims() -> str:
+    # Each claimed winner leading by one point, as the study file says.
+    leads = [{"min-replays": 0.01}, {"ewc": -0.01, "distillation": -0.01}]
+    answers = tables.questions(zip(tables.sections("raven-claims"), leads, strict=True), "Claimed")
+    return f"{tables.command('raven-claims')}\n\n{answers}"
+
+
 def _bf16() -> str:
     rows = []
     for own in (section("bf16", number) for number in range(3)):
@@ -113,6 +120,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "orders": lambda: _briefly("orders", ["accuracy"]),
     "raven-learners": _raven_learners,
     "raven-policies": lambda: _study("raven-policies", ["accuracy", "steady_accuracy"], "Policy", "raven"),
+    "raven-claims": _raven_claims,
     "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
     "best": _best,
     "bf16": _bf16,
