@@ -88,20 +88,17 @@ def results(own: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "S
 
 
 def brief(own: SectionSummary, more: Sequence[str] = ()) -> str:
-    """The verdict's metric and `more`, beside what each arm stores."""
-    metrics = [*(METRICS[name] for name in more), own.metric]
-    rows = [
-        [
-            f"`{each.label}`",
-            *(level(each.estimates.get(metric.name), metric) for metric in metrics),
-            size(_mean(each, "stored_bytes")),
-            change(each.comparison.difference, own.metric) if each.comparison else "",
-            verdict(each),
-        ]
-        for each in _ranked(own)
-    ]
-    first = f"{own.title}, {counted(max(len(each.runs) for each in own.arms), 'seed')}"
-    return grid([first, *(metric.words.capitalize() for metric in metrics), "Stored", "Difference", "Verdict"], rows)
+    """The verdict's metric and `more`, beside what each arm stores if that differs."""
+    arms = _ranked(own)
+    first = f"{own.title}, {counted(max(len(each.runs) for each in arms), 'seed')}"
+    columns = {first: [f"`{each.label}`" for each in arms]}
+    for metric in (*(METRICS[name] for name in more), own.metric):
+        columns[metric.words.capitalize()] = [level(each.estimates.get(metric.name), metric) for each in arms]
+    if len(set(stored := [size(_mean(each, "stored_bytes")) for each in arms])) > 1:
+        columns["Stored"] = stored
+    columns["Difference"] = [change(each.comparison.difference, own.metric) if each.comparison else "" for each in arms]
+    columns["Verdict"] = [verdict(each) for each in arms]
+    return grid(list(columns), zip(*columns.values(), strict=True))
 
 
 def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
