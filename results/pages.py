@@ -81,7 +81,7 @@ def _raven_learners() -> str:
     own = section("raven-forgetting")
     pairs = [(arm(own, "random"), arm(own, label)) for label in ("finetune", "finetune-batch", "distillation", "ewc")]
     levels = _study("raven-forgetting", ("accuracy", "steady_accuracy", "omega"), "Learner", "raven")
-    transfer = tables.contrasts(pairs, ("backward_transfer", "forward_transfer"))
+    transfer = tables.contrasts(pairs, ["backward_transfer"])
     return f"{levels}\n\n{transfer}"
 
 

@@ -17,7 +17,6 @@ from replaybench.analysis.text import NOTHING, change, counted, level, p_value, 
 from replaybench.experiments.study_file import named_studies, read_study
 
 HERE = Path(__file__).parent
-_FEW_SEEDS = 3
 USUAL = ("accuracy", "forgetting")
 
 
@@ -118,12 +117,11 @@ def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim
 
 
 def controls(own: SectionSummary) -> str:
-    """A row per strategy: its gain, and what is left of that over each control."""
+    """A row per strategy: what is left of its gain over each control."""
     kinds = list(dict.fromkeys(control.control for control in own.controls))
     over = {(control.strategy, control.control): points(control.surviving) for control in own.controls}
-    explained = _ranked(own)[1:]
-    rows = [[f"`{each.label}`", difference(each), *(over[each.label, kind] for kind in kinds)] for each in explained]
-    return grid(["Strategy", "Over random", *(f"Over {kind}" for kind in kinds)], rows)
+    rows = [[f"`{each.label}`", *(over[each.label, kind] for kind in kinds)] for each in _ranked(own)[1:]]
+    return grid(["Strategy", *(f"Over {kind}" for kind in kinds)], rows)
 
 
 def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str] = USUAL) -> str:
@@ -167,8 +165,6 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
     columns = {first: [f"`{each.label}`" for each in arms]}
     for name in metrics:
         columns[METRICS[name].words.capitalize()] = [percent(each.estimates.get(name)) for each in arms]
-        if name == "accuracy" and 1 < len(arms[0].runs) <= _FEW_SEEDS:
-            columns["By seed"] = [_by_seed(each) for each in arms]
         if any(name in each.paper for each in arms):
             columns[f"Paper's {METRICS[name].words}"] = [_published(each, name) for each in arms]
     return columns
@@ -196,10 +192,6 @@ def _ranked(own: SectionSummary) -> list[ArmSummary]:
 
 def _mean(own: ArmSummary, name: str) -> float:
     return own.estimates[name].mean if own.finished else 0.0
-
-
-def _by_seed(own: ArmSummary) -> str:
-    return ", ".join(f"{100 * accuracy:.1f}" for accuracy in own.values("accuracy", sorted(own.finished))) or NOTHING
 
 
 def _published(own: ArmSummary, name: str) -> str:
