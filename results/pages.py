@@ -34,7 +34,7 @@ def _study(name: str, metrics: Sequence[str] = tables.USUAL, first: str = "Strat
 
 
 def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
-    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs])
+    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs], ["forgetting"])
 
 
 def _headline() -> str:
@@ -64,25 +64,18 @@ def _best() -> str:
     return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
 
 
-def _cifar10() -> str:
-    asked = [beside_paper(own, "cifar10") for own in tables.sections("cifar10")]
-    levels = tables.levels(asked, ("accuracy", "steady_accuracy", "forgetting"))
+def _cifar10(name: str, whole_stream: bool) -> str:
+    asked = [beside_paper(own, "cifar10") for own in tables.sections(name)]
+    shown = asked if whole_stream else tables.sections(name)
+    levels = tables.levels(shown, ("accuracy", "steady_accuracy", "forgetting"))
     answers = tables.questions((own, tables.papers_differences(own)) for own in asked)
-    return "\n\n".join([tables.command("cifar10"), levels, answers])
+    return "\n\n".join([tables.command(name), levels, answers])
 
 
 def _cifar10_final() -> str:
     own = section("cifar10", 1)
     pairs = [(each, arm(own, "random")) for each in own.arms if each.comparison and each.runs]
     return tables.contrasts(pairs, ["accuracy"])
-
-
-def _raven_learners() -> str:
-    own = section("raven-forgetting")
-    pairs = [(arm(own, "random"), arm(own, label)) for label in ("finetune", "finetune-batch", "distillation", "ewc")]
-    levels = _study("raven-forgetting", ("accuracy", "steady_accuracy", "omega"), "Learner", "raven")
-    transfer = tables.contrasts(pairs, ["backward_transfer"])
-    return f"{levels}\n\n{transfer}"
 
 
 def _raven_claims() -> str:
@@ -111,15 +104,16 @@ TABLES: dict[str, Callable[[], str]] = {
     "mnist": lambda: _study("mnist-strategies", paper="mnist"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
-    "generators": lambda: _study("mnist-generators", first="Generator"),
+    "generators": lambda: _study("mnist-generators", ["accuracy"], "Generator"),
     "progressive": lambda: _study("progressive", first="Learner"),
-    "cifar10": _cifar10,
+    "cifar10": lambda: _cifar10("cifar10", whole_stream=True),
+    "cifar10-claims": lambda: _cifar10("cifar10-claims", whole_stream=False),
     "cifar10-final": _cifar10_final,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
     "orders": lambda: _briefly("orders", ["accuracy"]),
-    "raven-learners": _raven_learners,
-    "raven-policies": lambda: _study("raven-policies", ["accuracy", "steady_accuracy"], "Policy", "raven"),
+    "raven-learners": lambda: _study("raven-forgetting", ["accuracy", "steady_accuracy", "omega"], "Learner", "raven"),
+    "raven-policies": lambda: _study("raven-policies", ["accuracy"], "Policy", "raven"),
     "raven-claims": _raven_claims,
     "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
     "best": _best,

@@ -104,9 +104,8 @@ def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
     """Each arm of a study once, however many of its sections ask about it."""
     arms = {each.label: each for own in reversed(tables) for each in own.arms if each.runs}
     whole = replace(tables[0], arms=list(arms.values()))
-    assert whole.baseline is not None
-    columns = _level_columns(whole, metrics, "Strategy")
-    columns["FLOPs"] = [flops_over(each, whole.baseline) for each in _ranked(whole)]
+    columns, ranked = _level_columns(whole, metrics, "Strategy"), _ranked(whole)
+    columns["FLOPs"] = [flops_over(each, ranked[0]) for each in ranked]
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
@@ -124,7 +123,7 @@ def controls(own: SectionSummary) -> str:
     return grid(["Strategy", *(f"Over {kind}" for kind in kinds)], rows)
 
 
-def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str] = USUAL) -> str:
+def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str]) -> str:
     """Paired differences between arms of one section. Each metric's column is one family of tests."""
     header, columns = ["Pair"], [[f"`{first.label}` minus `{second.label}`" for first, second in pairs]]
     for name in metrics:
