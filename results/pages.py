@@ -34,7 +34,7 @@ def _study(name: str, metrics: Sequence[str] = tables.USUAL, first: str = "Strat
 
 
 def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
-    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs], ["forgetting"])
+    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs], "forgetting")
 
 
 def _headline() -> str:
@@ -75,7 +75,7 @@ def _cifar10(name: str, whole_stream: bool) -> str:
 def _cifar10_final() -> str:
     own = section("cifar10", 1)
     pairs = [(each, arm(own, "random")) for each in own.arms if each.comparison and each.runs]
-    return tables.contrasts(pairs, ["accuracy"])
+    return tables.contrasts(pairs, "accuracy")
 
 
 def _raven_claims() -> str:

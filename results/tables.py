@@ -123,16 +123,16 @@ def controls(own: SectionSummary) -> str:
     return grid(["Strategy", *(f"Over {kind}" for kind in kinds)], rows)
 
 
-def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metrics: Sequence[str]) -> str:
-    """Paired differences between arms of one section. Each metric's column is one family of tests."""
-    header, columns = ["Pair"], [[f"`{first.label}` minus `{second.label}`" for first, second in pairs]]
-    for name in metrics:
-        differences = [paired(first, second, name) for first, second in pairs]
-        corrected = holm([each.p if each else 1.0 for each in differences])
-        header += [METRICS[name].words.capitalize(), "Holm p"]
-        columns.append([points(each) for each in differences])
-        columns.append([p_value(p) if d and d.n > 1 else NOTHING for d, p in zip(differences, corrected, strict=True)])
-    return grid(header, zip(*columns, strict=True))
+def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metric: str) -> str:
+    """Paired differences between arms of one section, as one family of tests."""
+    labels = [f"`{first.label}` minus `{second.label}`" for first, second in pairs]
+    differences = [paired(first, second, metric) for first, second in pairs]
+    corrected = holm([each.p if each else 1.0 for each in differences])
+    rows = [
+        [label, points(each), p_value(p) if each and each.n > 1 else NOTHING]
+        for label, each, p in zip(labels, differences, corrected, strict=True)
+    ]
+    return grid(["Pair", METRICS[metric].words.capitalize(), "Holm p"], rows)
 
 
 def paired(first: ArmSummary, second: ArmSummary, metric: str = "accuracy") -> Estimate | None:
