@@ -182,8 +182,10 @@ def test_a_dry_run_lists_a_section_whose_data_is_not_here(here):
     assert "openloris: no estimate, since" in ran.out and ran.out.splitlines()[-1].split() == ["mir", "10"]
 
 
-def test_a_run_that_two_sections_share_is_trained_once(here, trained):
+def test_a_run_that_two_sections_share_is_counted_and_trained_once(here, trained):
     text = f"seeds = 1\n{GRID}[[section]]\ntitle = 'a'\n[[section]]\ntitle = 'b'\ngrid.select = ['random', 'margin']"
+    lines = succeed("study", written(text), *TINY, "--dry-run").out.splitlines()
+    assert [line.split()[1:3] for line in lines if line.startswith("random")] == [["1", "1"], ["1", "0"]]
     succeed("study", written(text), *TINY, "--out", "out", "--jobs", 1)
     plan = json.loads((here / "out" / "plan.json").read_text())
     planned = [run for section in plan["sections"] for arm in section["arms"] for run in arm["runs"]]

@@ -39,7 +39,7 @@ def show_design(designer: Designer, design: Design, execution: Execution) -> Non
         rows = []
         for arm in section.arms:
             every = [*section.runs(arm), *(run for trial in arm.trials for run in section.trial_runs(trial))]
-            runs = [run for run in every if run.id in left]
+            runs = [run for run in every if run.id in left and run.id not in seconds]
             each = estimated_seconds(runs[0]) if runs else 0
             seconds |= {run.id: each for run in runs}
             times = [duration(each), duration(each * len(runs))] if runs else ["-", "-"]
