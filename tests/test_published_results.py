@@ -11,7 +11,7 @@ from replaybench.analysis.packs import SUFFIX, read_pack
 from results import tables
 from results.pages import PAGES, TABLES, rebuilt
 
-FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10, "cifar10-claims": 3}
+FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10, "cifar10-claims": 3, "cifar10-repeat": 9}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
