@@ -66,16 +66,16 @@ def table() -> str:
         ours = tables.arm(section, "ours")
         for label, words in others.items():
             theirs = tables.arm(section, label)
-            figures = _figures(ours, theirs) if theirs.finished else ["not run", "", "", "", ""]
+            figures = _figures(ours, theirs) if theirs.finished else ["not run", "", "", ""]
             rows.append([of_ours if label == "published" else "", words, *figures])
-    header = ["Ours", "The authors'", "Seeds", "Ours, %", "Theirs, %", "Difference", "FLOPs, times ours"]
+    header = ["Ours", "The authors'", "Seeds", "Ours, %", "Theirs minus ours", "FLOPs, times ours"]
     return f"{tables.command('authors')}\n\n{tables.grid(header, [*rows, _omega()])}"
 
 
 def _figures(ours: ArmSummary, theirs: ArmSummary) -> list[str]:
     seeds = shared_seeds(ours, theirs)
-    levels = [f"{100 * estimate(each.values('accuracy', seeds)).mean:.1f}" for each in (ours, theirs)]
-    return [str(len(seeds)), *levels, tables.difference(theirs), tables.flops_over(theirs, ours)]
+    level = f"{100 * estimate(ours.values('accuracy', seeds)).mean:.1f}"
+    return [str(len(seeds)), level, tables.difference(theirs), tables.flops_over(theirs, ours)]
 
 
 def _omega() -> list[str]:
@@ -89,7 +89,7 @@ def _omega() -> list[str]:
         "Omega: the first offline figure is a separately trained model's",
         "`metrics.omega(..., from_base=True)`: it is the base model's. Random replay in `raven-forgetting`",
         str(len(ours)),
-        *(f"{100 * estimate(values).mean:.1f}" for values in (ours, theirs)),
+        f"{100 * estimate(ours).mean:.1f}",
         points(paired_difference(theirs, ours)),
         "",
     ]

@@ -72,6 +72,12 @@ def _cifar10(name: str, whole_stream: bool) -> str:
     return "\n\n".join([tables.command(name), levels, answers])
 
 
+def _cifar10_claims() -> str:
+    """Without the arms whose figures cifar10-repeat replaces. They still count in the correction."""
+    lines = _cifar10("cifar10-claims", whole_stream=False).splitlines()
+    return "\n".join(line for line in lines if not line.startswith(("| `kmeans`", "| `entropy:easy`")))
+
+
 def _cifar10_final() -> str:
     own = section("cifar10", 1)
     pairs = [(each, arm(own, "random")) for each in own.arms if each.comparison and each.runs]
@@ -107,7 +113,8 @@ TABLES: dict[str, Callable[[], str]] = {
     "generators": lambda: _study("mnist-generators", ["accuracy"], "Generator"),
     "progressive": lambda: _study("progressive", first="Learner"),
     "cifar10": lambda: _cifar10("cifar10", whole_stream=True),
-    "cifar10-claims": lambda: _cifar10("cifar10-claims", whole_stream=False),
+    "cifar10-claims": _cifar10_claims,
+    "cifar10-repeat": lambda: _cifar10("cifar10-repeat", whole_stream=False),
     "cifar10-final": _cifar10_final,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),

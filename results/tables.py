@@ -79,8 +79,8 @@ def results(own: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "S
     if len({len(each.runs) for each in arms if each.runs}) > 1:
         columns["Seeds"] = [str(len(each.runs)) for each in arms]
     columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
-    columns["Difference"] = [difference(each) for each in arms]
     if len(baseline.runs) > 1:
+        columns["Difference"] = [difference(each) for each in arms]
         columns["Holm p"] = [holm_p(each) if each.comparison else "" for each in arms]
         columns["Verdict"] = [verdict(each) for each in arms]
     return grid(list(columns), zip(*columns.values(), strict=True))
@@ -103,9 +103,7 @@ def brief(own: SectionSummary, more: Sequence[str] = ()) -> str:
 def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
     """Each arm of a study once, however many of its sections ask about it."""
     arms = {each.label: each for own in reversed(tables) for each in own.arms if each.runs}
-    whole = replace(tables[0], arms=list(arms.values()))
-    columns, ranked = _level_columns(whole, metrics, "Strategy"), _ranked(whole)
-    columns["FLOPs"] = [flops_over(each, ranked[0]) for each in ranked]
+    columns = _level_columns(replace(tables[0], arms=list(arms.values())), metrics, "Strategy")
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 

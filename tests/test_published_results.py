@@ -44,12 +44,6 @@ def test_a_pair_is_first_minus_second_seed_by_seed():
     assert tables.paired(mir, random, "forgetting").mean == pytest.approx(gap)
 
 
-def test_flops_are_multiples_of_the_first_rows_when_sections_have_different_baselines():
-    rows = tables.levels(tables.sections("cifar10-claims"), ["accuracy"]).splitlines()[2:]
-    assert rows[0].startswith("| `random` |")
-    assert rows[0].endswith("| 1.00 |")
-
-
 def test_the_papers_figures_are_those_of_the_data_set():
     for data, accuracy in (("mnist", 0.877), ("cifar10", 0.402), ("miniimagenet", 0.122)):
         beside = tables.beside_paper(tables.section("mnist-strategies"), data)
