@@ -97,7 +97,7 @@ def test_tasks_get_names_that_differ(gpt, tmp_path):
     [
         ("windows.jsonl", '\ufeff{"body": "one\\ntwo"}\r\n\r\n{"body": "é?"}\r\n{"body": null}'),
         ("list.json", json.dumps([{"n": 1, "body": "one\ntwo"}, {"n": 2, "body": "é?"}], indent=2)),
-        ("packed.jsonl.gz", gzip.compress(b'{"url": "x", "text": "one\\ntwo"}\n{"text": "\\u00e9\\ud83d"}')),
+        ("packed.jsonl.gz", gzip.compress(b'{"url": "x", "text": "one\\ntwo"}\n{"text": "\\u00e9\\ud83d"}', mtime=0)),
         ("strings.NDJSON", '"one\\ntwo"\n"é?"\n'),
     ],
 )
