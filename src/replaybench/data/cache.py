@@ -16,8 +16,8 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.limits import GIB
 from replaybench.errors import ReplayBenchError
 
-FORMAT = 2
-_COLUMNS = ("y", "part", "task", "level", "targets")
+FORMAT = 3
+_COLUMNS = ("y", "part", "task", "level", "targets", "groups")
 
 Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 

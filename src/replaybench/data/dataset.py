@@ -31,6 +31,10 @@ class ReadOptions:
     text_column: tuple[str, ...] | None = None
     task_column: str | None = None
     target: Literal["next-token", "regression", "multi-label"] | None = None  # None is classes.
+    encoding: str | None = None
+    worksheet: str | None = None
+    feature_columns: tuple[str, ...] | None = None
+    group_column: str | None = None
 
 
 @dataclass(eq=False)
@@ -58,6 +62,8 @@ class Dataset:
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()  # Each column of a table, with its role.
     notes: tuple[str, ...] = ()  # What the reader decided on its own, for the user to see.
+    # Rows with one number belong to one entity, or are copies of each other. None where every row stands alone.
+    groups: np.ndarray | None = None
     checksum: str = ""
     folder: Path | None = field(default=None, repr=False)  # The cache entry that maps `x`, if any.
 
@@ -90,6 +96,8 @@ class Dataset:
         digest = hashlib.sha256(json.dumps([self.kind, self.x.shape, self.class_names, self.task_names]).encode())
         for column in (self.y, self.part, self.task, self.level):
             digest.update(b"none" if column is None else np.ascontiguousarray(column, "<i8").data)
+        if self.groups is not None:
+            digest.update(b"groups" + self.groups.astype("<i8").tobytes())
         if self.target != "class":
             digest.update(json.dumps([self.target, self.target_names]).encode())
             digest.update(b"" if self.targets is None else self.targets.astype("<f4").tobytes())
