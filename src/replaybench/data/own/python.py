@@ -23,6 +23,7 @@ _NAME = "python-data"
 _ORIGIN = "the given data"
 _ROLES = ("x", "label", "task")  # By position in a tuple.
 _UNLABELLED_PARTS = ("unsupervised", "unlabeled", "unlabelled")
+_ITEMS_READ_TWICE = 100  # Enough to notice an augmentation that alters one item in twenty.
 _HIDDEN_LABEL = -1  # Hugging Face's mark on a test part whose labels are kept secret.
 
 
@@ -138,8 +139,29 @@ def _read_part(part: _Part, options: ReadOptions, digest: Any) -> _Part:
         raise ReplayBenchError(f"{origin}: holds no samples")
     if isinstance(first := part.fetch(0), Mapping):
         part.fields = find_fields(first, options, origin)
+    _refuse_random_items(part)
     part.arrays = _from_items(part, options, digest)
     return part
+
+
+def _refuse_random_items(part: _Part) -> None:
+    """Each item is copied once, so a random transform would be frozen at one unseeded draw, in the test part too."""
+    count = len(part.data)
+    indices = [step * count // _ITEMS_READ_TWICE for step in range(_ITEMS_READ_TWICE)]
+    first_seen: dict[int, bytes] = {}
+    for index in 2 * indices:
+        digest = hashlib.sha256()
+        for role, value in part.item(index).items():
+            if isinstance(value, Image.Image):
+                _add_image(digest, value)
+            else:
+                name = "sample" if role == "x" else role
+                _add_array(digest, np.atleast_1d(_as_array(value, f"{part.origin}: {name} {index}")))
+        if first_seen.setdefault(index, digest.digest()) != digest.digest():
+            raise ReplayBenchError(
+                f"{part.origin}: item {index} differs each time it is read, and one random draw would be frozen; "
+                "take the random transforms out, and augment images with the settings crop, flip and distort"
+            )
 
 
 def _is_columns(data: Any) -> bool:
@@ -167,8 +189,7 @@ def _from_items(part: _Part, options: ReadOptions, digest: Any) -> Arrays:
         sample = item.pop("x")
         if isinstance(sample, Image.Image):
             form = "a PIL image"
-            described = (sample.mode, sample.size, sample.getpalette(), sample.info.get("transparency"))
-            digest.update(repr((described, dict(sample.getexif()))).encode() + sample.tobytes())
+            _add_image(digest, sample)
         elif sample is None:
             raise ReplayBenchError(f"{origin}: sample {index} is missing")
         elif isinstance(sample, str):
@@ -214,6 +235,11 @@ def _as_array(value: Any, origin: str) -> np.ndarray:
         return np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ReplayBenchError(f"{origin} is not a regular array ({one_line(error)})") from error
+
+
+def _add_image(digest: Any, image: Image.Image) -> None:
+    described = (image.mode, image.size, image.getpalette(), image.info.get("transparency"))
+    digest.update(repr((described, dict(image.getexif()))).encode() + image.tobytes())
 
 
 def _add_array(digest: Any, values: np.ndarray) -> None:
