@@ -16,6 +16,8 @@ from replaybench.errors import ReplayBenchError
 from replaybench.pretrained import backbones, encoding, hub
 from replaybench.pretrained.data import load
 
+COMMIT = "a1" * 20
+
 
 @pytest.fixture
 def load_texts(monkeypatch):
@@ -210,16 +212,48 @@ def test_a_models_own_code_is_never_run(bert, tmp_path, load_texts):
     assert not trace.exists()
 
 
-def test_a_downloaded_model_works_offline(bert, tmp_path, load_texts, monkeypatch):
+@pytest.fixture
+def downloaded(tmp_path, monkeypatch):
+    """Puts a model into the hub's cache, without the files `left_out`. The hub was asked in vain for `not_found`."""
     from huggingface_hub import constants
 
-    repository, commit = tmp_path / "models--someone--tiny", "a1" * 20
-    shutil.copytree(bert, repository / "snapshots" / commit)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
+    def name_of(folder, left_out=None, not_found=None):
+        repository = tmp_path / f"models--someone--{tmp_path.name}"
+        snapshot = shutil.copytree(folder, repository / "snapshots" / COMMIT)
+        (repository / "refs").mkdir()
+        (repository / "refs/main").write_text(COMMIT)
+        if left_out:
+            (snapshot / left_out).unlink()
+        if not_found:
+            (repository / ".no_exist" / COMMIT).mkdir(parents=True)
+            (repository / ".no_exist" / COMMIT / not_found).touch()
+        return f"someone/{tmp_path.name}"
+
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-    assert hub.resolve("someone/tiny").revision == commit
-    assert (load_texts(encoder="someone/tiny").x == load_texts(encoder=str(bert)).x).all()
+    return name_of
+
+
+def test_a_downloaded_model_works_offline(bert, load_texts, downloaded):
+    name = downloaded(bert, not_found="modules.json")
+    assert hub.resolve(name).revision == COMMIT
+    assert (load_texts(encoder=name).x == load_texts(encoder=str(bert)).x).all()
+
+
+def test_an_image_model_needs_no_files_about_texts(vit, downloaded):
+    images = pictures(4)
+    assert (load_pictures(images, encoder=downloaded(vit)).x == load_pictures(images, encoder=str(vit)).x).all()
+
+
+@pytest.mark.parametrize(
+    "file", ["modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "tokenizer_config.json"]
+)
+def test_offline_a_partly_downloaded_model_is_refused(bert, tmp_path, load_texts, downloaded, file):
+    whole = with_stages(bert, tmp_path / "whole", {"pooling_mode": "cls"})
+    (tmp_path / "whole/sentence_bert_config.json").write_text('{"max_seq_length": 20}')
+    name = downloaded(whole, left_out=file)
+    for settings in ({"encoder": name}, {"model": f"hf:{name}"}):
+        with pytest.raises(ReplayBenchError, match=f"only partly downloaded, and its {file} may be missing"):
+            load_texts(**settings)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import copy
+import json
 import pickle
 import shutil
 
@@ -107,6 +108,16 @@ def test_only_the_resolved_revision_is_built(bert, tmp_path):
     assert builder(f"hf:{folder}", tokens(), "none", 2)[1] != revision
     with pytest.raises(ReplayBenchError, match="changed during the command"):
         build((6,), 2)
+
+
+@pytest.mark.parametrize("key", [None, "attn_implementation", "_attn_implementation"])
+def test_no_code_is_taken_from_the_hub(bert, tmp_path, key):
+    folder = shutil.copytree(bert, tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | ({key: "kernels-community/flash-attn3"} if key else {})))
+    model = built(folder, tokens()).backbone.model
+    assert not model.train().use_kernels and not model.eval().use_kernels
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_distilgpt2_by_name(online, tmp_path):

@@ -35,7 +35,9 @@ def _recipe_of(pretrained: Pretrained) -> SentenceRecipe:
     stages = {stage["type"].split(".")[-1]: stage["path"] for stage in json_of(pretrained, "modules.json") or ()}
     if "Pooling" not in stages:
         return SentenceRecipe()
-    stated = json_of(pretrained, f"{stages['Pooling']}/config.json") or {}
+    pooling_file = f"{stages['Pooling']}/config.json"
+    if (stated := json_of(pretrained, pooling_file)) is None:
+        raise ReplayBenchError(f"{pretrained.name}: lacks {pooling_file}, which states its pooling; copy it whole")
     flagged = [key.removeprefix("pooling_mode_") for key, on in stated.items() if "pooling_mode_" in key and on]
     modes = stated.get("pooling_mode") or [_POOLINGS.get(mode, mode) for mode in flagged]
     pooling = modes if isinstance(modes, str) else " and ".join(modes)

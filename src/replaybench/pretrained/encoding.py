@@ -14,7 +14,7 @@ from replaybench.data.cache import Store, cache_folder, cached
 from replaybench.data.dataset import Dataset
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
-from replaybench.pretrained.backbones import ImageFeatures, TextFeatures, recipe_of
+from replaybench.pretrained.backbones import ImageFeatures, SentenceRecipe, TextFeatures, recipe_of
 from replaybench.pretrained.hub import Pretrained
 from replaybench.pretrained.loading import quietly, refuse_other_input
 from replaybench.pretrained.tokens import tokenized
@@ -31,7 +31,7 @@ Encode = Callable[[np.ndarray], np.ndarray]
 def encoded(
     source: Dataset, pretrained: Pretrained, per_class: int | None, max_tokens: int | None, device: str
 ) -> Dataset:
-    recipe = recipe_of(pretrained)
+    recipe = recipe_of(pretrained) if source.kind == "text" else SentenceRecipe()
     if recipe.other_stages:
         raise ReplayBenchError(
             f"{pretrained.name}: its {recipe.other_stages[0]} stage is not supported; choose another encoder"

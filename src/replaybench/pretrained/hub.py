@@ -35,6 +35,17 @@ class Pretrained:
             raise ReplayBenchError(f"{self.name}: the model's files changed during the command; repeat it")
         return self.own_folder
 
+    def file(self, name: str) -> Path | None:
+        """One of the model's files, or None if the model has none of that name."""
+        if (path := self.folder() / name).exists():
+            return path
+        if self.own_folder is None and not _is_known_to_lack(self.name, self.revision, name):
+            raise ReplayBenchError(
+                f"{self.name}: is only partly downloaded, and its {name} may be missing; repeat this once online, "
+                f"or give the folder {self.folder()} if the model has no such file"
+            )
+        return None
+
 
 def require(package: str) -> None:
     if find_spec(package) is None:
@@ -74,6 +85,8 @@ def _snapshot(name: str, revision: str | None) -> Path:
                 return folder
     except errors.HFValidationError:
         raise ReplayBenchError(f"{name}: no such folder, and not a name such as distilbert/distilgpt2") from None
+    except errors.IncompleteSnapshotError:
+        raise ReplayBenchError(f"{name}: is only partly downloaded; repeat this once online") from None
     except errors.GatedRepoError:
         raise ReplayBenchError(f"{name}: accept its terms on huggingface.co, then run `hf auth login`") from None
     except errors.RepositoryNotFoundError:
@@ -90,6 +103,17 @@ def _snapshot(name: str, revision: str | None) -> Path:
     raise ReplayBenchError(f"{name}: has no config.json and weights that transformers reads; choose another model")
 
 
+def _is_known_to_lack(name: str, revision: str, file: str) -> bool:
+    """Offline, the hub's cache may hold only the files that another program asked for."""
+    from huggingface_hub import errors, get_cached_repo_tree, try_to_load_from_cache
+
+    try:
+        return all(listed.path != file for listed in get_cached_repo_tree(name, revision=revision))
+    except errors.CachedRepoTreeNotFoundError:
+        # The cache also remembers each file that was asked for and not found.
+        return try_to_load_from_cache(name, file, revision=revision) is not None
+
+
 def _content_hash(folder: Path) -> str:
     with blaming(folder, "a model"):
         # Deeper folders may be a trainer's checkpoints, or this command's own results.
@@ -98,7 +122,8 @@ def _content_hash(folder: Path) -> str:
             name for name in every if any(fnmatchcase(name, pattern) for pattern in _DESCRIPTIONS + _WEIGHTS)
         )
         stats = [(folder / name).stat() for name in names]
-        return _hash_of(folder, tuple(names), tuple((own.st_size, own.st_mtime_ns, own.st_ctime_ns) for own in stats))
+        stamps = ((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
+        return _hash_of(folder, tuple(names), tuple(stamps))
 
 
 @cache

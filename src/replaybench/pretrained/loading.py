@@ -15,6 +15,8 @@ from replaybench.pretrained.hub import Pretrained
 from replaybench.selection.isolation import kept_random_state
 
 _NO_LIMIT = 1 << 30
+# On a GPU, transformers would swap layers for code from the hub. A config.json can name such code too.
+_NO_HUB_CODE = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
 
 
 @contextmanager
@@ -53,9 +55,10 @@ def _loaded(pretrained: Pretrained, auto_class: str, part: str, **options: Any) 
 
 def json_of(pretrained: Pretrained, name: str) -> Any:
     """One of the model's files, or None if it has no such file."""
-    path = pretrained.folder() / name
+    if (path := pretrained.file(name)) is None:
+        return None
     with blaming(path, "JSON"):
-        return json.loads(path.read_bytes()) if path.exists() else None
+        return json.loads(path.read_bytes())
 
 
 def refuse_other_input(pretrained: Pretrained, kind: Literal["text", "images", "next-token"]) -> None:
@@ -86,6 +89,7 @@ def config_of(pretrained: Pretrained) -> Any:
 
 @lru_cache(maxsize=2)
 def tokenizer_of(pretrained: Pretrained) -> Any:
+    pretrained.file("tokenizer_config.json")  # Without it, a cased model's texts would be put in lower case.
     tokenizer = _loaded(pretrained, "AutoTokenizer", "tokenizer", truncation_side="right")
     # Without its files, transformers makes one that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
@@ -112,7 +116,8 @@ def image_processor_of(pretrained: Pretrained) -> Any:
 
 def model_of(pretrained: Pretrained, auto_class: str = "AutoModel") -> Any:
     """In float32 and evaluation mode. A pooler or decoder that the files lack is dropped, not made up."""
-    model, report = _loaded(pretrained, auto_class, "weights", dtype=torch.float32, output_loading_info=True)
+    options = {"dtype": torch.float32, "output_loading_info": True, **_NO_HUB_CODE}
+    model, report = _loaded(pretrained, auto_class, "weights", **options)
     missing = set(report["missing_keys"])
     if model.config.is_encoder_decoder:
         model, missing = model.get_encoder(), {name for name in missing if not name.startswith("decoder.")}
