@@ -87,6 +87,7 @@ def test_an_encoder_decoder_gives_its_encoders_mean(gpt, tmp_path, load_texts):
 def test_per_class_keeps_the_same_rows_of_every_column(bert, load_texts):
     rows = np.arange(48)
     columns = {"part": (rows // 24 * 2).astype(np.int8), "task": rows // 2 % 2, "level": rows, "notes": ("read",)}
+    columns["groups"] = rows // 3
     targets = rows[:, None].astype(np.float32)
     texts = ["ab"[row % 2] * (row + 1) for row in rows]
     source = texts_as_dataset(texts, task_names=("p", "q"), target="regression", targets=targets, **columns)
@@ -95,6 +96,7 @@ def test_per_class_keeps_the_same_rows_of_every_column(bert, load_texts):
     assert np.bincount(two.part * 2 + two.y * 2 + two.task).tolist() == [2] * 8
     assert set(kept) < set(three.level)
     assert (two.targets[:, 0] == kept).all() and (two.y == source.y[kept]).all()
+    assert (two.groups == kept // 3).all() and (whole.groups == source.groups).all()
     np.testing.assert_allclose(two.x, whole.x[kept], atol=1e-5)
     assert two.notes == ("read", "per_class keeps 16 of 48 samples")
     assert len({whole.checksum, two.checksum, three.checksum}) == 3
@@ -141,9 +143,9 @@ def test_texts_become_the_models_tokens(bert, gpt, load_texts):
     dataset = load_texts(texts_as_dataset(["a b", "c" * 9, "", "d"]), model=f"hf:{bert}", max_tokens=5)
     assert (dataset.kind, dataset.x.dtype) == ("tokens", np.int32)
     assert dataset.x.tolist() == [[2, 5, 6, 3, -1], [2, 7, 33, 33, 3], [2, 3, -1, -1, -1], [2, 8, 3, -1, -1]]
-    assert dataset.notes == ("1 texts are cut to 5 tokens; max_tokens changes that",)
+    assert dataset.notes == ("1 texts are cut to 5 tokens, as max_tokens says",)
     long = texts_as_dataset(["a " * 300, "", "b", "c"])
-    assert load_texts(long, model=f"hf:{bert}").x.shape == (4, 128)
+    assert load_texts(long, model=f"hf:{bert}").x.shape == (4, 200)
     assert (load_texts(long, model=f"hf:{gpt}").x >= 0).sum(1).tolist() == [64, 1, 1, 1]
     assert load_texts(long, model="mlp") is long
 
@@ -230,6 +232,7 @@ def downloaded(tmp_path, monkeypatch):
         return f"someone/{tmp_path.name}"
 
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path / "cache"))
     return name_of
 
 

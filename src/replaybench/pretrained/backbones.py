@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -13,6 +14,8 @@ from replaybench.pretrained.loading import json_of, model_of, not_causal, quietl
 from replaybench.pretrained.preprocessing import Preprocessing
 
 _POOLINGS = {"cls_token": "cls", "mean_tokens": "mean", "max_tokens": "max", "lasttoken": "lasttoken"}
+_SHORT_TOKENS = 128  # Texts up to this length pass together, since more passes would cost more than their padding.
+_LONG_TOKENS_IN_A_PASS = 8192
 
 
 @dataclass(frozen=True)
@@ -22,7 +25,7 @@ class SentenceRecipe:
     pooling: str = "mean"
     normalises: bool = False
     lowers_case: bool = False
-    max_tokens: int = 512
+    max_tokens: int | None = None
     other_stages: tuple[str, ...] = ()
 
 
@@ -48,7 +51,7 @@ def _recipe_of(pretrained: Pretrained) -> SentenceRecipe:
         pooling,
         normalises="Normalize" in stages,
         lowers_case=limits.get("do_lower_case", False),
-        max_tokens=limits.get("max_seq_length") or SentenceRecipe.max_tokens,
+        max_tokens=limits.get("max_seq_length"),
         other_stages=tuple(stage for stage in stages if stage not in ("Transformer", "Pooling", "Normalize")),
     )
 
@@ -64,9 +67,16 @@ class TextFeatures(nn.Module):
             self.model.pooler = None  # Its weights would get no gradient.
 
     def forward(self, tokens: Tensor) -> Tensor:
-        lengths = (tokens >= 0).sum(1)
-        tokens = tokens[:, : int(lengths.max())].long()
-        mask = tokens >= 0
+        lengths = (tokens >= 0).sum(1).tolist()
+        if max(lengths) <= _SHORT_TOKENS:
+            return self._pooled(tokens[:, : max(lengths)])
+        passes = _alike_in_length(lengths)
+        features = torch.cat([self._pooled(tokens[rows, : lengths[rows[0]]]) for rows in passes])
+        return features[np.argsort(np.concatenate(passes)).tolist()]
+
+    def _pooled(self, tokens: Tensor) -> Tensor:
+        tokens, mask = tokens.long(), tokens >= 0
+        lengths = mask.sum(1)
         states = self.model(input_ids=tokens.clamp(min=0), attention_mask=mask.long()).last_hidden_state
         if self.pooling == "cls":
             return states[:, 0]
@@ -75,6 +85,20 @@ class TextFeatures(nn.Module):
         if self.pooling == "max":
             return states.masked_fill(~mask[..., None], -torch.inf).amax(1)
         return (states * mask[..., None]).sum(1) / lengths[:, None]
+
+
+def _alike_in_length(lengths: list[int]) -> list[list[int]]:
+    """The rows of each pass, the longest first. Otherwise one long text would make all of its batch as costly."""
+    passes: list[list[int]] = []
+    width = 0
+    for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if not passes or (
+            width > _SHORT_TOKENS and (2 * lengths[row] < width or len(passes[-1]) * width >= _LONG_TOKENS_IN_A_PASS)
+        ):
+            passes.append([])
+            width = lengths[row]
+        passes[-1].append(row)
+    return passes
 
 
 class ImageFeatures(nn.Module):

@@ -2,14 +2,15 @@
 
 from replaybench.data import sources
 from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.originals import Originals
 from replaybench.errors import ReplayBenchError
+from replaybench.pretrained.backbones import recipe_of
 from replaybench.pretrained.corpora import read_corpora
 from replaybench.pretrained.encoding import encoded
 from replaybench.pretrained.hub import resolve
+from replaybench.pretrained.images import FramedImages
 from replaybench.pretrained.networks import PREFIX
 from replaybench.pretrained.tokens import tokenized
-
-_DEFAULT_TOKENS = 128
 
 
 def load(
@@ -42,8 +43,14 @@ def load(
         raise ReplayBenchError(f"{asked} takes text or images, but {dataset.name} holds {dataset.kind}")
     if max_tokens is not None and dataset.kind == "images":
         raise ReplayBenchError(f"max_tokens does not apply to {dataset.name}, which holds images")
-    if encoder is not None:
-        return encoded(dataset, resolve(encoder.removeprefix(PREFIX)), per_class, max_tokens, device or "auto")
-    if tuned is not None and dataset.kind == "text":
-        return tokenized(dataset, resolve(tuned), max_tokens, _DEFAULT_TOKENS)
-    return dataset
+    pretrained = resolve((encoder or tuned or "").removeprefix(PREFIX))
+    if dataset.kind == "text":
+        if encoder is None:
+            return tokenized(dataset, pretrained, max_tokens)
+        tokens = tokenized(dataset, pretrained, max_tokens, recipe_of(pretrained).max_tokens)
+        return encoded(tokens, pretrained, per_class, device or "auto")
+    with Originals(dataset, source, options) as originals:
+        framed = FramedImages(originals, pretrained) if originals.full_size else None
+        if encoder is not None:
+            return encoded(dataset, pretrained, per_class, device or "auto", framed)
+        return framed.stored() if framed else dataset

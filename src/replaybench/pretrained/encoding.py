@@ -2,8 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import astuple, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 from replaybench.pretrained.backbones import ImageFeatures, SentenceRecipe, TextFeatures, recipe_of
 from replaybench.pretrained.hub import Pretrained
+from replaybench.pretrained.images import FramedImages
 from replaybench.pretrained.loading import quietly, refuse_other_input
-from replaybench.pretrained.tokens import tokenized
 from replaybench.randomness import Streams
 
 _VERSION = 1  # Raise this when the same model gives other features.
@@ -29,59 +30,74 @@ Encode = Callable[[np.ndarray], np.ndarray]
 
 
 def encoded(
-    source: Dataset, pretrained: Pretrained, per_class: int | None, max_tokens: int | None, device: str
+    source: Dataset, pretrained: Pretrained, per_class: int | None, device: str, framed: FramedImages | None = None
 ) -> Dataset:
-    recipe = recipe_of(pretrained) if source.kind == "text" else SentenceRecipe()
+    """The source holds tokens or images. Those of `framed` stand in for its own, and are never stored."""
+    recipe = recipe_of(pretrained) if source.kind == "tokens" else SentenceRecipe()
     if recipe.other_stages:
         raise ReplayBenchError(
             f"{pretrained.name}: its {recipe.other_stages[0]} stage is not supported; choose another encoder"
         )
-    if source.kind == "text":
-        source = tokenized(source, pretrained, max_tokens, recipe.max_tokens)
     rows = _kept_rows(source, per_class)
     # Not of the features themselves, whose last bits differ between machines.
-    described = repr((_VERSION, source.checksum, pretrained.revision, astuple(recipe))).encode()
+    described = repr((_VERSION, (framed or source).checksum, pretrained.revision, astuple(recipe))).encode()
     checksum = hashlib.sha256(described + rows.astype("<i8").tobytes()).hexdigest()
     identity = ("features", source.name, checksum)
     unfinished = cache_folder() / "encoding" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:24]}.bin"
 
     def build(store: Store) -> Dataset:
-        encode, notes = _encoder(source, pretrained, recipe.normalises, device)
+        shape = framed.shape if framed else source.x.shape[1:]
+        encode, notes = _encoder(source, shape, pretrained, recipe.normalises, device)
         order = np.arange(len(rows))
         if source.kind == "tokens":  # A batch is as wide as its longest text.
-            order = np.argsort(-(source.take(rows) >= 0).sum(1), kind="stable")
-        features, places = _carried_on(unfinished, rows[order], encode, source.name), np.argsort(order)
+            lengths = [(tokens >= 0).sum(1) for tokens in _batches(source, None, rows)]
+            order = np.argsort(-np.concatenate(lengths), kind="stable")
+
+        def features_of(rows: np.ndarray) -> Iterator[np.ndarray]:
+            return map(encode, _batches(source, framed, rows))
+
+        features, places = _carried_on(unfinished, rows[order], features_of, source.name), np.argsort(order)
         x = store(features[places[start : start + _BLOCK]] for start in range(0, len(rows), _BLOCK))
-        columns = {name: getattr(source, name) for name in ("y", "part", "task", "level", "targets")}
+        columns = {name: getattr(source, name) for name in ("y", "part", "task", "level", "targets", "groups")}
         columns = {name: column[rows] for name, column in columns.items() if column is not None}
         return replace(source, kind="features", x=x, notes=notes, checksum=checksum, **columns)
 
     dataset = cached(identity, [], build)
     unfinished.unlink(missing_ok=True)
     subset = (f"per_class keeps {len(rows):,} of {len(source.y):,} samples",) if len(rows) < len(source.y) else ()
-    return replace(dataset, notes=source.notes + subset + dataset.notes)
+    return replace(dataset, notes=(framed.source_notes if framed else source.notes) + subset + dataset.notes)
+
+
+def _batches(source: Dataset, framed: FramedImages | None, rows: np.ndarray) -> Iterator[np.ndarray]:
+    starts = range(0, len(rows), _BATCH)
+    if framed is None:
+        return (source.take(rows[start : start + _BATCH]) for start in starts)
+    images = framed.blocks(rows)
+    return (np.concatenate(list(islice(images, _BATCH))) for _ in starts)
 
 
 def _kept_rows(source: Dataset, per_class: int | None) -> np.ndarray:
     """The same for every seed, and a part of what a larger count keeps. Each task keeps its own share of a class."""
     if per_class is None:
         return np.arange(len(source.y))
-    groups = source.part.astype(np.int64) * len(source.class_names) + source.y
+    cells = source.part.astype(np.int64) * len(source.class_names) + source.y
     if source.task is not None:
-        groups = groups * len(source.task_names) + source.task
+        cells = cells * len(source.task_names) + source.task
     # Raw bits, because NumPy may change how it shuffles between versions.
-    order = np.lexsort((Streams(0).at("per class").bit_generator.random_raw(len(groups)), groups))
-    ranks = np.arange(len(order)) - np.searchsorted(groups[order], groups[order])
+    order = np.lexsort((Streams(0).at("per class").bit_generator.random_raw(len(cells)), cells))
+    ranks = np.arange(len(order)) - np.searchsorted(cells[order], cells[order])
     return np.sort(order[ranks < per_class])
 
 
-def _encoder(source: Dataset, pretrained: Pretrained, normalises: bool, device: str) -> tuple[Encode, tuple[str, ...]]:
+def _encoder(
+    source: Dataset, shape: tuple[int, ...], pretrained: Pretrained, normalises: bool, device: str
+) -> tuple[Encode, tuple[str, ...]]:
     network: torch.nn.Module
     notes: tuple[str, ...] = ()
     if source.kind == "images":
         refuse_other_input(pretrained, "images")
-        network = ImageFeatures(pretrained, source.x.shape[1:])
-        (height, width), size = source.x.shape[2:], network.preprocessing.size
+        network = ImageFeatures(pretrained, shape)
+        (height, width), size = shape[1:], network.preprocessing.size
         if height < size[0]:
             notes = (f"the encoder enlarges these images from {width}x{height} to {size[1]}x{size[0]}",)
     else:
@@ -92,12 +108,12 @@ def _encoder(source: Dataset, pretrained: Pretrained, normalises: bool, device: 
     with quietly(pretrained, f"run on device {device}"):
         network.to(device).eval()
 
-    def encode(rows: np.ndarray) -> np.ndarray:
-        x = torch.from_numpy(source.take(rows)).to(device)
+    def encode(samples: np.ndarray) -> np.ndarray:
+        x = torch.from_numpy(samples).to(device)
         if source.kind == "images":
             x = x / 127.5 - 1 if x.shape[1] == 3 else x / 255
         with quietly(pretrained, f"encode {source.name}"), torch.no_grad():
-            features = torch.cat([network(own) for own in x.split(at_once)])
+            features = torch.cat([network(few) for few in x.split(at_once)])
         features = functional.normalize(features) if normalises else features
         if not features.isfinite().all():
             raise ReplayBenchError(f"{pretrained.name}: gives features that are not finite; choose another encoder")
@@ -106,16 +122,18 @@ def _encoder(source: Dataset, pretrained: Pretrained, normalises: bool, device: 
     return encode, notes
 
 
-def _carried_on(path: Path, rows: np.ndarray, encode: Encode, name: str) -> np.ndarray:
+def _carried_on(
+    path: Path, rows: np.ndarray, features_of: Callable[[np.ndarray], Iterator[np.ndarray]], name: str
+) -> np.ndarray:
     """The rows' features. They are appended to a file, whose whole batches a later attempt keeps."""
-    width = encode(rows[:1]).shape[1]
+    width = next(features_of(rows[:1])).shape[1]
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("ab") as file:
         done = file.tell() // (4 * width * _BATCH) * _BATCH
         file.truncate(4 * width * done)
-        starts = range(done, len(rows), _BATCH)
-        for start in with_progress(starts, f"Encoding {name}" + (f", from sample {done:,} on" if done else "")):
-            file.write(encode(rows[start : start + _BATCH]).tobytes())
+        doing = f"Encoding {name}" + (f", from sample {done:,} on" if done else "")
+        for features in with_progress(features_of(rows[done:]), doing, len(range(done, len(rows), _BATCH))):
+            file.write(features.tobytes())
             file.flush()
             os.fsync(file.fileno())
     return np.memmap(path, np.float32, "r", shape=(len(rows), width))

@@ -97,12 +97,27 @@ def tokenizer_of(pretrained: Pretrained) -> Any:
     return tokenizer
 
 
-def token_limit(pretrained: Pretrained, asked: int | None, default: int) -> int:
-    positions = getattr(config_of(pretrained).get_text_config(), "max_position_embeddings", None) or 0
-    most = min(tokenizer_of(pretrained).model_max_length, positions if positions > 0 else _NO_LIMIT)
+def token_limit(pretrained: Pretrained, asked: int | None, default: int | None) -> int:
+    most = min(tokenizer_of(pretrained).model_max_length, _positions(pretrained))
     if asked is not None and asked > most:
         raise ReplayBenchError(f"max_tokens={asked} is more than the {most:,} that {pretrained.name} takes")
-    return asked or min(default, most)
+    return asked or min(default or most, most)
+
+
+def _positions(pretrained: Pretrained) -> int:
+    import transformers
+
+    config = config_of(pretrained).get_text_config()
+    if (positions := getattr(config, "max_position_embeddings", None) or 0) <= 0:
+        return _NO_LIMIT
+    if type(config) not in transformers.MODEL_MAPPING:
+        return positions
+    with quietly(pretrained, "load its config.json"), torch.device("meta"):
+        outline = transformers.AutoModel.from_config(config, trust_remote_code=False, attn_implementation="eager")
+    # RoBERTa and its kin count their positions from after the padding token's number.
+    table = getattr(getattr(outline, "embeddings", None), "position_embeddings", None)
+    padding = getattr(table, "padding_idx", None)
+    return positions if padding is None else positions - padding - 1
 
 
 @lru_cache(maxsize=2)

@@ -17,6 +17,7 @@ from replaybench.pretrained.loading import quietly, refuse_other_input
 from replaybench.selection.isolation import kept_random_state
 
 PREFIX = "hf:"
+_TRIAL_TOKENS = 16
 
 
 def builder(name: str, dataset: Dataset, adapter: str, rank: int) -> tuple[Build, str]:
@@ -67,7 +68,7 @@ class _Build:
             is_text = self.kind == "text"
             backbone = TextFeatures(self.pretrained) if is_text else ImageFeatures(self.pretrained, input_shape)
             with quietly(self.pretrained, f"take {self.kind}"), torch.no_grad():
-                width = backbone(torch.zeros(1, *input_shape)).shape[1]
+                width = backbone(torch.zeros(1, *input_shape)[..., : _TRIAL_TOKENS if is_text else None]).shape[1]
             head = nn.Linear(width, n_outputs)  # Before the adapters, so that a seed gives one head with and without.
         if self.lora_rank:
             _add_lora(backbone.model, self.lora_rank, self.pretrained.name)

@@ -25,7 +25,7 @@ class Preprocessing(nn.Module):
         processor = image_processor_of(pretrained)
         with quietly(pretrained, "follow its image preprocessing"):
             self.size, self.crop = _size_and_crop(processor, *shape[1:])
-            self.mode = "bilinear" if processor.resample == Image.Resampling.BILINEAR else "bicubic"
+            self.mode = _filter_of(processor).name.lower()
             self.scale = 255 * (processor.rescale_factor if processor.do_rescale else 1)
             moments = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", 0) else (0, 1)
             for name, values in zip(("mean", "std"), moments, strict=True):
@@ -49,6 +49,43 @@ class Preprocessing(nn.Module):
         theirs = processor(images=image, return_tensors="pt")["pixel_values"]
         ours = self(torch.from_numpy(np.array(image)).permute(2, 0, 1)[None] / 127.5 - 1)
         return ours.shape == theirs.shape and (ours - theirs).abs().mean() < _TOLERANCE * (ours.max() - ours.min())
+
+
+class Frame:
+    """The middle of what a model resizes images to, in one size for all. `Preprocessing` then only has to crop."""
+
+    def __init__(self, pretrained: Pretrained, width: int | None, height: int | None) -> None:
+        """The width and height are those of all the images, or None if they differ."""
+        self._processor = processor = image_processor_of(pretrained)
+        with quietly(pretrained, "follow its image preprocessing"):
+            self._filter, resizes = _filter_of(processor), processor.do_resize
+            self.height, self.width = _size_and_crop(processor, 1, 1)[0]
+        if width and height and (not resizes or width * height < self.width * self.height):
+            self.width, self.height = width, height  # Enlarged, they would only take more room.
+        elif not resizes:
+            raise ReplayBenchError(
+                f"{pretrained.name} has no image size of its own, and these images differ; give one with --image-size"
+            )
+
+    def fitted(self, image: Image.Image) -> Image.Image:
+        if image.size == (self.width, self.height):
+            return image
+        height, width = _size_and_crop(self._processor, image.height, image.width)[0]
+        left, top = (width - self.width) // 2, (height - self.height) // 2
+        right, bottom = left + self.width, top + self.height
+        # Resizing only this box spares the memory that all of a long, thin image would take.
+        box = (
+            left * image.width / width,
+            top * image.height / height,
+            right * image.width / width,
+            bottom * image.height / height,
+        )
+        return image.resize((self.width, self.height), self._filter, box)
+
+
+def _filter_of(processor: Any) -> Image.Resampling:
+    bilinear = Image.Resampling.BILINEAR
+    return bilinear if processor.resample == bilinear else Image.Resampling.BICUBIC
 
 
 def _size_and_crop(processor: Any, height: int, width: int) -> tuple[tuple[int, int], tuple[int, int]]:

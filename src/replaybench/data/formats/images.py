@@ -1,11 +1,12 @@
 """Decoding images of any mode and size into blocks of uint8 (n, C, H, W)."""
 
+import hashlib
 import io
 import math
 import shutil
 import statistics
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -23,6 +24,7 @@ IMAGE_SUFFIXES: tuple[str, ...] = (".png", ".jpg", ".jpeg", ".jfif", ".bmp", ".g
                                    ".ppm", ".pgm", ".pbm")  # fmt: skip
 LARGEST_KEPT_SIDE = 128
 DEFAULT_SIDE = 64
+RESIZING_ADVICE = "; --image-size chooses another size"
 # Pillow knows more formats, but hands some of them (EPS) to outside programs.
 _FORMATS: tuple[str, ...] = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 if "avif" in features.get_supported_modules():
@@ -31,7 +33,7 @@ if "avif" in features.get_supported_modules():
 _EXIF_ORIENTATION = 0x0112
 
 Picture = Path | tuple[str, bytes | Image.Image]  # A file, or a name for messages with the content.
-Pictures = Callable[[], Iterator[Picture]]  # Called once to survey and once to decode.
+Pictures = Callable[[], Iterator[Picture]]  # Called anew for each pass over them.
 
 
 @dataclass
@@ -50,31 +52,70 @@ def is_image_name(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
-def decode_files(paths: Sequence[Path], side: int | None, notes: list[str], crop: bool = False) -> Iterator[np.ndarray]:
+@dataclass(frozen=True)
+class FullSize:
+    """What is known of some pictures before they are resized."""
+
+    checksum: str
+    width: int | None  # Both are None where the sizes differ.
+    height: int | None
+    colour: bool
+    white: int
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """Blocks of images, squashed to a common size or with `crop` scaled and cut to it. Choices are added to `notes`."""
+
+    pictures: Pictures
+    count: int
+    side: int | None
+    notes: list[str]
+    crop: bool
+
+    def __iter__(self) -> Iterator[np.ndarray]:
+        survey, checked_channels = _Survey(), 0
+        for picture in with_progress(self.pictures(), "Checking images", self.count):
+            with _opened(picture) as image:
+                _add_to_survey(survey, image)
+            if self.side and survey.channels > checked_channels:  # The survey of a large folder takes minutes.
+                checked_channels = survey.channels
+                _check_room(self.count * survey.channels * self.side**2)
+        size = (self.side, self.side) if self.side else _default_size(survey.sizes, self.notes)
+        white = _white_level(survey, self.notes)
+        if survey.transparent:
+            self.notes.append(f"{survey.transparent:,} images with an alpha channel were laid on white")
+        for picture in with_progress(self.pictures(), "Decoding images", self.count):
+            yield as_block(_fit(_decoded(picture, 2 * max(size), survey.colour, white), size, self.crop))
+
+    def full_size(self) -> FullSize:
+        survey, digest = _Survey(), hashlib.sha256()
+        for picture in with_progress(self.pictures(), "Checking images", self.count):
+            with _opened(picture) as image:
+                _add_to_survey(survey, image)
+                digest.update(content_digest(picture if isinstance(picture, Path) else picture[1]))
+        width, height = survey.sizes[0] if len(set(survey.sizes)) == 1 else (None, None)
+        return FullSize(digest.hexdigest(), width, height, survey.colour, _white_level(survey, []))
+
+    def images(self, rows: Container[int], found: FullSize, least_side: int) -> Iterator[Image.Image]:
+        for row, picture in enumerate(self.pictures()):
+            if row in rows:
+                yield _decoded(picture, least_side, found.colour, found.white)
+
+
+def decode_files(paths: Sequence[Path], side: int | None, notes: list[str], crop: bool = False) -> Decoding:
     return decode(lambda: iter(paths), len(paths), side, notes, crop)
 
 
-def decode(
-    pictures: Pictures, count: int, side: int | None, notes: list[str], crop: bool = False
-) -> Iterator[np.ndarray]:
-    """Images are squashed to the common size, or with `crop` scaled and cut to it. Choices are added to `notes`."""
-    survey, checked_channels = _Survey(), 0
-    for picture in with_progress(pictures(), "Checking images", count):
-        with _opened(picture) as image:
-            _add_to_survey(survey, image)
-        if side and survey.channels > checked_channels:  # The survey of a large folder takes minutes.
-            checked_channels = survey.channels
-            _check_room(count * survey.channels * side**2)
-    size = (side, side) if side else _default_size(survey.sizes, notes)
-    white = _white_level(survey, notes)
-    if survey.transparent:
-        notes.append(f"{survey.transparent:,} images with an alpha channel were laid on white")
-    for picture in with_progress(pictures(), "Decoding images", count):
-        with _opened(picture) as image:
-            image.draft(None, (2 * max(size),) * 2)  # Large JPEGs decode much faster at a fraction of their size.
-            plain = _eight_bit(ImageOps.exif_transpose(image) or image, white).convert("RGB" if survey.colour else "L")
-            block = _as_block(_fit(plain, size, crop))
-        yield block
+def decode(pictures: Pictures, count: int, side: int | None, notes: list[str], crop: bool = False) -> Decoding:
+    return Decoding(pictures, count, side, notes, crop)
+
+
+def content_digest(content: Path | bytes | Image.Image) -> bytes:
+    if isinstance(content, Image.Image):
+        described = (content.mode, content.size, content.getpalette(), content.info.get("transparency"))
+        content = repr((described, dict(content.getexif()))).encode() + content.tobytes()
+    return hashlib.sha256(content.read_bytes() if isinstance(content, Path) else content).digest()
 
 
 def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterator[np.ndarray]:
@@ -85,7 +126,7 @@ def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterato
         return
     for planes in with_progress(images, "Resizing images", len(images)):
         image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
-        yield _as_block(_fit(image, (side, side), crop))
+        yield as_block(_fit(image, (side, side), crop))
 
 
 def within_room(blocks: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
@@ -118,6 +159,13 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
             yield image
 
 
+def _decoded(picture: Picture, least_side: int, colour: bool, white: int) -> Image.Image:
+    """Upright, with eight bits and without transparency."""
+    with _opened(picture) as image:
+        image.draft(None, (least_side, least_side))  # Large JPEGs decode much faster at a fraction of their size.
+        return _eight_bit(ImageOps.exif_transpose(image) or image, white).convert("RGB" if colour else "L")
+
+
 def _add_to_survey(survey: _Survey, image: Image.Image) -> None:
     # The base method reads the header only; PNG's own would decode every pixel in search of late metadata.
     turned = Image.Image.getexif(image).get(_EXIF_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"
@@ -140,7 +188,7 @@ def _default_size(sizes: list[tuple[int, int]], notes: list[str]) -> tuple[int, 
         return sizes[0]
     side = min(DEFAULT_SIDE, round(statistics.median(math.sqrt(width * height) for width, height in sizes)))
     found = f"{len(distinct):,} different sizes" if len(distinct) > 1 else "{}x{} pixels".format(*sizes[0])
-    notes.append(f"images of {found} were resized to {side}x{side}; --image-size chooses another size")
+    notes.append(f"images of {found} were resized to {side}x{side}{RESIZING_ADVICE}")
     return side, side
 
 
@@ -172,7 +220,7 @@ def _fit(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
     return ImageOps.fit(image, size, bilinear) if crop else image.resize(size, bilinear)
 
 
-def _as_block(image: Image.Image) -> np.ndarray:
+def as_block(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[None]
 
 

@@ -6,8 +6,9 @@ a pickle's `class_dict`, or of the file names. Images of another size are scaled
 """
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,7 +29,22 @@ _SIDE = 84
 _WORDNET_ID = re.compile(r"n\d{8}")
 
 
+class _Copy(NamedTuple):
+    identity: object
+    files: list[Path]
+    read: Callable[[], Reading]
+
+
 def load_miniimagenet(options: ReadOptions) -> Dataset:
+    found = _find(options)
+    return cached_reading(_NAME, found.identity, options, found.files, found.read)
+
+
+def read_miniimagenet(options: ReadOptions) -> Reading:
+    return _find(options).read()
+
+
+def _find(options: ReadOptions) -> _Copy:
     root = data_root(options)
     for place in places(root):
         # Other cuts of ImageNet look alike, so a copy with other classes needs its folder's name or --root to vouch.
@@ -71,7 +87,7 @@ def _class_folders(place: Place) -> dict[str, list[Path]]:
     return classes
 
 
-def _from_class_folders(origin: Path, classes: dict[str, list[Path]], options: ReadOptions) -> Dataset:
+def _from_class_folders(origin: Path, classes: dict[str, list[Path]], options: ReadOptions) -> _Copy:
     images = {
         name: sorted(
             (file for folder in folders for file in files_under(folder) if is_image_name(file.name)),
@@ -80,10 +96,10 @@ def _from_class_folders(origin: Path, classes: dict[str, list[Path]], options: R
         for name, folders in classes.items()
     }
     files = [file for class_files in images.values() for file in class_files]
-    return cached_reading(_NAME, origin, options, files, lambda: _read_files(origin, images, options))
+    return _Copy(origin, files, lambda: _read_files(origin, images, options))
 
 
-def _from_lists(lists: list[Path], options: ReadOptions) -> Dataset:
+def _from_lists(lists: list[Path], options: ReadOptions) -> _Copy:
     origin = lists[0].parent
 
     def read() -> Reading:
@@ -98,7 +114,7 @@ def _from_lists(lists: list[Path], options: ReadOptions) -> Dataset:
         reading.linked = [file for files in images.values() for file in files]
         return reading
 
-    return cached_reading(_NAME, lists, options, lists, read)
+    return _Copy(lists, lists, read)
 
 
 def _read_files(origin: Path, images: dict[str, list[Path]], options: ReadOptions) -> Reading:
@@ -108,7 +124,7 @@ def _read_files(origin: Path, images: dict[str, list[Path]], options: ReadOption
     return reading
 
 
-def _from_pickles(pickles: list[Path], options: ReadOptions) -> Dataset:
+def _from_pickles(pickles: list[Path], options: ReadOptions) -> _Copy:
     def read() -> Reading:
         classes: dict[str, tuple[np.ndarray, np.ndarray]] = {}
         for path in pickles:
@@ -120,7 +136,7 @@ def _from_pickles(pickles: list[Path], options: ReadOptions) -> Dataset:
         reading.blocks = _pickled_blocks((classes[name] for name in reading.class_names), options.image_size or _SIDE)
         return reading
 
-    return cached_reading(_NAME, pickles, options, pickles, read)
+    return _Copy(pickles, pickles, read)
 
 
 def _pickled_classes(path: Path) -> list[tuple[str, np.ndarray, np.ndarray]]:

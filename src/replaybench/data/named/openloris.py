@@ -29,10 +29,20 @@ _Frame = tuple[Path, str, int, int, int]  # File, object, part, task and level.
 
 
 def load_openloris(options: ReadOptions) -> Dataset:
+    origin, frames = _find(options)
+    files = [frame[0] for frame in frames]
+    return cached_reading("openloris", origin, options, files, lambda: _read(origin, frames, options))
+
+
+def read_openloris(options: ReadOptions) -> Reading:
+    return _read(*_find(options), options)
+
+
+def _find(options: ReadOptions) -> tuple[Path, list[_Frame]]:
     root = data_root(options)
     for place in places(root):
         if branches := _split_first(place) or _factor_first(place):
-            return _load(place.path, branches, options)
+            return place.path, _all_frames(place.path, branches)
     raise ReplayBenchError(
         f"openloris is not under {root}, and has no dependable download; point --root at a folder with "
         "train/illumination/segment1/<object>/*.jpg or illumination/train/task1/<object>/*.jpg, and so on"
@@ -59,13 +69,11 @@ def _factor_first(place: Place) -> _Branches:
     }
 
 
-def _load(origin: Path, branches: _Branches, options: ReadOptions) -> Dataset:
+def _all_frames(origin: Path, branches: _Branches) -> list[_Frame]:
     for part, word in ((TRAIN, "train"), (TEST, "test")):
         if missing := [factor for task, factor in enumerate(FACTORS) if (part, task) not in branches]:
             raise ReplayBenchError(f"{origin}: has no {word} folder for {', '.join(missing)}")
-    frames = [frame for (part, task), folder in sorted(branches.items()) for frame in _frames(folder, part, task)]
-    files = [frame[0] for frame in frames]
-    return cached_reading("openloris", origin, options, files, lambda: _read(origin, frames, options))
+    return [frame for (part, task), folder in sorted(branches.items()) for frame in _frames(folder, part, task)]
 
 
 def _frames(branch: Path, part: int, task: int) -> list[_Frame]:

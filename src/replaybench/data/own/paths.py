@@ -2,7 +2,8 @@
 
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 from replaybench.data.cache import cache_folder
@@ -43,39 +44,60 @@ _FORMS = "an image folder, or an npz, CSV, TSV, JSONL, xlsx or parquet file, or 
 
 
 def load_path(path: Path, options: ReadOptions) -> Dataset:
-    # A file's own link is not followed: Hugging Face's cache links named files to blobs without an extension.
-    path = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+    path, files = _place_and_files(path)
+    with ExitStack() as kept_open:
+
+        def read() -> Reading:
+            return kept_open.enter_context(_opened(path, files, options))
+
+        return cached_reading(path.name, path, options, files, read)
+
+
+def opened_path(path: Path, options: ReadOptions) -> AbstractContextManager[Reading]:
+    """The reading behind `load_path`, whose samples can be decoded while it is open."""
+    return _opened(*_place_and_files(path), options)
+
+
+def _place_and_files(path: Path) -> tuple[Path, list[Path]]:
+    if not path.is_dir():
+        # A file's own link is not followed: Hugging Face's cache links named files to blobs without an extension.
+        path = path.parent.resolve() / path.name
+        return path, [path]
+    path, cache = path.resolve(), str(cache_folder().resolve() / "decoded")
+    return path, [file for file in files_under(path) if not str(file).startswith(cache)]
+
+
+@contextmanager
+def _opened(path: Path, files: list[Path], options: ReadOptions) -> Iterator[Reading]:
     if path.is_dir():
-        own_cache = str(cache_folder().resolve() / "decoded")
-        files = [file for file in files_under(path) if not str(file).startswith(own_cache)]
-        return cached_reading(path.name, path, options, files, lambda: _read_folder(path, files, options))
+        yield _read_folder(path, files, options)
+        return
     _refuse_named_set(path.parent, [path])
     if path.name.lower().endswith(ARCHIVE_SUFFIXES):
-        return _load_archive(path, options)
+        with _unpacked(path) as folder:
+            reading = _read_folder(folder, list(files_under(folder)), options)
+            reading.linked = []  # The unpacked files are temporary, and the archive stands for them.
+            yield reading
+        return
     readers = [reader for suffixes, reader in _READERS.items() if path.name.lower().endswith(suffixes)]
     if not readers:
         raise ReplayBenchError(f"{path}: this kind of file cannot be read; give {_FORMS}")
-    return cached_reading(path.name, path, options, [path], lambda: readers[0](path, {path: None}, options))
+    yield readers[0](path, {path: None}, options)
 
 
-def _load_archive(archive: Path, options: ReadOptions) -> Dataset:
-    def read() -> Reading:
-        unpack(archive, folder)
-        reading = _read_folder(folder, list(files_under(folder)), options)
-        reading.linked = []  # The unpacked files are temporary, and the archive stands for them.
-        return reading
-
+@contextmanager
+def _unpacked(archive: Path) -> Iterator[Path]:
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=cache_folder().resolve())
     except OSError as error:
         raise ReplayBenchError(f"cannot use {cache_folder()}: {error.strerror}") from error
     with scratch:
-        folder = Path(scratch.name)
         try:
-            return cached_reading(archive.name, archive, options, [archive], read)
+            unpack(archive, Path(scratch.name))
+            yield Path(scratch.name)
         except ReplayBenchError as error:
-            raise ReplayBenchError(str(error).replace(str(folder), str(archive))) from error
+            raise ReplayBenchError(str(error).replace(scratch.name, str(archive))) from error
 
 
 def _read_folder(folder: Path, files: list[Path], options: ReadOptions) -> Reading:

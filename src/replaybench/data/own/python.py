@@ -1,7 +1,7 @@
 """Data given in Python: `(x, y)`, `(x, y, task)`, a map-style Dataset, or a dict of parts. Never imports torch."""
 
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from replaybench.data.dataset import TRAIN, Dataset, ReadOptions
-from replaybench.data.formats.images import Picture, decode
+from replaybench.data.formats.images import Decoding, Picture, content_digest, decode
 from replaybench.data.options import allow_only
 from replaybench.data.own.arrays import Arrays, describe, labelled_parts, read_arrays
 from replaybench.data.own.fields import Fields, find_fields, stated_names
@@ -62,6 +62,15 @@ class _Part:
 
 
 def load_python_data(source: object, options: ReadOptions) -> Dataset:
+    identity, read = _identity_and_reader(source, options)
+    return cached_reading(_NAME, identity, options, [], read)
+
+
+def read_python_data(source: object, options: ReadOptions) -> Reading:
+    return _identity_and_reader(source, options)[1]()
+
+
+def _identity_and_reader(source: object, options: ReadOptions) -> tuple[object, Callable[[], Reading]]:
     digest, notes = hashlib.sha256(), list[str]()
     parts: dict[int | None, _Part] = {}
     for number, data in _given_parts(source, notes).items():
@@ -99,7 +108,7 @@ def load_python_data(source: object, options: ReadOptions) -> Dataset:
         reading.notes += notes
         return reading
 
-    return cached_reading(_NAME, (digest.hexdigest(), classes, label_names, task_names, notes), options, [], read)
+    return (digest.hexdigest(), classes, label_names, task_names, notes), read
 
 
 def _given_parts(source: object, notes: list[str]) -> dict[int | None, Any]:
@@ -153,7 +162,7 @@ def _refuse_random_items(part: _Part) -> None:
         digest = hashlib.sha256()
         for role, value in part.item(index).items():
             if isinstance(value, Image.Image):
-                _add_image(digest, value)
+                digest.update(content_digest(value))
             else:
                 name = "sample" if role == "x" else role
                 _add_array(digest, np.atleast_1d(_as_array(value, f"{part.origin}: {name} {index}")))
@@ -189,7 +198,7 @@ def _from_items(part: _Part, options: ReadOptions, digest: Any) -> Arrays:
         sample = item.pop("x")
         if isinstance(sample, Image.Image):
             form = "a PIL image"
-            _add_image(digest, sample)
+            digest.update(content_digest(sample))
         elif sample is None:
             raise ReplayBenchError(f"{origin}: sample {index} is missing")
         elif isinstance(sample, str):
@@ -237,11 +246,6 @@ def _as_array(value: Any, origin: str) -> np.ndarray:
         raise ReplayBenchError(f"{origin} is not a regular array ({one_line(error)})") from error
 
 
-def _add_image(digest: Any, image: Image.Image) -> None:
-    described = (image.mode, image.size, image.getpalette(), image.info.get("transparency"))
-    digest.update(repr((described, dict(image.getexif()))).encode() + image.tobytes())
-
-
 def _add_array(digest: Any, values: np.ndarray) -> None:
     digest.update(repr((values.dtype, values.shape)).encode())
     for start in range(0, len(values) if values.ndim else 0, 256):
@@ -257,7 +261,7 @@ def _agreed(stated: list[Any], what: str) -> list[str]:
     return stated[0] if stated else []
 
 
-def _decoded(parts: list[_Part], options: ReadOptions, reading: Reading) -> Iterator[np.ndarray]:
+def _decoded(parts: list[_Part], options: ReadOptions, reading: Reading) -> Decoding:
     allow_only(options, "PIL images", "image_size", "target")
 
     def pictures() -> Iterator[Picture]:
