@@ -75,6 +75,7 @@ def test_nearest_class_mean_normalises_before_and_after_averaging():
     [
         (lambda: parts.crop_and_flip(torch.zeros(2, 5, 5), rng()), "C, H, W"),
         (lambda: parts.crop_and_flip(torch.zeros(2, 1, 5, 5), rng(), -1), "crop must be"),
+        (lambda: parts.crop_and_flip(torch.zeros(2, 1, 5, 5), rng(), True), "crop must be"),
         (lambda: parts.AveragedWeights(network(), 0), "rate"),
         (lambda: parts.AveragedWeights(network(), 0.1).load_state_dict({"format": 2}), "format 2"),
         (lambda: parts.reestimate_norm(nn.BatchNorm1d(4), torch.zeros(0, 4)), "no inputs"),

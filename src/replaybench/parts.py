@@ -36,12 +36,12 @@ def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip:
     _check_tensors(images=images)
     if images.ndim != 4:
         raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")
-    crop = whole("crop", int(crop) if isinstance(crop, bool) else crop, 0)
+    crop = whole("crop", crop, 0)
     check_type("flip", flip, int | np.bool_ | None, "True or False")
     if (crop and not hasattr(rng, "integers")) or (flip and not hasattr(rng, "random")):
         raise ReplayBenchError(f"rng must be a generator from numpy.random.default_rng, not {type(rng).__name__}")
     drawn = draw_crops_and_flips(rng, len(images), crop, flip)
-    moved = {name: torch.from_numpy(own).to(images.device, non_blocking=images.is_cuda) for name, own in drawn.items()}
+    moved = {key: torch.from_numpy(part).to(images.device, non_blocking=images.is_cuda) for key, part in drawn.items()}
     return cropped_and_flipped(images, crop, **moved)
 
 

@@ -82,17 +82,17 @@ def left_padded(rows):
     return {"x": pad_sequence(rows, True, 0, "left")}
 
 
-@pytest.mark.parametrize(
-    ("lengths", "said", "first", "warnings"),
-    [([2, 3], None, [0, 1], 0), ([2, 2], "left", [0, 1], 0), ([2, 2], None, [1, 0], 1)],
-)
-def test_the_side_is_seen_or_said_or_else_the_guess_is_told_once(lengths, said, first, warnings, caplog):
+def mixed_with_longer(lengths, said):
     new = [torch.ones(1)] * 2
     mixer = started(None, new, left_padded, old=[torch.ones(length) for length in lengths])
     mixer.start_padding({"x": 0}, said)
-    for _ in range(2):
-        mixed = mixer.joined(left_padded(new), [left_padded([torch.ones(2)])])
-    assert (mixed["x"][0].tolist(), len(caplog.records)) == (first, warnings)
+    return mixer.joined(left_padded(new), [left_padded([torch.ones(2)])])["x"][0].tolist()
+
+
+def test_the_side_is_seen_or_said_and_never_guessed():
+    assert mixed_with_longer([2, 3], None) == mixed_with_longer([2, 2], "left") == [0, 1]
+    with pytest.raises(ReplayBenchError, match="replay_pad_side="):
+        mixed_with_longer([2, 2], None)
 
 
 def test_a_side_that_the_batches_contradict_is_refused():

@@ -96,6 +96,26 @@ def test_storage_is_allocated_once_however_long_the_stream():
     assert {len(array) for array in arrays} == {30}
 
 
+@pytest.mark.parametrize("capacity", [10**12, 10**30])
+@pytest.mark.parametrize("keep", POLICIES)
+def test_a_capacity_that_no_memory_holds_costs_only_what_is_stored(capacity, keep):
+    buffer, restored = (ReplayBuffer(capacity, "max-loss", keep=keep) for _ in range(2))
+    for _ in range(3):
+        buffer.add((X, Y), model=MODEL)
+    restored.load_state_dict(buffer.state_dict())
+    restored.add((X, Y), model=MODEL)
+    assert frozen(restored.samples()) == frozen((X.repeat(4, 1), Y.repeat(4)))
+    assert len(restored.sample(capacity, MODEL)[0]) == 48
+
+
+def test_samples_that_no_memory_holds_are_refused_in_one_line():
+    buffer = ReplayBuffer(10)
+    with pytest.raises(ReplayBenchError, match=r"^the buffer cannot get memory for 10 samples; .*storage=$"):
+        buffer.add(torch.zeros(1, 1).expand(2, 10**15))
+    buffer.add((X, Y))
+    assert len(buffer) == 10
+
+
 def test_an_unbounded_buffer_keeps_everything():
     buffer = ReplayBuffer(None)
     for part in torch.arange(5000).split(700):
@@ -211,6 +231,7 @@ def test_a_refused_call_says_why_in_a_line_and_changes_nothing(select, call, mes
     [
         ({"capacity": 0}, "capacity must be"),
         ({"capacity": 2.5}, "capacity must be"),
+        ({"transform": False}, "transform must be a function"),
         ({"seed": None}, "seed must be"),
         ({"candidates": 1}, "2 samples among 1 candidates"),
         ({"keep": "rng"}, "did you mean 'ring'"),

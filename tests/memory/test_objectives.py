@@ -66,16 +66,26 @@ def test_scores_of_class_probabilities_refuse_other_targets(select, targets):
 
 
 @pytest.mark.parametrize("select", ["entropy", "confidence", "margin", "top-two-margin", "bald"])
-def test_real_targets_are_refused_beside_a_loss_and_may_be_stored_logits_without_one(select):
-    with_loss, without = (
-        ReplayBuffer(20, select, loss=lambda model, own: model(own[0]).sum(1)),
-        ReplayBuffer(20, select),
-    )
-    with_loss.add((X, VALUES)), without.add((X, VALUES))
-    with pytest.raises(ReplayBenchError, match="loss="):
-        with_loss.sample(2, MODEL)
-    with pytest.warns(UserWarning, match="for regression, select by loss"):
-        assert len(without.sample(2, MODEL)[0]) == 2
+@pytest.mark.parametrize("targets", [VALUES, VALUES[:, 0], VALUES[:, :1], VALUES[:, None], (10 * VALUES).long()])
+@pytest.mark.parametrize("loss", [None, lambda model, samples: model(samples[0]).sum(1)])
+def test_no_softmax_is_taken_over_a_regression(select, targets, loss):
+    buffer = ReplayBuffer(20, select, loss=loss)
+    buffer.add((X, targets))
+    with pytest.raises(ReplayBenchError, match=r"not classes.*loss=.*labels="):
+        buffer.sample(2, MODEL)
+
+
+def test_a_regression_is_refused_before_its_outputs_are_cached_as_scores():
+    buffer = ReplayBuffer(20, "entropy:cached")
+    with pytest.raises(ReplayBenchError, match="not classes"):
+        buffer.add({"x": X, "target": VALUES}, logits=MODEL(X))
+    assert not len(buffer)
+
+
+def test_labels_tell_a_classifiers_stored_logits_from_a_regression():
+    buffer, usual = ReplayBuffer(20, "entropy", labels=lambda parts: parts[1].argmax(1)), ReplayBuffer(20, "entropy")
+    buffer.add((X, VALUES)), usual.add((X, Y))
+    assert buffer.draw(4, MODEL).ids.tolist() == usual.draw(4, MODEL).ids.tolist()
 
 
 @pytest.mark.parametrize("targets", [one_hot(Y), VALUES.softmax(1).bfloat16(), Y.float()])

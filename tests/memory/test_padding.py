@@ -111,20 +111,34 @@ def test_a_list_of_rows_is_refused(rows):
 
 
 @pytest.mark.parametrize("parts", [[ROW] * 2, [ROW] * 4, [{"y": ROW}], [[ROW, ROW]] * 2, [torch.zeros(128, 8, 8)] * 2])
-def test_a_list_that_may_be_a_loaders_batch_is_taken_with_one_warning(parts, caplog):
+def test_a_list_that_may_be_rows_or_parts_is_refused_until_a_tuple_has_shown_which(parts):
     buffer = ReplayBuffer(500)
-    for _ in range(2):
+    with pytest.raises(ReplayBenchError, match=r"collat.*tuple\(batch\)"):
         buffer.add(parts)
-    assert len(buffer.sample(5)) == len(parts)
-    ReplayBuffer(500).add(tuple(parts)), ReplayBuffer(500).add([torch.zeros(128, 2), ROW])
-    assert (len(buffer), len(caplog.records)) == (256, 1) and "collat" in caplog.text
+    buffer.add(tuple(parts)), buffer.add(parts)
+    assert (len(buffer), len(buffer.sample(5))) == (256, len(parts))
 
 
-def test_what_comes_with_a_list_or_after_it_shows_how_to_read_it(caplog):
+@pytest.mark.parametrize(
+    ("parts", "options"),
+    [
+        ([torch.zeros(128, 2), ROW], {}),
+        ([torch.zeros(128, 8), torch.zeros(128, 2)], {}),
+        ([ROW, ROW], {"labels": 1}),
+        ([torch.ones(128, 2)] * 2, {"pad": {0: 0}}),
+    ],
+)
+def test_a_list_is_a_loaders_batch_if_its_parts_differ_or_a_setting_names_one(parts, options):
+    buffer = ReplayBuffer(500, **options)
+    buffer.add(parts)
+    assert frozen(buffer.samples()) == frozen(parts)
+
+
+def test_what_comes_with_a_list_or_after_it_shows_how_to_read_it():
     buffer = ReplayBuffer(500)
     with pytest.raises(ReplayBenchError, match="list of single samples"):
         buffer.add([ROW] * 3, ids=range(3))
     buffer.add([ROW] * 3, ids=range(128))
     with pytest.raises(ReplayBenchError, match=r"single samples.*collat"):
         buffer.add([ROW] * 2, ids=range(2))
-    assert (len(buffer), caplog.records) == (128, [])
+    assert len(buffer) == 128

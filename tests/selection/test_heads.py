@@ -8,7 +8,6 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from torch.testing import assert_close
 
 from replaybench import ReplayBenchError, ReplayBuffer
-from replaybench.selection import layers
 from replaybench.selection.access import Access
 from replaybench.selection.view import ModelView
 
@@ -90,16 +89,13 @@ def test_dropout_reaches_every_head(head):
 
 
 @pytest.mark.parametrize("head", WITH_ANOTHER_PATH.values(), ids=WITH_ANOTHER_PATH)
-def test_with_a_path_around_it_the_last_layer_is_the_head_and_that_is_said_once(head, caplog):
-    layers._warn_once.cache_clear()
+def test_a_last_layer_with_a_path_around_it_is_refused_and_the_remedy_works(head):
     model = Headed(head)
-    for _ in range(2):
-        assert_close(ModelView(model).features(pool_of(X)).float(), model.trunk(X).tanh())
-    assert len(caplog.records) == 1 and "features=" in caplog.text
-    mask = torch.from_numpy(rng().random((10, 6), "float32") >= 0.5)[0]
-    found = ModelView(model).dropout_logits(pool_of(X), rng())[:, 0]
-    with model.a.register_forward_pre_hook(lambda _, inputs: inputs[0] * mask * 2):
-        assert_close(found.float(), model(X))
+    with pytest.raises(ReplayBenchError, match=r"a path around.*features="):
+        ModelView(model).features(pool_of(X))
+    with pytest.raises(ReplayBenchError, match=r"a path around.*another score"):
+        ModelView(model).dropout_logits(pool_of(X), rng())
+    assert_close(ModelView(model, Access(features="trunk")).features(pool_of(X)).float(), model.trunk(X))
 
 
 @pytest.mark.parametrize("head", REORDERING.values(), ids=REORDERING)
@@ -185,9 +181,8 @@ class Masked(nn.Module):
         return torch.cat([self.first(x.relu()), self.second(x.relu())], 1) @ torch.eye(4)[:, :3]
 
 
-@pytest.mark.filterwarnings("ignore:this strategy takes a softmax")
 @pytest.mark.parametrize("select", ["kmeans", "bald", "entropy"])
-def test_equal_inputs_a_fixed_map_and_stored_logits_are_not_refused(select):
+def test_equal_inputs_and_a_fixed_map_are_not_refused(select):
     buffer = ReplayBuffer(20, select)
-    buffer.add((torch.randn(12, 4), torch.randn(12, 3)))
+    buffer.add(batch(12))
     assert len(buffer.sample(3, Masked())[0]) == 3

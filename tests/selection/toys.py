@@ -61,7 +61,8 @@ def every_strategy():
 def frozen(value):
     """Nested state as something that == compares bit for bit, NaN included."""
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.shape, value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().tobytes()
+        values = value.detach().cpu().flatten().clone(memory_format=torch.contiguous_format)
+        return value.dtype, value.shape, values.view(torch.uint8).numpy().tobytes()
     if isinstance(value, np.ndarray):
         return value.tobytes()
     if isinstance(value, dict):

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,7 +18,7 @@ from torch.utils.data import IterableDataset
 from replaybench.errors import ReplayBenchError
 from replaybench.integrations import loaders
 from replaybench.memory import samples
-from replaybench.memory.buffer import ReplayBuffer
+from replaybench.memory.buffer import ReplayBuffer, all_or_nothing
 from replaybench.memory.padding import NO_PADDING, Padding, Side
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
@@ -103,7 +102,7 @@ class Mixer:
         self.padding = replace(padding, side=side or "right")
         self._side_is_said, self._side_is_guessed = bool(said), not side
         if self.dataset is None and padding and not held:
-            self.buffer._memory.start_padding(self.padding)
+            _start_padding(self.buffer, self.padding)
 
     def check_storable(self) -> None:
         """Finds out before training whether the buffer will take the new samples after it."""
@@ -178,21 +177,22 @@ class Mixer:
         """
         if self.dataset is not None:
             return
-        memory, name = self.buffer._memory, self._fingerprint()
-        contents, buffer = memory.contents, copy.copy(self.buffer)
+        contents, name = self.buffer._memory.contents, self._fingerprint()
         if name in contents.datasets and not contents.takes_ids:
             return
+        buffer = copy.copy(self.buffer)
         buffer._doubts_lists = False  # These are collated.
-        used = contents.offered.blocks(_ID_BITS) | set(contents.datasets.values())
-        block = contents.datasets.get(name, min(set(range(len(used) + 1)) - used))
-        task = int(memory.stored().tasks.max()) + 1 if len(memory) else 0
-        with self._own_randomness("storing"):
-            for rows, batch in self._new_batches(self.new * self.host.processes):
-                self._check_side([batch])
-                buffer.add(batch, task=task, ids=(block << _ID_BITS) + rows if contents.takes_ids else None)
-        contents.datasets[name] = block
         if contents.folder:
-            self.buffer.save()
+            buffer.save()  # So that no new sample takes the cell of one that a failure would bring back.
+        with self._own_randomness("storing"):
+            _add_data_set(buffer, name, self._checked_new_batches())
+        if contents.folder:
+            buffer.save()
+
+    def _checked_new_batches(self) -> Iterator[tuple[np.ndarray, Any]]:
+        for rows, batch in self._new_batches(self.new * self.host.processes):
+            self._check_side([batch])
+            yield rows, batch
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -233,10 +233,10 @@ class Mixer:
             )
         if self._side_is_guessed and not sides:
             structure = samples.outline(batches[0])
-            if len({tuple(part.shape[1:] for part in samples.leaves(own, structure)) for own in batches}) == 1:
+            if len({tuple(part.shape[1:] for part in samples.leaves(batch, structure)) for batch in batches}) == 1:
                 return
-            logging.getLogger("replaybench").warning(
-                "nothing shows on which side the collator pads, so the right is taken; say it with replay_pad_side="
+            raise ReplayBenchError(
+                "batches differ in length, and nothing shows on which side to pad them; say it with replay_pad_side="
             )
         self._side_is_guessed = False
 
@@ -254,13 +254,13 @@ class Mixer:
 
     def _buffer_for_host(self) -> ReplayBuffer:
         """The same contents, used in this run's way. The user's own object keeps nothing of the run."""
-        host, own = self.host, self.buffer._memory
-        buffer, memory = copy.copy(self.buffer), copy.copy(own)
-        read = own.transform if self.dataset is None else lambda rows: self._collated(self.dataset, rows.tolist())
+        host, held = self.host, self.buffer._memory
+        buffer, memory = copy.copy(self.buffer), copy.copy(held)
+        read = held.transform if self.dataset is None else lambda rows: self._collated(self.dataset, rows.tolist())
         memory.transform, memory.drawer = lambda stored: host.prepare(read(stored)), f"/{host.rank}"
         # A buffer that was told how to get logits, and no loss, means their cross-entropy.
-        if not own.access.forward:
-            memory.access = replace(own.access, forward=host.forward, loss=own.access.loss or host.loss)
+        if not held.access.forward:
+            memory.access = replace(held.access, forward=host.forward, loss=held.access.loss or host.loss)
         buffer._memory, buffer._doubts_lists = memory, False
         return buffer
 
@@ -297,6 +297,23 @@ class Mixer:
             is_drawing = purpose == "drawing"
             seed_global_generators(self._streams.at(f"{purpose}/{self.host.rank * is_drawing}", self.new * is_drawing))
             yield
+
+
+@all_or_nothing
+def _start_padding(buffer: ReplayBuffer, padding: Padding) -> None:
+    buffer._memory.start_padding(padding)
+
+
+@all_or_nothing
+def _add_data_set(buffer: ReplayBuffer, name: str, batches: Iterator[tuple[np.ndarray, Any]]) -> None:
+    """Half of a data set would be stored again, as another one, when the training is repeated."""
+    memory, contents = buffer._memory, buffer._memory.contents
+    used = contents.offered.blocks(_ID_BITS) | set(contents.datasets.values())
+    block = contents.datasets.get(name, min(set(range(len(used) + 1)) - used))
+    task = int(memory.stored().tasks.max()) + 1 if len(memory) else 0
+    for rows, batch in batches:
+        buffer.add(batch, task=task, ids=(block << _ID_BITS) + rows if contents.takes_ids else None)
+    contents.datasets = contents.datasets | {name: block}
 
 
 def checked_padding(pad: Mapping[Any, float] | None, side: Side | None) -> tuple[dict[Any, float], Side | None]:

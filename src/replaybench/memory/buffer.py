@@ -1,10 +1,11 @@
 """The replay buffer as users see it: checked arguments around a Memory."""
 
-import logging
 import os
 from collections.abc import Callable, Hashable, Mapping, Sized
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, get_args
+from functools import partial, wraps
+from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
 import torch
@@ -14,7 +15,7 @@ from torch.optim import Optimizer
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.drawing import Candidates
-from replaybench.memory.folder import FiledRecords, Folder
+from replaybench.memory.folder import Folder
 from replaybench.memory.ids import IdSet, checked_ids
 from replaybench.memory.memory import Memory, check_logits, loose_pool
 from replaybench.memory.packed import PackedContents, empty_contents
@@ -30,6 +31,19 @@ from replaybench.selection.scores import Score, checked_scores
 from replaybench.selection.scores import loss as loss_score
 from replaybench.selection.view import ModelView
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def all_or_nothing(method: Function) -> Function:
+    """For a function whose first argument is a buffer. If it raises, even on Ctrl-C, the buffer is as it was before."""
+
+    @wraps(method)
+    def change(buffer: "ReplayBuffer", *arguments: Any, **keywords: Any) -> Any:
+        with outside_inference_mode():
+            return buffer._memory.journal.run(buffer._note_start, partial(method, buffer, *arguments, **keywords))
+
+    return cast(Function, change)
+
 
 @dataclass(frozen=True)
 class Draw:
@@ -42,6 +56,8 @@ class Draw:
 
 class ReplayBuffer:
     """Stores samples from a stream, and chooses which of them to replay.
+
+    A call that fails, or that Ctrl-C cuts short, changes the buffer wholly or not at all.
 
     Args:
         capacity: The most items to hold, or None for no limit.
@@ -83,8 +99,7 @@ class ReplayBuffer:
         policy = policy_of(keep)
         check_name("scoring_norm", scoring_norm, get_args(Norm))
         for name, function in (("forward", forward), ("transform", transform)):
-            if function is not False:  # As from `augments and augment`.
-                check_type(name, function, Callable | None, "a function")
+            check_type(name, function, Callable | None, "a function")
         check_type("features", features, str | Callable | None, "a layer's name or a function")
         check_type("labels", labels, Hashable | Callable, "a key, a position or a function")
         if capacity is None and keep != "reservoir":
@@ -99,22 +114,21 @@ class ReplayBuffer:
             Access(forward, features, labels, loss),
             transform or (lambda batch: batch),
         )
+        self._part_states()  # A state that cannot be saved is better found now than after training.
         padding, folder = Padding.checked(pad, pad_side), None if storage is None else Folder(storage)
-        self._memory.contents = empty_contents(self._memory.contents.capacity, padding, folder)
+        self._memory.contents = empty_contents(self._memory.contents, padding, folder)
         if folder:
             try:
-                if (state := folder.last_save()) is not None:
-                    self._load(state)
-                    folder.seen = self._memory.contents.seen
-            except ReplayBenchError as error:
+                self._open(folder)
+            except BaseException:
                 folder.close()  # The traceback would keep it locked.
-                raise ReplayBenchError(f"cannot open {folder.index}: {error}") from error
-            self._filed_records().mark_saved()
+                raise
 
     def __len__(self) -> int:
+        self._memory.journal.undo_unfinished()
         return len(self._memory)
 
-    @outside_inference_mode()
+    @all_or_nothing
     def add(
         self,
         batch: Any,
@@ -157,15 +171,12 @@ class ReplayBuffer:
         if ids is None or len(new):
             memory.add(batch, self._view(model), task, uses, logits, can_score, given)
         if ids is not None:
-            memory.contents.offered.add(given["own_id"].tolist())
+            memory.contents.add_ids(memory.contents.offered, given["own_id"])
 
-    @outside_inference_mode()
     def remove(self, ids: Any) -> int:
         """Delete these samples, and never store them again. Returns how many were held. A folder is saved."""
-        count = self._memory.remove(checked_ids(ids))
-        if folder := self._memory.contents.folder:
-            self.save()
-            folder.wipe_free_cells()
+        count = self._remove_and_save(checked_ids(ids))
+        self._wipe_if_due()
         return count
 
     def sample(
@@ -180,7 +191,7 @@ class ReplayBuffer:
         """Up to k samples, in the structure in which they were added."""
         return self.draw(k, model, incoming=incoming, optimizer=optimizer, exclude_task=exclude_task).samples
 
-    @outside_inference_mode()
+    @all_or_nothing
     def draw(
         self,
         k: int,
@@ -203,6 +214,7 @@ class ReplayBuffer:
         self._memory.record(pool)
         return draw
 
+    @all_or_nothing
     def update(self, draw: Draw, logits: Tensor | None = None, *, scores: Any = None) -> None:
         """Refresh a draw's cached scores from your own pass: its logits, or its losses. Replaced items are skipped."""
         if not isinstance(draw, Draw):
@@ -231,15 +243,8 @@ class ReplayBuffer:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data, which torch.load reads with weights_only=True. With a folder, it saves that and refers to it."""
-        state = self._memory.state()
-        for setting, part in self._stateful_parts().items():
-            try:
-                state[f"{setting} state"] = saved_state(part)
-            except UnsavableState as reason:
-                logging.getLogger("replaybench").warning("the state of %s is left out: %s", state[setting], reason)
-        if folder := self._memory.contents.folder:
-            folder.save(state)
-            self._filed_records().mark_saved()
+        state = self._saved_state()
+        self._wipe_if_due()
         return state
 
     def save(self) -> None:
@@ -254,6 +259,35 @@ class ReplayBuffer:
         What this buffer has removed stays removed.
         """
         check_type("state", state, Mapping, "a dict")
+        self._load_and_save(state)
+        self._wipe_if_due()
+
+    # Saving and loading
+
+    def _open(self, folder: Folder) -> None:
+        try:
+            if (state := folder.last_save()) is not None:
+                self._load(state)
+        except ReplayBenchError as error:
+            raise ReplayBenchError(f"cannot open {folder.index}: {error}") from error
+        folder.take_as_saved(self._places(), self._memory.contents.seen)
+        folder.wipe_if_due()
+
+    @all_or_nothing
+    def _saved_state(self) -> dict[str, Any]:
+        state = self._memory.state() | self._part_states()
+        if folder := self._memory.contents.folder:
+            folder.save(state, self._places())
+        return state
+
+    @all_or_nothing
+    def _remove_and_save(self, ids: np.ndarray) -> int:
+        count = self._memory.remove(ids)
+        self._save_for_wipe()
+        return count
+
+    @all_or_nothing
+    def _load_and_save(self, state: Mapping[str, Any]) -> None:
         folder, seen = self._memory.contents.folder, state.get("seen")
         if folder and isinstance(seen, int) and seen < folder.seen:
             raise ReplayBenchError(
@@ -261,27 +295,56 @@ class ReplayBuffer:
                 "carry on from the folder as it opens, or use a new one"
             )
         self._load(state)
-        if folder:
-            self.remove([])  # It saves, and wipes what the state held of removed samples.
+        self._save_for_wipe()  # The state may have held removed samples.
+
+    def _save_for_wipe(self) -> None:
+        if folder := self._memory.contents.folder:
+            folder.plan_wipe()
+            self._saved_state()
+
+    def _wipe_if_due(self) -> None:
+        """A wipe cannot be undone, so it comes after its change. If it is cut short, the next save finishes it."""
+        if folder := self._memory.contents.folder:
+            folder.wipe_if_due()
 
     @outside_inference_mode()
     def _load(self, state: Mapping[str, Any]) -> None:
         self._memory.load(state)
         for setting, part in self._stateful_parts().items():
             if setting == "keep" or state["select"] == self._memory.strategy.name:
+                self._memory.journal.note(partial(_give_back_state, part, saved_state(part)))
                 load_state(part, state.get(f"{setting} state"))
 
-    def _check_list(self, batch: list[Any], *one_for_each: Any) -> None:
-        counts = [len(own) for own in one_for_each if isinstance(own, Sized) and getattr(own, "shape", None) != ()]
-        if samples.may_be_rows(batch, counts):
-            n = len(self._memory.contents.unpack(batch)[1][0])
-            message = "a list of %d is taken for the parts of a batch of %d samples; if it holds single samples, %s"
-            logging.getLogger("replaybench").warning(message, len(batch), n, samples.LIST_REMEDY)
+    def _part_states(self) -> dict[str, Any]:
+        states = {}
+        for setting, part in self._stateful_parts().items():
+            try:
+                states[f"{setting} state"] = saved_state(part)
+            except UnsavableState as reason:
+                raise ReplayBenchError(f"the function given as {setting}= has state, but {reason}") from reason
+        return states
 
-    def _filed_records(self) -> FiledRecords:
-        contents = self._memory.contents
-        assert isinstance(contents, PackedContents) and isinstance(contents.records, FiledRecords)
-        return contents.records
+    def _note_start(self) -> None:
+        memory = self._memory
+        if folder := memory.contents.folder:
+            memory.journal.note(lambda: folder.reclaim(self._places()))  # Noted first, so done last.
+        memory.journal.note_attributes(memory)
+        memory.journal.note_attributes(memory.contents)
+
+    def _places(self) -> np.ndarray:
+        assert isinstance(self._memory.contents, PackedContents)
+        return self._memory.contents.places
+
+    # Checking arguments
+
+    def _check_list(self, batch: list[Any], *one_for_each: Any) -> None:
+        counts = [len(each) for each in one_for_each if isinstance(each, Sized) and getattr(each, "shape", None) != ()]
+        named = [self._memory.access.labels, *self._memory.contents.padding.values]
+        if samples.may_be_rows(batch, counts) and not any(isinstance(position, int) for position in named):
+            raise ReplayBenchError(
+                f"this list of {len(batch)} may hold single samples or the parts of one batch; "
+                f"if samples, {samples.COLLATE}, and if parts, pass tuple(batch)"
+            )
 
     def _scores_from_logits(self) -> bool:
         strategy = self._memory.strategy
@@ -318,3 +381,8 @@ class ReplayBuffer:
         if not len(pool):
             raise ReplayBenchError("incoming holds no samples")
         return pool
+
+
+def _give_back_state(part: Any, state: Any) -> None:
+    with suppress(Exception):  # A part that cannot load its own state must not keep the buffer from being restored.
+        load_state(part, state)

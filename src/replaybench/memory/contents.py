@@ -12,10 +12,10 @@ from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.folder import Folder
 from replaybench.memory.ids import IdSet
+from replaybench.memory.journal import Journal, Rows, read_rows, write_rows
 from replaybench.memory.padding import NO_PADDING, check_shapes
 from replaybench.memory.policies import DROP
 
-_FIRST_ROOM = 1024
 _COLUMNS = {"id", "task", "uses", "last_used", "score", "priority"}
 _OPTIONAL_COLUMNS = {"label", "own_id"}
 
@@ -26,8 +26,8 @@ class Contents:
     padding = NO_PADDING
     folder: Folder | None = None
 
-    def __init__(self, capacity: int | None) -> None:
-        self.capacity = capacity
+    def __init__(self, capacity: int | None, journal: Journal) -> None:
+        self.capacity, self.journal = capacity, journal
         self.size = 0
         self.seen = 0
         self.draws = 0
@@ -71,13 +71,12 @@ class Contents:
         if places:
             taken, rows = np.array([list(places), list(places.values())], np.int64)
             if not self.tensors:
-                self.structure, self.tensors = structure, [own.new_empty((0, *own.shape[1:])) for own in tensors]
+                self.structure, self.tensors = structure, [new.new_empty((0, *new.shape[1:])) for new in tensors]
                 self.columns = {name: values[:0] for name, values in columns.items()}
             size = max(self.size, max(places) + 1)
             if size > len(self.columns["id"]):
-                room = self.capacity or max(_FIRST_ROOM, 2 * size)
-                self._make_room(room)
-                self.columns = {name: np.resize(values, room) for name, values in self.columns.items()}
+                self._grow(size)
+            self.journal.note_items(self._all_rows(), taken[taken < self.size])
             self._write(taken, tensors if len(rows) == len(slots) else list(samples.rows_of(tensors, rows)))
             self.size = size
             for name, values in self.columns.items():
@@ -91,12 +90,16 @@ class Contents:
     def remove(self, slots: np.ndarray) -> None:
         """The last items move into the gaps."""
         size = self.size - len(slots)
-        kept = np.arange(size)
-        kept[slots[slots < size]] = np.setdiff1d(np.arange(size, self.size), slots)
-        self._keep(kept)
-        for values in self.columns.values():
-            values[:size], values[size:] = values[kept], 0
+        gaps, vacated = slots[slots < size], np.arange(size, self.size)
+        self.journal.note_items(self._all_rows(), np.concatenate([gaps, vacated]))
+        for rows in self._all_rows():
+            write_rows(rows, gaps, read_rows(rows, np.setdiff1d(vacated, slots)))
+            rows[size : self.size] = 0
         self.size = size
+
+    def add_ids(self, id_set: IdSet, ids: np.ndarray) -> None:
+        self.journal.note(id_set.restorer(ids))
+        id_set.add(ids)
 
     def state(self) -> dict[str, Any]:
         ids = {"offered": self.offered.state(), "removed": self.removed.state()} if self.offered or self.removed else {}
@@ -131,7 +134,26 @@ class Contents:
         lengths = self._sample_counts() | {len(values) for values in self.columns.values()}
         return bool(self.tensors) and lengths == {self.size} and self.columns.keys() - _OPTIONAL_COLUMNS == _COLUMNS
 
+    def _all_rows(self) -> list[Rows]:
+        return [*self.columns.values(), *self._sample_rows()]
+
+    def _grow(self, size: int) -> None:
+        """Room follows the items, so a huge capacity costs nothing.
+
+        Growing holds the old rows beside the new. So the last step, to the capacity, starts from a quarter of it.
+        """
+        room = self.capacity if self.capacity and 8 * size >= self.capacity else 2 * size
+        try:
+            self._make_room(room)
+            self.columns = {name: with_room(values, room) for name, values in self.columns.items()}
+        except (MemoryError, RuntimeError) as error:  # On a CPU, torch has no error class for a lack of memory.
+            remedy = "lower the capacity" + ("" if self.folder else ", or keep the samples in a folder with storage=")
+            raise ReplayBenchError(f"the buffer cannot get memory for {room:,} samples; {remedy}") from error
+
     # How the samples themselves are held.
+
+    def _sample_rows(self) -> list[Rows]:
+        return list(self.tensors)
 
     def _write(self, slots: np.ndarray, tensors: list[Tensor]) -> None:
         for stored, new in zip(self.tensors, tensors, strict=True):
@@ -146,12 +168,6 @@ class Contents:
             new[: self.size] = old[: self.size]
         self.tensors = grown
 
-    def _keep(self, slots: np.ndarray) -> None:
-        gaps = np.flatnonzero(slots != np.arange(len(slots)))
-        self._write(gaps, self._read(slots[gaps]))
-        for tensor in self.tensors:
-            tensor[len(slots) : self.size].zero_()
-
     def _sample_state(self) -> dict[str, Any]:
         return {"samples": [tensor[: self.size].clone() for tensor in self.tensors]}
 
@@ -160,3 +176,9 @@ class Contents:
 
     def _sample_counts(self) -> set[int]:
         return {tensor.shape[0] for tensor in self.tensors}
+
+
+def with_room(values: np.ndarray, room: int) -> np.ndarray:
+    grown = np.zeros((room, *values.shape[1:]), values.dtype)
+    grown[: len(values)] = values
+    return grown

@@ -12,7 +12,7 @@ import pickle
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -20,13 +20,13 @@ from typing import Any
 import numpy as np
 import torch
 from filelock import FileLock, Timeout
-from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 from replaybench.selection.arguments import shown
 
 _STAMP = 8  # Bytes. They are all zero in a wiped cell.
+NO_PLACES = np.empty((0, 4), np.int64)
 
 
 class Folder:
@@ -36,12 +36,17 @@ class Folder:
         self.path = Path(path).expanduser().absolute()
         self.index = self.path / "buffer.pt"
         self.seen = 0  # Samples offered by the last save.
+        self._wipe_is_due = self.path / "wipe-is-due"  # A file, so that it outlasts a killed process.
         self._free: dict[int, array[int]] = {}
+        self._saved: dict[int, np.ndarray] = {}  # For each size, the sorted cells that the index on disk may name.
         self._lock = FileLock(self.path / "buffer.lock", blocking=False, thread_local=False)
         with self._in_words():
             self.path.mkdir(parents=True, exist_ok=True)
             if not self._locked() and not (gc.collect() and self._locked()):  # A buffer lets go when it is collected.
-                raise ReplayBenchError(f"another buffer is using {self.path}; delete it, or give each its own folder")
+                raise ReplayBenchError(
+                    f"another buffer, in this process or another, has {self.path} open; "
+                    "carry on with that buffer, wait until its program ends, or give this one another storage= folder"
+                )
 
     def _locked(self) -> bool:
         try:
@@ -54,24 +59,49 @@ class Folder:
 
     def last_save(self) -> Any:
         try:
-            return torch.load(self.index, weights_only=True) if self.index.exists() else None
+            return torch.load(self.index, _where_saved_or_on_cpu, weights_only=True) if self.index.exists() else None
         except (OSError, RuntimeError, EOFError, LookupError, ValueError, pickle.UnpicklingError) as error:
             raise ReplayBenchError("it is damaged, or is not a buffer's index") from error
 
-    def save(self, state: Mapping[str, Any]) -> None:
+    def save(self, state: Mapping[str, Any], places: np.ndarray) -> None:
+        content = _loadable(state)
         self._flush()
-        torch.save(state, content := io.BytesIO())
-        write_atomically(self.index, content.getvalue())
-        self.seen = state["seen"]
+        # Until the index is known to be replaced, the cells of both saves must stay as they are.
+        before, after = self._saved, _cells_by_size(places)
+        self._saved = before | {size: np.union1d(cells, before.get(size, cells)) for size, cells in after.items()}
+        try:
+            write_atomically(self.index, content)
+        except ReplayBenchError:
+            self._saved = before
+            raise
+        self._flush_names()
+        self.take_as_saved(places, state["seen"])
 
-    def keep_only(self, places: np.ndarray) -> None:
-        """Every other cell may be written to."""
-        with self._in_words():
-            self._free = {}
+    def take_as_saved(self, places: np.ndarray, seen: int) -> None:
+        self._saved, self.seen = _cells_by_size(places), seen
+        self._find_free_cells(places)
+
+    def reclaim(self, places: np.ndarray) -> None:
+        """After a failed change. If that filled the disk, a save needs the room back."""
+        self._free = {}
+        with suppress(OSError, ReplayBenchError):  # Unused cells do no harm, and the next save finds them.
             for size, file in self._files().items():
-                is_free = np.ones(file.stat().st_size // size, bool)
-                is_free[places[places[:, 0] == size, 1]] = False
-                self._free[size] = array("q", np.flatnonzero(is_free)[::-1].tobytes())
+                length = size * (int(self._used_cells(size, places).max(initial=-1)) + 1)
+                if length < file.stat().st_size:
+                    os.truncate(file, length)
+            self._find_free_cells(places)
+
+    def _used_cells(self, size: int, places: np.ndarray) -> np.ndarray:
+        held = places[places[:, 0] == size, 1]
+        return np.concatenate([held, self._saved.get(size, held)])
+
+    def _find_free_cells(self, places: np.ndarray) -> None:
+        free = {}
+        with self._in_words():
+            for size, file in self._files().items():
+                cells = np.arange(file.stat().st_size // size, dtype=np.int64)
+                free[size] = array("q", cells[~np.isin(cells, self._used_cells(size, places))][::-1].tobytes())
+        self._free = free
 
     def write(self, records: list[bytes]) -> np.ndarray:
         """Returns each one's place: its cell's size and number, and its own length and stamp."""
@@ -87,8 +117,12 @@ class Folder:
                     file.write((int(places[row, 3]).to_bytes(_STAMP, "little") + records[row]).ljust(size, b"\0"))
         return places
 
-    def release(self, size: int, cell: int) -> None:
-        self._free.setdefault(size, array("q")).append(cell)
+    def release(self, places: np.ndarray) -> None:
+        """Their cells may be written to, unless a save names them. A place of all zeros is no cell."""
+        for size, cell in places[places[:, 0] > 0, :2].tolist():
+            saved = self._saved.get(size)
+            if saved is None or saved.take(saved.searchsorted(cell), mode="clip") != cell:
+                self._free.setdefault(size, array("q")).append(cell)
 
     def read(self, places: np.ndarray) -> list[bytes]:
         records = [b""] * len(places)
@@ -100,16 +134,24 @@ class Folder:
                     raise ReplayBenchError(f"{self._file(size)} is damaged")
         return records
 
-    def holds(self, places: np.ndarray) -> bool:
+    def check_holds(self, places: np.ndarray) -> None:
         with self._in_words():
             for size in np.unique(places[:, 0]).tolist():
                 _, cells, _, stamps = places[places[:, 0] == size].T
                 found = self._stamps(size)
                 if cells.max() >= len(found) or (found[cells] != stamps).any():
-                    return False
-        return True
+                    raise ReplayBenchError(
+                        f"{self.path} lacks samples that this state names; a folder keeps those of its last save only"
+                    )
 
-    def wipe_free_cells(self) -> None:
+    def plan_wipe(self) -> None:
+        with self._in_words():
+            self._wipe_is_due.touch()
+
+    def wipe_if_due(self) -> None:
+        """Overwrites the free cells. Straight after a save, these are all that it does not name."""
+        if not self._wipe_is_due.exists():
+            return
         with self._in_words():
             for size, free in self._free.items():
                 stamps = self._stamps(size)
@@ -122,7 +164,8 @@ class Folder:
                             file.write(bytes(length))
             for leftover in self.path.glob(f".{self.index.name}.*.partial"):
                 leftover.unlink()
-        self._flush()
+            self._flush()
+            self._wipe_is_due.unlink()
 
     def _stamps(self, size: int) -> np.ndarray:
         if not self._file(size).exists():
@@ -151,6 +194,15 @@ class Folder:
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
 
+    def _flush_names(self) -> None:
+        """Otherwise a power cut could bring back the old index after its cells have been reused."""
+        with suppress(OSError):  # Windows and some network disks cannot flush a folder.
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
     def _file(self, size: int) -> Path:
         return self.path / f"cells-{size}.bin"
 
@@ -176,42 +228,27 @@ def _stamp_of(record: bytes) -> int:
     return 1 << 32 | zlib.crc32(record)
 
 
-class FiledRecords:
-    """Each slot's place in a folder."""
+def _cells_by_size(places: np.ndarray) -> dict[int, np.ndarray]:
+    return {size: np.sort(places[places[:, 0] == size, 1]) for size in np.unique(places[:, 0]).tolist()}
 
-    def __init__(self, folder: Folder, places: Tensor | None = None) -> None:
-        self.folder = folder
-        self._places = np.empty((0, 4), np.int64) if places is None else places.cpu().numpy().copy()
-        self._is_saved = np.ones(len(self._places), bool)
-        self._size = len(self._places)
-        if not folder.holds(self._places):
-            raise ReplayBenchError(
-                f"{folder.path} lacks samples that this state names; a folder keeps those of its own last save only"
-            )
 
-    def __len__(self) -> int:
-        return self._size
+def _loadable(state: Mapping[str, Any]) -> bytes:
+    """A save that would not open must not replace one that does."""
+    try:
+        torch.save(state, content := io.BytesIO())
+        content.seek(0)
+        torch.load(content, "cpu", weights_only=True)
+    except (pickle.PickleError, AttributeError, TypeError) as error:
+        raise ReplayBenchError(
+            "this buffer cannot be saved as plain data; give its batches strings or ints as keys, and plain tensors"
+        ) from error
+    return content.getvalue()
 
-    def get(self, slots: np.ndarray) -> list[bytes]:
-        return self.folder.read(self._places[slots])
 
-    def put(self, slots: np.ndarray, records: list[bytes]) -> None:
-        places = self.folder.write(records)  # First, since the disk may be full.
-        replaced = slots[slots < self._size]
-        for size, cell in self._places[replaced[~self._is_saved[replaced]], :2].tolist():
-            self.folder.release(size, cell)
-        self._size = max(self._size, int(slots.max()) + 1)
-        if self._size > len(self._places):
-            room = self._size + self._size // 4
-            self._places, self._is_saved = np.resize(self._places, (room, 4)), np.resize(self._is_saved, room)
-        self._places[slots], self._is_saved[slots] = places, False
-
-    def keep(self, slots: np.ndarray) -> None:
-        self._places, self._is_saved, self._size = self._places[slots], self._is_saved[slots], len(slots)
-
-    def mark_saved(self) -> None:
-        self._is_saved[:] = True
-        self.folder.keep_only(self._places[: self._size])
-
-    def state(self) -> dict[str, Any]:
-        return {"folder": os.fspath(self.folder.path), "places": torch.tensor(self._places[: self._size])}
+def _where_saved_or_on_cpu(storage: Any, device: str) -> Any:
+    """A folder that was filled from a GPU must open on a machine without one. None leaves the choice to torch."""
+    try:
+        torch.empty(0, device=device)
+    except (RuntimeError, AssertionError, ImportError):
+        return storage
+    return None

@@ -1,6 +1,6 @@
 """The ids that users give their samples."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,22 @@ class IdSet:
     def holds(self, ids: np.ndarray) -> np.ndarray:
         return np.array([self._words.get(one >> 6, 0) >> (one & 63) & 1 for one in ids.tolist()], bool)
 
-    def add(self, ids: Iterable[int]) -> None:
-        for one in ids:
+    def add(self, ids: np.ndarray) -> None:
+        for one in ids.tolist():
             self._words[one >> 6] = self._words.get(one >> 6, 0) | 1 << (one & 63)
+
+    def restorer(self, ids: np.ndarray) -> Callable[[], None]:
+        """A function that takes back a coming `add` of these ids."""
+        before = {place: self._words.get(place) for place in (ids >> 6).tolist()}
+
+        def restore() -> None:
+            for place, word in before.items():
+                if word is None:
+                    self._words.pop(place, None)
+                else:
+                    self._words[place] = word
+
+        return restore
 
     def without(self, other: "IdSet") -> np.ndarray:
         words = ((place, word & ~other._words.get(place, 0)) for place, word in self._words.items())

@@ -11,6 +11,7 @@ from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.contents import Contents
 from replaybench.memory.drawing import Candidates, Drawing, default_candidates
+from replaybench.memory.journal import Journal
 from replaybench.memory.packed import contents_like
 from replaybench.memory.padding import NO_PADDING, Padding
 from replaybench.memory.policies import Arrival, Policy, note_removals, reservoir
@@ -21,7 +22,7 @@ from replaybench.selection.pool import Items, Pool
 from replaybench.selection.strategies import Strategy
 from replaybench.selection.view import ModelView
 
-FORMAT = 2  # A state with no ids, removals, padding or folder is still written as format 1.
+FORMAT = 2
 
 
 class Memory:
@@ -38,7 +39,8 @@ class Memory:
     ) -> None:
         self.strategy, self.candidates, self.policy = strategy, candidates, policy
         self.access, self.transform, self.targets = access, transform, targets
-        self.contents, self.streams = Contents(capacity), Streams(seed)
+        self.journal = Journal()
+        self.contents, self.streams = Contents(capacity, self.journal), Streams(seed)
         self.drawer = ""  # Copies of one buffer that differ in this keep the same items, but draw different ones.
 
     def __len__(self) -> int:
@@ -72,8 +74,9 @@ class Memory:
             self.rescore(new, view, logits)
         if n and contents.capacity is not None:
             rng = self.streams.at("storage", contents.seen)
+            notes = self._notes_to_change()
             slots = self.policy.place(
-                Arrival(new, contents.size, contents.capacity, self.stored, contents.notes, view, rng, contents.padding)
+                Arrival(new, contents.size, contents.capacity, self.stored, notes, view, rng, contents.padding)
             )
         contents.put(slots, structure, tensors, columns)
         return slots
@@ -92,9 +95,9 @@ class Memory:
         if len(slots):
             contents.remove(slots)
         if were_offered.any() and self.policy.place is reservoir:
-            note_removals(contents.notes, len(slots), int(were_offered.sum()) - len(slots))
+            note_removals(self._notes_to_change(), len(slots), int(were_offered.sum()) - len(slots))
         # An id of the user's may be barred before it is offered. A position that is still to come names nothing.
-        contents.removed.add((ids if contents.takes_ids else ids[were_offered]).tolist())
+        contents.add_ids(contents.removed, ids if contents.takes_ids else ids[were_offered])
         return len(slots)
 
     def choose(self, k: int, view: ModelView, exclude_task: int | None = None) -> Pool:
@@ -127,6 +130,7 @@ class Memory:
 
     def count_use(self, pool: Pool, draw: int) -> None:
         if len(pool):
+            self.journal.note_rows(self.contents.columns["uses"], pool.slots)
             np.add.at(self.contents.columns["uses"], pool.slots, 1)
             pool.set_column("last_used", draw)
 
@@ -142,9 +146,7 @@ class Memory:
 
     def state(self) -> dict[str, Any]:
         settings = {"capacity": self.contents.capacity, "keep": self.policy.name, "select": self.strategy.name}
-        contents = self.contents.state()
-        version = FORMAT if contents.keys() & {"offered", "records", "datasets"} else 1
-        return {"format": version, "seed": self.streams.seed, **settings, **contents}
+        return {"format": FORMAT, "seed": self.streams.seed, **settings, **self.contents.state()}
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
@@ -157,15 +159,17 @@ class Memory:
             contents.load(state)
             if contents.size and state["select"] != self.strategy.name:
                 contents.columns["score"][:] = np.nan  # Another strategy's scores mean nothing to this one.
-        except (LookupError, TypeError, AttributeError) as error:
+        except ReplayBenchError:
+            raise
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
             raise ReplayBenchError(f"this is not a whole buffer state ({type(error).__name__}: {error})") from error
-        own = self.contents
-        if len(removed := own.removed.without(contents.removed)):
-            if own.takes_ids != contents.takes_ids or not (own.takes_ids or removed.max() < contents.seen):
+        held = self.contents
+        if len(removed := held.removed.without(contents.removed)):
+            if held.takes_ids != contents.takes_ids or not (held.takes_ids or removed.max() < contents.seen):
                 raise ReplayBenchError(
                     "this buffer has removed samples that cannot be told apart in this state; load it into a new buffer"
                 )
-            contents.datasets |= own.datasets if own.takes_ids else {}
+            contents.datasets |= held.datasets if held.takes_ids else {}
         self.contents, self.streams = contents, streams
         if len(removed):
             self.remove(removed)
@@ -177,9 +181,20 @@ class Memory:
             state.pop("records", None)
             self.load(state)
 
+    def _notes_to_change(self) -> dict[int, list[int]]:
+        """A copy takes their place, since the journal holds on to the old ones."""
+        self.contents.notes = {label: list(note) for label, note in self.contents.notes.items()}
+        return self.contents.notes
+
     def _items(self, read: Callable[[np.ndarray], Any], columns: dict[str, np.ndarray], step: int) -> Items:
         targets = self.targets
-        return Items(lambda slots: self.transform(read(slots)), columns, step, targets and (lambda s: targets(read(s))))
+        return Items(
+            lambda slots: self.transform(read(slots)),
+            columns,
+            step,
+            targets=targets and (lambda slots: targets(read(slots))),
+            before_write=self.journal.note_rows if columns is self.contents.columns else None,
+        )
 
 
 def loose_pool(batch: Any, access: Access, padding: Padding = NO_PADDING) -> Pool:

@@ -4,6 +4,7 @@ A record is the length of each padded part as a 64-bit integer, and then every p
 """
 
 import math
+import os
 from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
@@ -13,48 +14,37 @@ import torch
 from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
-from replaybench.memory.contents import Contents
-from replaybench.memory.folder import FiledRecords, Folder
+from replaybench.memory.contents import Contents, with_room
+from replaybench.memory.folder import NO_PLACES, Folder
+from replaybench.memory.journal import Journal, Rows
 from replaybench.memory.padding import Padding
 
 
-class HeldRecords:
-    def __init__(self, state: Mapping[str, Any] | None = None) -> None:
-        self._records: list[bytes] = []
-        if state is not None:
-            content, ends = state["bytes"].cpu().numpy(), [0, *state["ends"].tolist()]
-            if ends[-1] == len(content):
-                self._records = [content[start:end].tobytes() for start, end in pairwise(ends)]
-
-    def __len__(self) -> int:
-        return len(self._records)
-
-    def get(self, slots: np.ndarray) -> list[bytes]:
-        return [self._records[slot] for slot in slots.tolist()]
-
-    def put(self, slots: np.ndarray, records: list[bytes]) -> None:
-        self._records += [b""] * (int(slots.max()) + 1 - len(self))
-        for slot, record in zip(slots.tolist(), records, strict=True):
-            self._records[slot] = record
-
-    def keep(self, slots: np.ndarray) -> None:
-        self._records = self.get(slots)
-
-    def state(self) -> dict[str, Any]:
-        content = np.frombuffer(bytearray().join(self._records), np.uint8)
-        ends = torch.tensor([len(record) for record in self._records], dtype=torch.int64).cumsum(0)
-        return {"bytes": torch.from_numpy(content), "ends": ends}
-
-
 class PackedContents(Contents):
-    """Its `tensors` have no rows, and give only each part's type and shape."""
+    """Its `tensors` have no rows, and give only each part's type, shape and device."""
 
-    def __init__(self, capacity: int | None, padding: Padding, folder: Folder | None) -> None:
-        super().__init__(capacity)
+    def __init__(self, capacity: int | None, journal: Journal, padding: Padding, folder: Folder | None) -> None:
+        super().__init__(capacity, journal)
         self.padding, self.folder = padding, folder
-        self.records: HeldRecords | FiledRecords = FiledRecords(folder) if folder else HeldRecords()
+        self._entries = NO_PLACES if folder else np.empty(0, object)  # Each slot's place in the folder, or its record.
         # Parts that were equally wide in every batch share a number, and come back equally wide.
         self._groups: list[int] = []
+
+    @property
+    def places(self) -> np.ndarray:
+        """Where in the folder the items are."""
+        return self._entries[: self.size]
+
+    def _sample_rows(self) -> list[Rows]:
+        return [self._entries]
+
+    def _put_records(self, slots: np.ndarray, records: list[bytes]) -> None:
+        if self.folder:
+            replaced = self._entries[slots[slots < self.size]]
+            self._entries[slots] = self.folder.write(records)
+            self.folder.release(replaced)
+        else:
+            self._entries[slots] = np.array(records, object)
 
     def _write(self, slots: np.ndarray, tensors: list[Tensor]) -> None:
         headers, parts = [], []
@@ -66,14 +56,14 @@ class PackedContents(Contents):
                 headers.append(lengths := self.padding.lengths(tensor, fill).tolist())
                 parts.append([row[self.padding.span(n, len(row))] for row, n in zip(rows, lengths, strict=True)])
         header = np.array(headers, "<i8").reshape(len(headers), len(slots)).T
-        self.records.put(
-            slots, [b"".join(part.tobytes() for part in item) for item in zip(header, *parts, strict=True)]
-        )
+        items = zip(header, *parts, strict=True)
+        self._put_records(slots, [b"".join(part.tobytes() for part in item) for item in items])
         kinds = list(zip(self._groups or [0] * len(tensors), (tensor.shape[1:2] for tensor in tensors), strict=True))
         self._groups = [kinds.index(kind) for kind in kinds]
 
     def _read(self, slots: np.ndarray) -> list[Tensor]:
-        fills, records = self.padding.fills(self.structure), self.records.get(slots)
+        fills, entries = self.padding.fills(self.structure), self._entries[slots]
+        records = self.folder.read(entries) if self.folder else entries.tolist()
         padded = [part for part, fill in enumerate(fills) if fill is not None]
         header = np.frombuffer(b"".join(record[: 8 * len(padded)] for record in records), "<i8")
         lengths = dict(zip(padded, header.reshape(len(slots), len(padded)).T.tolist(), strict=True))
@@ -85,41 +75,58 @@ class PackedContents(Contents):
                 alike = [n for other in padded if self._groups[other] == self._groups[part] for n in lengths[other]]
                 tensor = kind.new_full((len(slots), max(alike, default=0), *kind.shape[2:]), fill, device="cpu")
             for item, row in enumerate(_bytes_of(tensor)):
-                own = row if fill is None else row[self.padding.span(lengths[part][item], len(row))]
-                own[...] = np.frombuffer(records[item], np.uint8, own.size, starts[item]).reshape(own.shape)
-                starts[item] += own.size
-            tensors.append(tensor)
+                used = row if fill is None else row[self.padding.span(lengths[part][item], len(row))]
+                used[...] = np.frombuffer(records[item], np.uint8, used.size, starts[item]).reshape(used.shape)
+                starts[item] += used.size
+            tensors.append(tensor.to(kind.device))
         return tensors
 
     def _make_room(self, room: int) -> None:
-        pass
-
-    def _keep(self, slots: np.ndarray) -> None:
-        self.records.keep(slots)
+        self._entries = with_room(self._entries, room)
 
     def _sample_state(self) -> dict[str, Any]:
+        if self.folder:
+            records = {"folder": os.fspath(self.folder.path), "places": torch.tensor(self.places)}
+        else:
+            records = _joined(self._entries[: self.size].tolist())
         return {
-            "samples": [tensor.new_empty(tensor.shape, device="cpu") for tensor in self.tensors],
-            "records": self.records.state(),
+            "samples": [tensor.new_empty(tensor.shape) for tensor in self.tensors],
+            "records": records,
             "pad": {"values": dict(self.padding.values), "side": self.padding.side, "groups": list(self._groups)},
         }
 
     def _load_samples(self, state: Mapping[str, Any]) -> None:
         self.tensors = [tensor.new_empty((0, *tensor.shape[1:])) for tensor in state["samples"]]
+        slots = np.arange(self.size)
         if "folder" in state.get("records", ()):
             assert self.folder is not None
-            self.records, self._groups = FiledRecords(self.folder, state["records"]["places"]), state["pad"]["groups"]
+            self._entries, self._groups = state["records"]["places"].cpu().numpy().copy(), state["pad"]["groups"]
+            self.folder.check_holds(self._entries)
         elif "records" in state and self.size:
-            held, self._groups = HeldRecords(state["records"]), state["pad"]["groups"]
-            if len(held) == self.size:
-                self.records.put(np.arange(self.size), held.get(np.arange(self.size)))
+            records, self._groups = _split(state["records"]), state["pad"]["groups"]
+            if len(records) == self.size:
+                self._make_room(self.size)
+                self._put_records(slots, records)
         elif self.size and all(len(tensor) == self.size for tensor in state["samples"]):
             self.padding.check(self.structure, self.tensors)
-            self._write(np.arange(self.size), state["samples"])
+            self._make_room(self.size)
+            self._write(slots, state["samples"])
         self._groups = list(self._groups) or [0] * len(self.tensors)
 
     def _sample_counts(self) -> set[int]:
-        return {len(self.records)}
+        return {len(self._entries)}
+
+
+def _joined(records: list[bytes]) -> dict[str, Any]:
+    content = np.frombuffer(bytearray().join(records), np.uint8)
+    ends = torch.tensor([len(record) for record in records], dtype=torch.int64).cumsum(0)
+    return {"bytes": torch.from_numpy(content), "ends": ends}
+
+
+def _split(joined: Mapping[str, Tensor]) -> list[bytes]:
+    """No records, if the ends do not fit the bytes."""
+    content, ends = joined["bytes"].cpu().numpy(), [0, *joined["ends"].tolist()]
+    return [content[start:end].tobytes() for start, end in pairwise(ends)] if ends[-1] == len(content) else []
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
@@ -130,15 +137,17 @@ def _bytes_of(tensor: Tensor) -> np.ndarray:
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().reshape(shape)
 
 
-def empty_contents(capacity: int | None, padding: Padding, folder: Folder | None) -> Contents:
-    return PackedContents(capacity, padding, folder) if padding or folder else Contents(capacity)
+def empty_contents(like: Contents, padding: Padding, folder: Folder | None) -> Contents:
+    if padding or folder:
+        return PackedContents(like.capacity, like.journal, padding, folder)
+    return Contents(like.capacity, like.journal)
 
 
-def contents_like(own: Contents, state: Mapping[str, Any]) -> Contents:
+def contents_like(held: Contents, state: Mapping[str, Any]) -> Contents:
     """Empty contents that can take the state. A buffer that was given no padding takes the state's."""
-    saved = Padding(dict(state["pad"]["values"]), state["pad"]["side"]) if "pad" in state else own.padding
-    if own.padding and saved != own.padding:
-        raise ReplayBenchError(f"the state was saved with {saved}, not {own.padding}")
-    if "folder" in state.get("records", ()) and own.folder is None:
+    saved = Padding(dict(state["pad"]["values"]), state["pad"]["side"]) if "pad" in state else held.padding
+    if held.padding and saved != held.padding:
+        raise ReplayBenchError(f"the state was saved with {saved}, not {held.padding}")
+    if "folder" in state.get("records", ()) and held.folder is None:
         raise ReplayBenchError(f"this state's samples are in a folder; pass storage={state['records']['folder']!r}")
-    return empty_contents(own.capacity, saved, own.folder)
+    return empty_contents(held, saved, held.folder)

@@ -13,8 +13,8 @@ from torch import Tensor
 from replaybench.errors import ReplayBenchError
 
 Path = tuple[Any, ...]  # The keys and positions that lead to a tensor.
-_COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
-LIST_REMEDY = f"{_COLLATE} (or pass a batch's parts as a tuple)"
+COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
+LIST_REMEDY = f"{COLLATE} (or pass a batch's parts as a tuple)"
 # Torch cannot index these types, but can move the same bits.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
@@ -48,7 +48,9 @@ def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
         or (len(batch) in counts and len(first) not in counts)
     ):
         raise ReplayBenchError(f"this is a list of single samples, not a batch; {LIST_REMEDY}")
-    return not counts and (len(batch) > 1 or (dimensions == {1} and structure[0] is not None))
+    if counts or len({tuple(part.shape for part in row) for row in rows}) > 1:  # Samples would have one shape.
+        return False
+    return len(batch) > 1 or (dimensions == {1} and structure[0] is not None)
 
 
 def to_plain(structure: Any) -> Any:
@@ -90,7 +92,7 @@ def leaves(batch: Any, structure: Any) -> list[Tensor]:
         raise ReplayBenchError("the batch holds no tensor")
     lengths = [tensor.shape[0] for tensor in found]
     if len(set(lengths)) > 1:
-        remedy = f"; if these are single samples, {_COLLATE}" if isinstance(batch, list) else ""
+        remedy = f"; if these are single samples, {COLLATE}" if isinstance(batch, list) else ""
         raise ReplayBenchError(f"all parts of a batch need the same first dimension, not {lengths}{remedy}")
     return found
 
@@ -158,5 +160,5 @@ def _walk(batch: Any, structure: Any, where: str) -> Iterator[Tensor]:
         raise ReplayBenchError(f"{where} must be a tensor, not {type(batch).__name__}")
     else:
         is_list = type(batch) is list and where == "samples"
-        remedy = f"; if these lists are of single samples, {_COLLATE}" if is_list else ""
+        remedy = f"; if these lists are of single samples, {COLLATE}" if is_list else ""
         raise ReplayBenchError(f"{where} does not have the structure of the samples already stored{remedy}")

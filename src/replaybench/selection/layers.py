@@ -1,11 +1,10 @@
 """Reading the inside of a model during one forward pass."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import Any
 from weakref import WeakSet
 
@@ -80,18 +79,13 @@ def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -
     if not heads:
         raise ReplayBenchError(f"the model has no nn.Linear as its last layer; {remedy}")
     if has_other_paths and remedy:
-        _warn_once(
+        raise ReplayBenchError(
             f"the logits of {type(model).__name__} also have a path around its last nn.Linear, "
-            f"which is taken for the head; if that is wrong, {remedy}"
+            f"so that layer may not be its head; {remedy}"
         )
     is_in_doubt = watch.has_moved(since=moves[heads[-1]]) or inputs[0].shape[:-1] != logits.shape[:1]
     check = partial(_keeps_row_order, model, heads[-1], forward) if is_in_doubt else None
     return HeadPass(heads, inputs, logits, False, remedy, check)
-
-
-@cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("replaybench").warning(message)
 
 
 def _keeps_row_order(model: nn.Module, layer: nn.Module, forward: Callable[[], Tensor]) -> bool:
@@ -132,7 +126,7 @@ def with_input_scaled(heads: list[nn.Linear], scale: Tensor, forward: Callable[[
 
 
 def layer_output(model: nn.Module, name: str, forward: Callable[[], Tensor], n: int) -> Tensor:
-    layers = {_uncompiled(own): layer for own, layer in model.named_modules()}
+    layers = {_uncompiled(path): layer for path, layer in model.named_modules()}
     if _uncompiled(name) not in layers:
         raise unknown_name("layer", name, filter(None, layers))
     outputs: list[Any] = []

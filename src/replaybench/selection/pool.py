@@ -24,6 +24,7 @@ class Items:
     step: int = 0
     targets: Callable[[np.ndarray], Any] | None = None  # By slot. Without it, the labels are what is learned.
     is_filling: bool = False  # The buffer has a capacity, and has had room for every item so far.
+    before_write: Callable[[np.ndarray, np.ndarray], None] | None = None  # Told of the column and the slots.
 
 
 def _column(name: str, doc: str) -> Any:
@@ -80,6 +81,8 @@ class Pool:
         return self.items.columns[name][self.slots]
 
     def set_column(self, name: str, values: np.ndarray | float) -> None:
+        if self.items.before_write:
+            self.items.before_write(self.items.columns[name], self.slots)
         self.items.columns[name][self.slots] = values
 
     def by_class(self) -> list[np.ndarray]:

@@ -1,7 +1,6 @@
 """The read-only view of a model that scores, rules and storage policies get."""
 
 import copy
-import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -127,19 +126,13 @@ class ModelView:
         some = (pool if len(pool) <= _LARGEST_PASS else pool[:_LARGEST_PASS]).samples
         targets = usual_target(some)
         is_like_logits = isinstance(targets, Tensor) and targets.shape[1:] == (classes,)
-        may_be_other = self._access.loss is not None and self._access.labels_of(some) is None
         if is_like_logits and are_probabilities(targets):
             return
-        # Without a loss, other real values may be a classifier's stored logits.
-        if may_be_other or (is_like_logits and ((targets == 0) | (targets == 1)).all()):
+        has_other_loss = self._access.loss is not None and self._access.labels_of(some) is None
+        if has_other_loss or _are_values_to_predict(targets, classes):
             raise ReplayBenchError(
                 "this strategy needs class probabilities, but the targets are not classes; select by loss, with "
                 "loss=..., or if the model is a classifier, give each sample's class with labels=..."
-            )
-        if is_like_logits:
-            warnings.warn(
-                "this strategy takes a softmax, but the targets are real numbers; for regression, select by loss",
-                stacklevel=1,
             )
 
     def refuse_non_finite(self) -> None:
@@ -212,6 +205,14 @@ class ModelView:
 
 def dropout_noise(rng: np.random.Generator, width: int, n: int = _DROPOUT_SAMPLES) -> np.ndarray:
     return rng.random((n, width), np.float32)
+
+
+def _are_values_to_predict(targets: Any, outputs: int) -> bool:
+    """A number for each output, or a single one that is no class. Stored logits look the same, and need labels=."""
+    if not isinstance(targets, Tensor):
+        return False
+    each = targets.shape[1:].numel()
+    return each == outputs or (each == 1 and targets.is_floating_point() and bool((targets % 1 != 0).any()))
 
 
 def _flat(features: Tensor) -> Tensor:
