@@ -1,4 +1,5 @@
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -40,6 +41,16 @@ def test_averaged_weights_by_hand_across_a_restore():
         assert [average.model.weight.item(), average.model.running_mean.item()] == pytest.approx([expected] * 2)
         assert (average.model.mask, average.model.num_batches_tracked) == (-torch.inf, value)
     assert model.training and not average.model.training
+
+
+def test_averaged_weights_of_format_1_still_open():
+    # Never regenerate this file. It is the average of the test above, after the values 4 and 1.
+    average = parts.AveragedWeights(model := nn.BatchNorm1d(1), 0.5)
+    average.load_state_dict(torch.load(Path(__file__).with_name("averaged-weights-format-1.pt"), weights_only=True))
+    for tensor in (model.weight, model.running_mean):
+        tensor.data.fill_(9)
+    average.update()
+    assert [average.model.weight.item(), average.model.running_mean.item()] == pytest.approx([6, 6])
 
 
 def test_reestimated_statistics_are_those_of_the_inputs_without_dropout():

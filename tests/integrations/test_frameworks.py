@@ -4,6 +4,7 @@ import importlib
 import multiprocessing
 import os
 import runpy
+import shutil
 import socket
 import sys
 from functools import partial
@@ -20,6 +21,7 @@ from wrong_types import faults_of
 from replaybench import ReplayBenchError, ReplayBuffer
 
 HERE = Path(__file__).parent
+FORMAT_1 = HERE / "format1"  # From checkpoints of the tests that read them. Never regenerate these files.
 PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 # Old samples are made of the tokens from 20 up, and new ones of those below.
 OLD = [{"input_ids": [20 + row] * (2 + row % 7)} for row in range(10)]
@@ -140,7 +142,11 @@ def test_a_mid_epoch_resume_ends_with_the_same_weights(hf, tmp_path, select):
         return frozen([trainer.model.state_dict(), logs_of(trainer)[-1]])
 
     checkpoint = tmp_path / "checkpoint-5"
-    assert weights(None) == weights(checkpoint)
+    whole = weights(None)
+    assert weights(checkpoint) == whole
+    if select == "max-loss":
+        shutil.copy(FORMAT_1 / "replay_state_0.pt", checkpoint)
+        assert weights(checkpoint) == whole
     (checkpoint / "replay_state_0.pt").unlink()
     with pytest.raises(ReplayBenchError, match=r"replay_state_0\.pt is missing"):
         weights(checkpoint)
@@ -363,6 +369,17 @@ def test_lightning_resumes_mid_epoch_with_the_same_weights(pl, hf, tmp_path):
         for resume in (None, tmp_path / "step=6.ckpt")
     )
     assert len(resumed.batches) == 2 and frozen(whole.state_dict()) == frozen(resumed.state_dict())
+
+
+def test_lightning_resumes_from_a_replay_state_of_format_1(pl, hf, tmp_path):
+    buffer, empty = ReplayBuffer(100, "min-replays"), ReplayBuffer(100, "min-replays")
+    fitted(pl, hf, tmp_path / "old", new=OLD, replay_buffer=buffer)
+    whole, _ = fitted(pl, hf, tmp_path, replay_buffer=buffer, replay_share=0.3)
+    checkpoint = torch.load(tmp_path / "step=6.ckpt", weights_only=True)
+    checkpoint["callbacks"] |= torch.load(FORMAT_1 / "lightning-callbacks.pt", weights_only=True)
+    torch.save(checkpoint, tmp_path / "stored.ckpt")
+    resumed, _ = fitted(pl, hf, tmp_path, tmp_path / "stored.ckpt", replay_buffer=empty, replay_share=0.3)
+    assert frozen([resumed.batches, empty.state_dict()]) == frozen([whole.batches[6:], buffer.state_dict()])
 
 
 def test_lightning_finds_out_during_the_first_fit_that_samples_cannot_be_stored(pl, hf, tmp_path):

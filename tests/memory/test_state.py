@@ -111,4 +111,5 @@ def test_a_state_of_format_1_still_opens():
     buffer.add({"x": x[:1], "y": torch.tensor([2])}, logits=torch.zeros(1, 3))
     now = buffer.state_dict()
     assert (now["seen"], now["draws"], now["seed"], now["notes"][0]) == (11, 2, 7, [5, 1])
+    assert (state["format"], now["format"]) == (1, 2)
     assert 10 in now["columns"]["id"]

@@ -68,8 +68,9 @@ def test_kill_9_goes_back_to_a_save(tmp_path):
     with subprocess.Popen([sys.executable, "-c", WRITER, tmp_path], stdout=subprocess.PIPE) as writer:
         try:
             writer.stdout.readline()
-            with pytest.raises(ReplayBenchError, match="another buffer"):
+            with pytest.raises(ReplayBenchError, match="another buffer") as refusal:
                 ReplayBuffer(50, storage=tmp_path)
+            assert "delete" not in str(refusal.value)
         finally:
             writer.kill()
     samples = ReplayBuffer(50, keep=lambda pool, view, rng: pool.ids, storage=tmp_path).samples()
@@ -166,13 +167,13 @@ def test_bad_uses_are_refused(tmp_path):
         ReplayBuffer(9).save()
 
 
-@pytest.mark.parametrize("is_filed", [False, True])
-def test_format_2_still_opens(tmp_path, is_filed):
+@pytest.mark.parametrize(("name", "width"), [("folder", 29), ("buffer.pt", 29), ("unpadded.pt", 40)])
+def test_format_2_still_opens(tmp_path, name, width):
     # Never regenerate these files. They were offered rows(range(4)) with the ids 10 to 13, and 11 was removed.
-    buffer = ReplayBuffer(4, storage=shutil.copytree(FORMAT_2 / "folder", tmp_path / "copy") if is_filed else None)
-    if not is_filed:
-        buffer.load_state_dict(torch.load(FORMAT_2 / "buffer.pt", weights_only=True))
+    buffer = ReplayBuffer(4, storage=shutil.copytree(FORMAT_2 / name, tmp_path / "copy") if name == "folder" else None)
+    if name != "folder":
+        buffer.load_state_dict(torch.load(FORMAT_2 / name, weights_only=True))
     buffer.add(rows([0, 1, 4]), ids=[10, 11, 14])
     draw, expected = buffer.draw(4), rows([0, 2, 3, 4])
     assert sorted(draw.ids) == [10, 12, 13, 14]
-    assert torch.equal(draw.samples["x"][draw.ids.argsort()], expected["x"][:, :29])
+    assert torch.equal(draw.samples["x"][draw.ids.argsort()], expected["x"][:, :width])
