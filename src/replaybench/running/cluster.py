@@ -21,6 +21,7 @@ import numpy as np
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, one_line
 from replaybench.files import write_atomically
+from replaybench.running.executors import is_users_function
 from replaybench.running.worker import Group, Reply, train_in_worker
 from replaybench.training.run import Data, Run
 
@@ -44,6 +45,7 @@ class Cluster:
         # Named after the output folder, so that a repeated command finds a worker's checkpoints.
         self._scratch = "replaybench-" + hashlib.sha256(f"{platform.node()} {out}".encode()).hexdigest()[:16]
         self._shipped: dict[str, distributed.Future] = {}
+        self._runs_can_save = True
 
     @property
     def workers(self) -> int:
@@ -52,6 +54,7 @@ class Cluster:
         return 1
 
     def submit(self, group: Group) -> Future[list[Reply]]:
+        self._runs_can_save = not is_users_function(group)
         try:
             run, shipped = group[0][0], None  # A group has one data set.
             if isinstance(run, Run) and (any(attempt.sends_data for _, attempt in group) or not run.data.folder):
@@ -63,7 +66,7 @@ class Cluster:
     def stop(self) -> None:
         with suppress(*_DISCONNECTED):
             distributed.Event(self._token, self.client).set()
-            if not self.client.nthreads():  # Nobody has anything to save.
+            if not (self._runs_can_save and self.client.nthreads()):  # Nobody has anything to save.
                 self._executor.shutdown(wait=False)
 
     def close(self, is_complete: bool) -> None:

@@ -62,7 +62,8 @@ class Execution:
 
 
 def gpus_of(runs: Sequence[AnyRun]) -> int:
-    return max(map(gpus_for, {run.spec.device for run in runs if isinstance(run, Run)}), default=0)
+    """A user's training function is taken to use a GPU if there is one."""
+    return max(map(gpus_for, {run.spec.device if isinstance(run, Run) else "auto" for run in runs}), default=0)
 
 
 def _is_address(value: object) -> bool:

@@ -4,21 +4,25 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
-from contextlib import contextmanager, suppress
-from multiprocessing import Pipe, resource_tracker
+from contextlib import suppress
+from dataclasses import fields
+from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Protocol
 
 import loky
+import psutil
 import torch
 
 from replaybench.allocator import keep_freed_memory
+from replaybench.analysis.results import Result
+from replaybench.running.own_training import AnyRun, OwnRun
+from replaybench.running.signals import STOP_SIGNALS, stop_signals_handled, stop_signals_held, stop_signals_raised
 from replaybench.running.worker import Group, Reply, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
 
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _FEEDER_PATIENCE_S = 2
 
 
@@ -31,7 +35,7 @@ class Executor(Protocol):
     def submit(self, group: Group) -> Future[list[Reply]]: ...
 
     def stop(self) -> None:
-        """Ask the runs under way to save and return."""
+        """Ask the runs under way to save and return. Calls of a user's function cannot save, and are given up."""
 
     def close(self, is_complete: bool) -> None: ...
 
@@ -45,6 +49,7 @@ class ThisProcess:
 
     def submit(self, group: Group) -> Future[list[Reply]]:
         future: Future[list[Reply]] = Future()
+        group = [(_interruptible(run), attempt) for run, attempt in group]
         future.set_result(train(group, self.should_stop, self.on_step, self.raises))
         return future
 
@@ -53,6 +58,22 @@ class ThisProcess:
 
     def close(self, is_complete: bool) -> None:
         pass
+
+
+class _InterruptibleCall(OwnRun):
+    def call(self) -> Result:
+        with stop_signals_raised():
+            return super().call()
+
+
+def _interruptible(run: AnyRun) -> AnyRun:
+    if not isinstance(run, OwnRun):
+        return run
+    return _InterruptibleCall(**{field.name: getattr(run, field.name) for field in fields(run)})
+
+
+def is_users_function(group: Group) -> bool:
+    return any(isinstance(run, OwnRun) for run, _ in group)
 
 
 class LocalProcesses:
@@ -76,7 +97,7 @@ class LocalProcesses:
             # A worker that a signal has stopped would refuse every later run, and a CUDA fault may outlast its run.
             last = self._pools.pop(pool)
             if not last.exception() and not any(
-                own.status == "stopped" or "CUDA" in own.reason for own in last.result()
+                reply.status == "stopped" or "CUDA" in reply.reason for reply in last.result()
             ):
                 with suppress(BrokenExecutor):
                     return self._start(pool, group)
@@ -85,10 +106,15 @@ class LocalProcesses:
         env = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
         env["LOKY_MAX_MEMORY_LEAK_SIZE"] = str(1 << 50)  # It would take a larger run for a leak, and warn.
         gpu = min(range(self._gpus), key=[self._gpu_of[pool] for pool in self._pools].count, default=0)
-        arguments = self._stop_line, self._exit_line, gpu
+        # A user's code may name cuda:0, as the Hugging Face Trainer does, so it is shown no other GPU.
+        sees_one_gpu = self._gpus > 1 and is_users_function(group)
+        if sees_one_gpu:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            env["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu].strip() if visible else str(gpu)
+        arguments = self._stop_line, self._exit_line, 0 if sees_one_gpu else gpu
         pool = loky.ProcessPoolExecutor(1, initializer=_prepare_worker, initargs=arguments, env=env)
         self._gpu_of[pool] = gpu
-        with _stop_signals_held():
+        with stop_signals_held():
             return self._start(pool, group)
 
     def stop(self) -> None:
@@ -114,27 +140,29 @@ def _feeder_threads() -> set[threading.Thread]:
     return {thread for thread in threading.enumerate() if thread.name == "QueueFeederThread"}
 
 
-@contextmanager
-def _stop_signals_held() -> Iterator[None]:
-    """A process started here inherits the mask, so Ctrl-C cannot break into its imports and print a traceback."""
-    if sys.platform == "win32":
-        yield
-        return
-    resource_tracker.ensure_running()  # Starting it clears the mask.
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-
 _STOP = threading.Event()
+_CANNOT_SAVE = threading.Event()
 _WORKING = threading.Lock()
 
 
 def _work(group: Group) -> list[Reply]:
     with _WORKING:
-        return train_in_worker(group, _STOP.is_set)
+        if not is_users_function(group):
+            return train_in_worker(group, _STOP.is_set)
+        _CANNOT_SAVE.set()
+        try:
+            # The system ends the process, so the function cannot catch the signal and return half a result.
+            with stop_signals_handled(signal.SIG_DFL):
+                return train_in_worker(group, _STOP.is_set)
+        finally:
+            _CANNOT_SAVE.clear()
+
+
+def _exit_with_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            child.terminate()
+    os._exit(1)
 
 
 def _prepare_worker(stop_line: Connection, exit_line: Connection, gpu: int) -> None:
@@ -145,6 +173,8 @@ def _prepare_worker(stop_line: Connection, exit_line: Connection, gpu: int) -> N
     def stop_with_parent() -> None:
         wait([stop_line])  # On Windows, poll() raises if the pipe has closed already.
         _STOP.set()
+        if _CANNOT_SAVE.is_set():
+            _exit_with_children()
         wait([exit_line])
         with _WORKING:
             os._exit(1)
