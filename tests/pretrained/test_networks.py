@@ -1,7 +1,9 @@
 import copy
+import gc
 import json
 import pickle
 import shutil
+import weakref
 
 import numpy as np
 import pytest
@@ -10,8 +12,10 @@ from pretrained.samples import load_pictures, pictures
 
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.errors import ReplayBenchError
+from replaybench.parts import AveragedWeights
 from replaybench.pretrained.data import load
 from replaybench.pretrained.networks import builder
+from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.layers import through_head
 from replaybench.training.cost import prices_of
 
@@ -83,6 +87,38 @@ def test_saved_weights_load_into_transformers_as_the_manual_says(gpt, adapter):
     model.load_state_dict(state, strict=False)
     torch.testing.assert_close(model.eval()(x).logits, tuned(x))
     assert tuned(TOKENS).shape == (2, 6, 257)
+
+
+def test_copies_share_only_the_weights_that_lora_froze(gpt):
+    model = built(gpt, tokens("next-token"), "lora").eval()
+    twin, average, before = evaluation_copy(model), AveragedWeights(model, 1), model(TOKENS)
+    for weight, copied in zip(model.parameters(), twin.parameters(), strict=True):
+        assert (weight.data_ptr() == copied.data_ptr()) != weight.requires_grad
+    after = train(model, TOKENS)(TOKENS)
+    average.update()
+    assert torch.equal(twin(TOKENS), before) and not torch.equal(after, before)
+    torch.testing.assert_close(average.model(TOKENS), after)
+    twin.double()
+    assert torch.equal(model(TOKENS), after)
+
+
+def test_weights_that_are_frozen_for_a_while_are_copied(bert):
+    model = built(bert, tokens()).requires_grad_(False)
+    pairs = zip(model.parameters(), evaluation_copy(model).parameters(), strict=True)
+    assert all(weight.data_ptr() != copied.data_ptr() for weight, copied in pairs)
+
+
+def test_an_earlier_model_is_freed_before_the_next_is_loaded(bert):
+    gc.disable()
+    try:
+        cycle = [built(bert, tokens())]
+        cycle.append(cycle)
+        earlier = weakref.ref(cycle[0])
+        del cycle
+        built(bert, tokens())
+        assert earlier() is None
+    finally:
+        gc.enable()
 
 
 def test_the_wrong_kind_of_model_is_refused(bert, vit, resnet):

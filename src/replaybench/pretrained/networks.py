@@ -1,9 +1,11 @@
 """`--model hf:NAME`: a pretrained network to fine-tune, whole or through LoRA."""
 
+import gc
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, Literal
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +16,11 @@ from replaybench.models.building import Build
 from replaybench.pretrained.backbones import ImageFeatures, NextTokenLogits, TextFeatures
 from replaybench.pretrained.hub import Pretrained, require, resolve
 from replaybench.pretrained.loading import quietly, refuse_other_input
-from replaybench.selection.isolation import kept_random_state
+from replaybench.selection.isolation import PartlyFixed, kept_random_state
 
 PREFIX = "hf:"
 _TRIAL_TOKENS = 16
+_BUILT: WeakSet[nn.Module] = WeakSet()
 
 
 def builder(name: str, dataset: Dataset, adapter: str, rank: int) -> tuple[Build, str]:
@@ -30,17 +33,21 @@ def builder(name: str, dataset: Dataset, adapter: str, rank: int) -> tuple[Build
     return build, build.pretrained.revision
 
 
-class FineTuned(nn.Module):
+class FineTuned(PartlyFixed):
     """Its state leaves out the weights that LoRA froze, which the pretrained files hold."""
 
     def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
         # By name, since a teacher's copy has all its weights frozen.
-        self._frozen = {name for name, own in self.named_parameters(remove_duplicate=False) if not own.requires_grad}
+        weights = self.named_parameters(remove_duplicate=False)
+        self._frozen = {name for name, weight in weights if not weight.requires_grad}
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.backbone(x))
+
+    def fixed_weights(self) -> list[Tensor]:
+        return [weight for weight in map(self.get_parameter, self._frozen) if not weight.requires_grad]
 
     def state_dict(self, *arguments: Any, prefix: str = "", **options: Any) -> Any:
         state = super().state_dict(*arguments, prefix=prefix, **options)
@@ -60,6 +67,8 @@ class _Build:
     lora_rank: int | None
 
     def __call__(self, input_shape: tuple[int, ...], n_outputs: int) -> nn.Module:
+        if _BUILT:  # A finished run's model may be held by a reference cycle, which Python clears too seldom.
+            gc.collect()
         backbone: Any
         head: nn.Module
         if self.kind == "next-token":
@@ -72,6 +81,7 @@ class _Build:
             head = nn.Linear(width, n_outputs)  # Before the adapters, so that a seed gives one head with and without.
         if self.lora_rank:
             _add_lora(backbone.model, self.lora_rank, self.pretrained.name)
+        _BUILT.add(backbone)
         return FineTuned(backbone, head).train()
 
 

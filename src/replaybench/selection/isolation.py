@@ -17,6 +17,13 @@ Norm = Literal["running", "batch", "update"]
 Mode = Literal[Norm, "as-is"]
 
 
+class PartlyFixed(nn.Module):
+    """A model with weights that never change, which its copies can therefore share."""
+
+    def fixed_weights(self) -> list[torch.Tensor]:
+        raise NotImplementedError
+
+
 def norm_layers(model: nn.Module) -> list[_NormBase]:
     return [module for module in model.modules() if isinstance(module, _NormBase)]
 
@@ -25,7 +32,12 @@ def evaluation_copy(model: nn.Module) -> nn.Module:
     # Weight and spectral norm keep a computed weight on the module, which deepcopy refuses.
     attributes = (value for module in model.modules() for value in vars(module).values())
     computed = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value) and value.grad_fn}
-    twin = copy.deepcopy(model, computed)
+    # New parameters around the same values, so that moving the copy to another device leaves the model in place.
+    fixed = [
+        weight for module in model.modules() if isinstance(module, PartlyFixed) for weight in module.fixed_weights()
+    ]
+    shared = {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in fixed}
+    twin = copy.deepcopy(model, computed | shared)
     twin.eval()  # Not chained, since an override of train() may return nothing.
     return twin
 
