@@ -119,12 +119,16 @@ class Spec(BaseModel):
     missing: Literal["fill", "drop"] | None = _setting(
         None, "fill a table's missing cells, or drop their rows", _SOURCE
     )
-    categories: Literal["drop", "one-hot"] | None = _setting(None, "drop a table's text columns, or one-hot", _SOURCE)
+    categories: Literal["drop", "one-hot"] | None = _setting(
+        None, "one-hot a table's categories, or drop them", _SOURCE
+    )
     drop_columns: Names | None = _setting(None, "Columns of a table to leave out, with commas", _SOURCE)
     feature_columns: Names | None = _setting(None, "Columns to use as features, whatever they look like", _SOURCE)
     text_column: Names | None = _setting(None, "The column or field with the text; several are joined", _SOURCE)
     task_column: str | None = _setting(None, "The column that names each row's task", _SOURCE)
-    group_column: str | None = _setting(None, "The column whose equal values stay in one part, or none", _SOURCE)
+    group_column: str | None = _setting(
+        None, "The column whose equal values stay in one part; or copies, or none", _SOURCE
+    )
     target: Literal["class", "next-token", "regression", "multi-label"] | None = _setting(
         None, "What is learned: class, next-token, regression or multi-label", _SOURCE
     )

@@ -9,7 +9,7 @@ FILES = {
     "exits.py": "raise SystemExit(0)",
     "corrupt.npz": "not a zip file",
     "study.toml": "[grid]\nselect = ['random', 'mir']",
-    "table.csv": "a,b,label\n" + "".join(f"{n},{n * n},{n % 2}\n" for n in range(40)),
+    "table.csv": "a,b,label\n" + "".join(f"{n}.5,{n % 7},{n % 2}\n" for n in range(40)),
 }
 CAUSES = {
     "comapre": "comapre",

@@ -43,7 +43,7 @@ def test_grey_binary_and_transparent_arrays():
     assert np.array_equal(read((X[:, 0] > 99, Y)).x, 255 * (X[:, :1] > 99))
     rgba = np.zeros((6, 8, 8, 4), np.uint8)
     rgba[1] = 1, 2, 3, 255
-    assert read((rgba, Y), image_size=2).x[:2, :, 1, 1].tolist() == [[255, 255, 255], [1, 2, 3]]
+    assert read((rgba, Y), image_size=2, group_column="none").x[:2, :, 1, 1].tolist() == [[255, 255, 255], [1, 2, 3]]
 
 
 def test_channels_on_both_ends_need_the_option():

@@ -72,7 +72,7 @@ def test_images_without_a_label_are_left_out(tmp_path):
 
 
 def test_a_missing_vector_is_filled(tmp_path):
-    columns = {"v": [[1, 2], None, [3, 8], [9, 9]], "label": [0, 1, 1, 0], "split": ["train"] * 3 + ["test"]}
+    columns = {"v": [[1, 2], None, [3, 8], [9, 9]], "label": [0, 1, 0, 1], "split": ["train"] * 3 + ["test"]}
     pq.write_table(pa.table(columns), tmp_path / "data.parquet")
     assert read(tmp_path / "data.parquet").x.tolist() == [[1, 2], [2, 5], [3, 8], [9, 9]]
 

@@ -19,22 +19,24 @@ from replaybench.data.dataset import TEST
 from replaybench.errors import ReplayBenchError
 
 
-def write_xlsx(path, rows):
+def write_xlsx(path, **sheets):
     def cell(value):
-        if isinstance(value, str):
-            return f'<c t="inlineStr"><is><t>{escape(value)}</t></is></c>'
+        if isinstance(value, str | list):
+            return f'<c t="inlineStr"><is><t>{escape(str(value))}</t></is></c>'
         return "<c/>" if value is None else f"<c><v>{value}</v></c>"
 
     kind = "http://schemas.openxmlformats.org/officeDocument/2006/relationships"
-    links = '<Relationships><Relationship Id="a" Type="' + kind + '/{}" Target="{}"/></Relationships>'
-    cells = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+    link = '<Relationship Id="{}" Type="' + kind + '/{}" Target="{}"/>'
+    links = "".join(link.format(name, "worksheet", f"worksheets/{name}.xml") for name in sheets)
+    listed = "".join(f'<sheet name="{name}" r:id="{name}"/>' for name in sheets)
     with zipfile.ZipFile(path, "w") as book:
-        book.writestr("_rels/.rels", links.format("officeDocument", "xl/workbook.xml"))
-        book.writestr("xl/_rels/workbook.xml.rels", links.format("worksheet", "worksheets/1.xml"))
-        book.writestr(
-            "xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets><sheet name="s" r:id="a"/></sheets></workbook>'
-        )
-        book.writestr("xl/worksheets/1.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
+        root = link.format("a", "officeDocument", "xl/workbook.xml")
+        book.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
+        book.writestr("xl/_rels/workbook.xml.rels", f"<Relationships>{links}</Relationships>")
+        book.writestr("xl/workbook.xml", f'<workbook xmlns:r="{kind}"><sheets>{listed}</sheets></workbook>')
+        for name, rows in sheets.items():
+            cells = "".join(f"<row>{''.join(map(cell, row))}</row>" for row in rows)
+            book.writestr(f"xl/worksheets/{name}.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>")
     return path
 
 
@@ -42,8 +44,10 @@ def in_every_format(folder, columns):
     rows, text = list(zip(*columns.values(), strict=True)), io.StringIO()
     csv.writer(text).writerows([columns, *rows])
     yield write(folder / "a.csv", text.getvalue())
-    yield write(folder / "a.jsonl", "\n".join(json.dumps(dict(zip(columns, row, strict=True))) for row in rows))
-    yield write_xlsx(folder / "a.xlsx", [["A title"], [], columns, *rows])
+    records = [dict(zip(columns, row, strict=True)) for row in rows]
+    yield write(folder / "a.jsonl", "\n".join(map(json.dumps, records)))
+    yield write(folder / "array.jsonl", json.dumps(records, indent=1))
+    yield write_xlsx(folder / "a.xlsx", s=[["A title"], [], columns, *rows])
     pq.write_table(pa.table(columns), folder / "a.parquet")
     yield folder / "a.parquet"
 
@@ -53,7 +57,7 @@ def in_every_format(folder, columns):
 def test_every_format_gives_the_same_features(tmp_path_factory, numbers, label):
     numbers = [0.5, *numbers]
     columns = {"a": numbers, "ok": ["yes", "no"] * 3, "task": ["2024-01-05"] * 6, "label": [label, 10] * 3}
-    found = [read(path, categories="one-hot") for path in in_every_format(tmp_path_factory.mktemp("t"), columns)]
+    found = [read(path, group_column="none") for path in in_every_format(tmp_path_factory.mktemp("t"), columns)]
     for dataset in found:
         assert np.array_equal(dataset.x, found[0].x) and dataset.task_names == ("2024-01-05",)
         assert all(wanted in (None, x) for wanted, x in zip(numbers, dataset.x[:, 0].tolist(), strict=True))
@@ -61,7 +65,7 @@ def test_every_format_gives_the_same_features(tmp_path_factory, numbers, label):
 
 
 @settings(max_examples=15)
-@given(st.lists(st.text('aé猫 ,;|"\n\t\\', max_size=9).map("<{}>".format), min_size=4, max_size=4))
+@given(st.lists(st.text('aé猫 ,;|"\n\t\\', max_size=9).map("<{}>".format), min_size=4, max_size=4, unique=True))
 def test_every_format_gives_the_same_texts(tmp_path_factory, texts):
     for path in in_every_format(tmp_path_factory.mktemp("t"), {"id": [7, 3, 9, 1], "ask": texts, "y": [*"pqpq"]}):
         dataset = read(path)
@@ -86,8 +90,13 @@ def test_choosing_and_joining_texts(tmp_path):
     [
         ('{"a": 1, "label": 0}\n\n{"a": "x", "label": 1}\n', "line 3: Column(/a) changed from number to string"),
         ('{"a": 1, "label": 0}\n{"a": 1, "label": 1\n{"a": 2, "label": 1}\n', "line 2 is not a JSON object"),
-        ('{"a": 1, "label": 0}\n{"a": -Infinity, "label": 1}\n' * 2, "-Infinity|'-inf'"),
-        ('[{"a": 1, "label": 0}]', "line 1 is not a JSON object"),
+        ('{"a": 1, "label": 0}\n{"a": -Infinity, "label": 1}\n' * 2, "line 2: -Infinity is not finite"),
+        ('[{"a": 1, "label": 0},\n[1, 0]]', "line 2 is not a JSON object"),
+        ('[{"a": 1, "label": 0},\n{"a": 2, "label": 1}', "no comma or closing bracket after the record in line 2"),
+        ('[{"a": 1, "label": 0},\n\n{"a": "x", "label": 1}]', "line 3: Column(/a) changed"),
+        pytest.param('{"a": ' * 40 + "1" + "}" * 40, "line 1 is nested too deeply", id="deep"),
+        pytest.param('{"a": ' + "[" * 100_000, "line 1 is nested too deeply", id="deeper"),
+        pytest.param("".join(f'{{"w": {{"k{n}": 1}}}}\n' for n in range(8000)), "different keys by line", id="keys"),
         (
             '\n{"a": "1", "label": 0}\n{"a": "2", "label": 1}\n' * 2 + '{"a": "x", "label": 1}',
             "line 7, column 'a': 'x'",
@@ -95,14 +104,41 @@ def test_choosing_and_joining_texts(tmp_path):
     ],
 )
 def test_bad_json_lines_are_named(tmp_path, content, expected):
-    message = refusal(write(tmp_path / "data.jsonl", content))
-    assert any(wording in message for wording in expected.split("|"))  # Some releases of Arrow read infinities.
+    assert expected in refusal(write(tmp_path / "data.jsonl", content))
 
 
 def test_pythons_nan_in_json_lines_is_missing(tmp_path):
-    rows = [json.dumps({"a": a, "label": 'a "NaN"' * (row % 2) + "."}) for row, a in enumerate([np.nan, 2, 2, 2])]
+    rows = [json.dumps({"a": a, "label": 'a "NaN"' * (row % 2) + "."}) for row, a in enumerate([2, np.nan, 2, 2])]
     dataset = read(write(tmp_path / "data.jsonl", "\n".join(rows)))
     assert dataset.x.tolist() == [[2]] * 4 and dataset.class_names == (".", 'a "NaN".')
+
+
+def test_the_sheet_that_holds_the_samples_is_read(tmp_path):
+    data = [["a", "label"], *([row + 0.5, "pq"[row % 2]] for row in range(6))]
+    about = [["Exported in May"], ["Column", "Meaning"], ["label", "the kind"], ["a", "a length"], ["b", "gone"]]
+    assert read(write_xlsx(tmp_path / "a.xlsx", Notes=about, Data=data)).x.shape == (6, 1)
+    path = write_xlsx(tmp_path / "b.xlsx", Notes=about, May=data, June=data[:5])
+    assert "sheets 'May', 'June' holds the samples; choose with --set worksheet=NAME" in refusal(path)
+    assert len(read(path, worksheet="June").y) == 4 and "did you mean 'June'" in refusal(path, worksheet="Jun")
+
+
+def test_an_empty_vector_is_missing_and_a_short_one_is_refused(tmp_path):
+    def tables(odd):
+        vectors = [[0.5, 1.5], odd, [0.25, 2.5], [1.5, 3.5], [2.5, 4.5], [3.5, 5.5]]
+        return list(in_every_format(tmp_path, {"v": vectors, "age": [30, 40, 50, 30, 20, 9], "label": [*"pqpqpq"]}))
+
+    for path in tables([]):
+        assert read(path, missing="drop").x[:2].tolist() == [[0.5, 1.5, 30], [0.25, 2.5, 50]]
+        assert read(path).x.shape == (6, 3)
+    for path in tables([0.5]):
+        assert "column 'v': has 1 numbers, but most have 2" in refusal(path)
+        assert read(path, drop_columns=("v",)).x.shape == (6, 1)
+
+
+def test_texts_that_share_a_long_beginning_stay_different(tmp_path):
+    texts = [f"{'same words ' * 1000}{row}" for row in range(4)]
+    assert [text.decode() for text in read((texts, [0, 1, 0, 1])).x] == texts
+    assert "differ only after their first 131,072 bytes" in refusal((["a" * 140_000 + t for t in texts], [0, 1, 0, 1]))
 
 
 def test_regression(tmp_path):

@@ -19,7 +19,7 @@ FORMS = {
     "plain": PLAIN,
     "bom and crlf": "\ufeff" + PLAIN.replace("\n", "\r\n"),
     "utf-16 tabs": PLAIN.replace(",", "\t").encode("utf-16"),
-    "windows-1252": PLAIN.encode("cp1252"),
+    "utf-32": PLAIN.encode("utf-32"),
     "gzip": gzip.compress(PLAIN.encode()),
     "decimal commas": GERMAN,
     "thousands points": "sep=;\n" + GERMAN.replace("1234", "1.234"),
@@ -40,7 +40,6 @@ FORMS = {
     "R's write.table": with_column("", '"1"', '"2"', '"3"', '"4"')
     .replace(",", " ")
     .replace(" a b label", '"a" "b" "label"'),
-    "utf-16 without a bom": PLAIN.encode("utf-16-le"),
     "old mac": PLAIN.replace("\n", "\r").removesuffix("\r"),
     "decomposed": PLAIN.replace("é", "e\u0301"),
     "a total": PLAIN + "1247.75,10,\n",
@@ -60,19 +59,60 @@ def test_ordinary_forms(tmp_path, form):
     assert dataset.kind == "features" and dataset.x.tolist() == VALUES and labels(dataset) == ["thé", "tea"] * 2
 
 
+@pytest.mark.parametrize(
+    ("encoding", "name"), [("cp1252", "thé"), ("cp1251", "чай"), ("gbk", "绿茶"), ("shift_jis", "おちゃ")]
+)
+def test_another_encoding_is_named_and_never_guessed(tmp_path, encoding, name):
+    path = write(tmp_path / "data.csv", PLAIN.replace("thé", name).encode(encoding))
+    assert "is not UTF-8 text" in refusal(path) and "--set encoding=cp1252 (Excel's" in refusal(path)
+    assert labels(read(path, encoding=encoding)) == [name, "tea"] * 2
+    assert labels(read(write(path, PLAIN.encode("utf-8-sig")), encoding=encoding))[0] == "thé"
+
+
+@pytest.mark.parametrize("encoding", ["ansi-ish", "base64", "a\0"])
+def test_an_unknown_encoding_is_refused(tmp_path, encoding):
+    assert "unknown encoding" in refusal(write(tmp_path / "data.csv", PLAIN), encoding=encoding)
+
+
+def test_a_text_that_spills_into_unnamed_columns_is_whole(tmp_path):
+    rows = [f"{'pq'[row % 2]},see you at {row},,," for row in range(8)]
+    rows[3:5] = "q,call today,for a prize,,", "p,a short row"
+    dataset = read(write(tmp_path / "spam.csv", "\n".join(["v1,v2,,,", *rows])), label_column="v1")
+    assert dataset.x[2:5].tolist() == [b"see you at 2", b"call today,for a prize", b"a short row"]
+
+
+def test_a_last_column_that_lacks_only_its_name_is_used(tmp_path):
+    dataset = read(write(tmp_path / "data.csv", "label,a,\np,1,2.5\nq,2,3.5\np,3,4.5\nq,4,5.5\n"))
+    assert dataset.x[:, 1].tolist() == [2.5, 3.5, 4.5, 5.5] and dataset.columns[2] == ("column 3", "feature")
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [['"Keep smiling', "b", "c", "d"], ['"Keep', "b", 'smiling"', "d"], ['"Hi" she said', '"Ho"', 'a "" b', "d"]],
+)
+def test_a_tsv_without_quoting_keeps_its_quotation_marks(tmp_path, texts):
+    rows = "".join(f"{'pq'[row % 2]}\t{text}\n" for row, text in enumerate(texts))
+    assert [text.decode() for text in read(write(tmp_path / "data.tsv", "label\ttext\n" + rows)).x] == texts
+
+
+def test_a_tsv_with_quoting_is_unquoted(tmp_path):
+    path = write(tmp_path / "data.tsv", 'label\ttext\np\t"two\nlines"\nq\t"a ""b"""\np\tc\nq\td\n')
+    assert read(path).x.tolist() == [b"two\nlines", b'a "b"', b"c", b"d"]
+
+
 def test_a_table_of_many_blocks(tmp_path):
     rows = [f"{row}.5,{row % 7},x,{'pq'[row % 2]}" for row in range(30_000)]
     rows[9] += ",,"
     rows[200] = '200.5,4,"two\nlines",p'
-    rows[29_000] = "29000.5,6,é,p"  # The only sign of the encoding.
+    rows[29_000] = "29000.5,6,é,p"
 
     def table():
-        return write(tmp_path / "data.csv", "\n\n".join(["a,b,note,label", *rows]).encode("cp1252"))
+        return write(tmp_path / "data.csv", "\n\n".join(["a,b,note,label", *rows]))
 
-    assert read(table()).x.tolist() == [[row + 0.5, row % 7] for row in range(30_000)]
+    assert read(table(), drop_columns=("note",)).x.tolist() == [[row + 0.5, row % 7] for row in range(30_000)]
     rows[300] = f"300.5,6,{'x' * 3_000_000},p"
     rows[29_500] = "oops,1,x,p"
-    assert "line 59004, column 'a': 'oops'" in refusal(table())
+    assert "line 59004, column 'a': 'oops'" in refusal(table(), drop_columns=("note",))
 
 
 def test_a_small_file_with_an_end_of_file_mark(tmp_path):
@@ -80,17 +120,17 @@ def test_a_small_file_with_an_end_of_file_mark(tmp_path):
 
 
 def test_columns_that_are_left_out_are_noted(tmp_path):
-    rows = "".join(f"{101 + row},{row % 3},x,{row // 3}\n" for row in range(6))
+    rows = "".join(f"{101 + row},{row % 3},x{row},{row // 3}\n" for row in range(6))
     dataset = read(write(tmp_path / "data.csv", "sample,body_mass_index,site,label\n" + rows))
     assert dataset.x.tolist() == [[0], [1], [2]] * 2
     assert "count rows, so they are not features: 'sample'" in notes(dataset)
-    assert "no numbers, so they are not features: 'site'" in notes(dataset)
+    assert "other text, so they are not features: 'site'" in notes(dataset)
 
 
 def test_a_second_label_column_is_no_feature(tmp_path):
     path = write(tmp_path / "data.csv", with_column("target", 0, 1, 0, 1))
     dataset = read(path, label_column="label")
-    assert dataset.x.tolist() == VALUES and "other labels, so they are not features: 'target'" in notes(dataset)
+    assert dataset.x.tolist() == VALUES and "other labels, so they are not used: 'target'" in notes(dataset)
 
 
 def test_choosing_the_label_column(tmp_path):
@@ -118,8 +158,11 @@ def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
         (PLAIN.replace("0.125", "oops"), "line 4, column 'b': 'oops'"),
         (with_column("note", '"a\nb"', "c", "d", "e").replace("0.125", "12x"), "line 5, column 'b': '12x'"),
         ("title\n\n" + PLAIN.replace("\n", "\n\n \n").replace("0.125", "12x"), "line 12, column 'b': '12x'"),
-        (PLAIN.replace("\n", ",\n").replace("4,tea,", "4,tea,9"), "line 3 has 4 cells, but line 1 has 3"),
-        ('text\tlabel\n"Great\ta\nfine\tb\n5" wide\ta\nbad\tb\n', "line 2: a quotation mark is left open"),
+        (
+            PLAIN.replace("\n", ",\n").replace("4,tea,", "4,tea,9"),
+            "line 3 has a cell to the right of the last column, 'label'",
+        ),
+        ('text,label\n"Great,a\nfine,b\n5" wide,a\nbad,b\n', "line 2: a quotation mark is left open"),
         (PLAIN.replace("0.125", "-inf"), "line 4, column 'b': '-inf'"),
         (PLAIN.replace("0.125", "1e99"), "too large"),
         (with_column("share", "5%", "6%", "7%", "8%"), "line 2, column 'share': '5%'"),
@@ -135,6 +178,8 @@ def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
         (with_column("task", 0, 0, 0, 1), "in task '1'"),
         (PLAIN.replace("a,b,label", "x,y,species"), "'y' and 'species' could each be the label"),
         ("a,b,label\n", "no rows"),
+        pytest.param("1," * 100_001, "line 1 has more than the limit of 100,000 cells", id="wide"),
+        (PLAIN.replace("é", "e").encode("utf-16-le"), "--set encoding=utf-16-le"),
         (HTML, "HTML page"),
         (b"PK\x03\x04", "save it as CSV"),
     ],

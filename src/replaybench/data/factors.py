@@ -58,7 +58,7 @@ def with_factors(source: Dataset) -> Dataset:
         raise ReplayBenchError(f"--scenario factors needs images, but {source.name} holds {source.kind}")
 
     def build(store: Store) -> Dataset:
-        cell = dealt(source.part.astype(np.int64) * len(source.class_names) + source.y, 12, Streams(0).at("factors"))
+        cell = dealt(source, source.part, 12, Streams(0).at("factors"))
         level, task = np.divmod(cell, len(FACTORS))
         return replace(
             source,

@@ -30,6 +30,7 @@ def overview(dataset: Dataset) -> str:
     elif dataset.kind != "puzzles":
         what += f" in {len(dataset.class_names):,} classes"
     what += f"; shape {shape}" if shape else ""
+    what += "" if dataset.groups is None else f"; {len(np.unique(dataset.groups)):,} groups"
     return f"{dataset.name}: {len(dataset.y):,} {what}; checksum {dataset.checksum[:12]}"
 
 

@@ -5,6 +5,7 @@ from replaybench.errors import ReplayBenchError
 GIB = 1 << 30
 MAX_ARRAY_BYTES = 8 * GIB  # One array, pickle or parquet row group, which is held in memory.
 MAX_TABLE_BYTES = GIB // 2
+MAX_COLUMNS = 100_000  # Of a text table.
 MAX_UNPACKED_BYTES = 64 * GIB  # An unpacked archive or a decoded data set, which is on disk.
 MAX_ARCHIVE_MEMBERS = 2_000_000
 MAX_IMAGE_PIXELS = 80_000_000

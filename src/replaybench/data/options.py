@@ -14,8 +14,10 @@ def check_values(options: ReadOptions) -> None:
 
 
 def allow_only(options: ReadOptions, source: object, *usable: str) -> None:
+    """Labelled samples of any kind can be grouped, so `group_column` is checked where they are."""
+    usable += ("root",) if source == "target=next-token" else ("root", "group_column")
     for name, value in asdict(options).items():
-        if value is not None and name not in ("root", *usable):
+        if value is not None and name not in usable:
             value = ",".join(value) if isinstance(value, tuple) else str(value).lower() if name == "header" else value
             option = "--image-size" if name == "image_size" else f"--set {name}={value}"
             raise ReplayBenchError(f"{option} does not apply to {source}")

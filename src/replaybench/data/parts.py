@@ -26,11 +26,15 @@ def part_column(parts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
     return np.repeat(np.array(parts, np.int8), counts)
 
 
+def fixed_draws(purpose: str, count: int) -> np.ndarray:
+    """Raw bits, because NumPy may change how it shuffles between versions."""
+    return Streams(0).at(purpose).bit_generator.random_raw(count)
+
+
 def split_by_group(groups: np.ndarray, shuffle: bool = True) -> np.ndarray:
     """TEST for a fifth of each group, and at least one of two; TRAIN for the rest. Unshuffled, the last fifth."""
     counts = np.unique(groups, return_counts=True)[1]
-    # Raw bits, because NumPy may change how it shuffles between versions.
-    draws = Streams(0).at("test split").bit_generator.random_raw(len(groups)) if shuffle else np.arange(len(groups))
+    draws = fixed_draws("test split", len(groups)) if shuffle else np.arange(len(groups))
     order = np.lexsort((draws, groups))
     part = np.full(len(groups), TRAIN, np.int8)
     for end, count in zip(counts.cumsum(), counts, strict=True):

@@ -1,7 +1,7 @@
 """What a reader found, and the checks and the split that turn it into a cached Dataset."""
 
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -10,12 +10,14 @@ import numpy as np
 
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
+from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, Identifiers, choose_entity
 from replaybench.data.formats.images import within_room
-from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.parts import split_by_group
+from replaybench.data.groups import Copies, joined_groups
+from replaybench.data.holding_out import held_out
+from replaybench.data.parts import fixed_draws
 from replaybench.errors import ReplayBenchError
 
-_LONGEST_TEXT = 4096
+_TEST_SHARE = 0.2
 _QUANTITY = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 
@@ -37,6 +39,9 @@ class Reading:
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()
     linked: list[Path] = field(default_factory=list)  # Files that the source points to.
+    identifiers: Identifiers = field(default_factory=dict)  # Only the one that `group_column` names, if it names one.
+    # Makes the samples from `blocks`, which is then one block, once the test part is known.
+    finish: Callable[[np.ndarray], Iterable[np.ndarray]] | None = None
 
 
 def cached_reading(
@@ -47,20 +52,9 @@ def cached_reading(
     def build(store: Store) -> Dataset:
         reading = read()
         linked.extend(reading.linked)
-        return _assemble(name, reading, store)
+        return _assemble(name, reading, options.group_column, store)
 
     return cached((name, identity, replace(options, root=None)), files, build, linked)
-
-
-def text_block(texts: Sequence[str], notes: list[str]) -> np.ndarray:
-    """All the texts as one block. Every row takes the longest one's room, so long ones are cut."""
-    sizes = np.fromiter((len(text.encode(errors="replace")) for text in texts), np.int64)
-    if cut := np.sum(sizes > _LONGEST_TEXT):
-        notes.append(f"{cut:,} texts are cut to their first {_LONGEST_TEXT:,} bytes")
-    width = min(_LONGEST_TEXT, sizes.max(initial=1))
-    check_bytes("the block of texts", len(texts) * width, MAX_ARRAY_BYTES)
-    encoded = (text.encode(errors="replace")[:width].decode(errors="ignore").encode() for text in texts)
-    return np.fromiter(encoded, f"S{width}", len(texts))
 
 
 def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
@@ -71,7 +65,7 @@ def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
         )
 
 
-def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
+def _assemble(name: str, reading: Reading, group_column: str | None, store: Store) -> Dataset:
     if not (reading.part == TRAIN).any():
         raise ReplayBenchError(f"{reading.origin}: holds no training samples")
     if reading.target == "class":
@@ -79,10 +73,32 @@ def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
     else:
         _check_targets(reading)
         _group_by_task(reading)
-    if not (reading.part == TEST).any():
-        _hold_out_test_part(reading)
-    _check_coverage(reading)
-    x = store(within_room(reading.blocks, len(reading.y)))
+    has_test_part = (reading.part == TEST).any()
+    if has_test_part:
+        _check_coverage(reading)
+    else:
+        _refuse_lone_samples(reading)
+    entity = _entity(reading, group_column)
+
+    copies = Copies()
+    blocks = reading.blocks if group_column == NO_GROUPS else copies.watching(reading.blocks)
+    if reading.finish:
+        [x] = blocks
+    else:
+        x = store(within_room(blocks, len(reading.y)))
+    groups = None
+    if group_column != NO_GROUPS:
+        groups = joined_groups(copies.numbers(x, reading.y), None if entity is None else reading.identifiers[entity])
+    if groups is not None and (entity is not None or not has_test_part):
+        reading.notes.append(
+            f"{_grouped(entity)} stay together in every split made here: "
+            f"{len(groups):,} samples form {groups.max() + 1:,} groups"
+        )
+    if not has_test_part:
+        _hold_out_test_part(reading, groups, entity)
+        _check_coverage(reading)
+    if reading.finish:
+        x = store(within_room(reading.finish(x), len(reading.y)))
     return Dataset(
         name=name,
         kind="text" if x.ndim == 1 else "features" if x.ndim == 2 else "images",
@@ -98,6 +114,7 @@ def _assemble(name: str, reading: Reading, store: Store) -> Dataset:
         target_names=reading.target_names,
         columns=reading.columns,
         notes=tuple(reading.notes),
+        groups=groups,
     )
 
 
@@ -142,21 +159,54 @@ def _group_by_task(reading: Reading) -> None:
     reading.y, reading.class_names = reading.task, reading.task_names
 
 
-def _hold_out_test_part(reading: Reading) -> None:
-    rows = reading.part == TRAIN
-    groups = reading.y[rows].astype(np.int64, copy=False)
-    group = "class" if reading.target == "class" else "task"
-    single = np.flatnonzero(np.bincount(groups) == 1)
+def _entity(reading: Reading, group_column: str | None) -> str | None:
+    """The name of the identifier whose rows stay together."""
+    if group_column in (NO_GROUPS, ONLY_COPIES):
+        return None
+    if group_column is None:
+        labels = [reading.y] if reading.task is None else [reading.y, reading.task]
+        return choose_entity(reading.origin, reading.identifiers, reading.part, labels)
+    if not reading.identifiers:
+        raise ReplayBenchError(
+            f"{reading.origin}: has no column {group_column!r}; here group_column can be {ONLY_COPIES} or {NO_GROUPS}"
+        )
+    return next(iter(reading.identifiers))
+
+
+def _grouped(entity: str | None) -> str:
+    return "exact copies" if entity is None else f"rows with one {entity!r}, and exact copies,"
+
+
+def _unit(reading: Reading) -> str:
+    return "class" if reading.target == "class" else "task"
+
+
+def _refuse_lone_samples(reading: Reading) -> None:
+    single = np.flatnonzero(np.bincount(reading.y[reading.part == TRAIN].astype(np.int64)) == 1)
     if len(single):
         raise ReplayBenchError(
-            f"{reading.origin}: {group} {reading.class_names[single[0]]!r} has one sample, "
+            f"{reading.origin}: {_unit(reading)} {reading.class_names[single[0]]!r} has one sample, "
             f"and needs two to be both trained and tested{_regression_advice(reading)}"
         )
+
+
+def _hold_out_test_part(reading: Reading, groups: np.ndarray | None, entity: str | None) -> None:
+    rows = np.flatnonzero(reading.part == TRAIN)
+    strata = reading.y[rows].astype(np.int64)
     if reading.task is not None:
-        groups = groups * len(reading.task_names) + reading.task[rows]
-    kept = "; the validation part is kept as it is" if not rows.all() else ""
-    reading.part[rows] = split_by_group(groups)
-    reading.notes.append(f"no test part was given, so each {group} is split 80/20 with a fixed seed{kept}")
+        strata = strata * len(reading.task_names) + reading.task[rows]
+    kept = "; the validation part is kept as it is" if len(rows) < len(reading.y) else ""
+    held = held_out(strata, rows if groups is None else groups[rows], _TEST_SHARE, fixed_draws("test split", len(rows)))
+    reading.part[rows[held]] = TEST
+    reading.notes.append(f"no test part was given, so each {_unit(reading)} is split 80/20 with a fixed seed{kept}")
+    if groups is None:
+        return
+    for unit, names, column in (("task", reading.task_names, reading.task), ("class", reading.class_names, reading.y)):
+        if column is not None and (untested := _absent(names, column[reading.part == TEST])):
+            raise ReplayBenchError(
+                f"{reading.origin}: {_grouped(entity)} stay in one part, which leaves no test samples in {unit} "
+                f"{untested}; add samples or a test part, or split row by row with --set group_column={NO_GROUPS}"
+            )
 
 
 def _check_coverage(reading: Reading) -> None:

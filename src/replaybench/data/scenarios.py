@@ -8,6 +8,8 @@ import numpy as np
 
 from replaybench.data import blurry
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
+from replaybench.data.holding_out import held_out
+from replaybench.data.parts import fixed_draws
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.randomness import Streams
 from replaybench.spec import Spec
@@ -35,19 +37,20 @@ def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
     part = _with_validation(dataset, settings.validation)
     if isinstance(settings.tasks, list) and settings.scenario != "class":
         raise ReplayBenchError(f"a class count for each task needs the class scenario, not {settings.scenario}")
-    groups = {"class": _by_class, "blurry": _blurred, "instance": _by_instance}.get(settings.scenario, _by_domain)
+    cut = {"class": _by_class, "blurry": _blurred, "instance": _by_instance}.get(settings.scenario, _by_domain)
     tasks, limits = [], {"samples_per_task": settings.samples_per_task, "test_per_task": settings.test_per_task}
     kept = None
     if settings.scenario == "blurry" and settings.blur == "si-blurry" and settings.samples_per_task != "all":
         # Its tasks are meant to be uneven, so all are thinned alike.
         kept = settings.samples_per_task * settings.task_count / (part == TRAIN).sum()
         limits["samples_per_task"] = "all"
-    for number, (name, member) in enumerate(groups(dataset, part, settings, streams.at("split"))):
+    for number, (name, member) in enumerate(cut(dataset, part, settings, streams.at("split"))):
         train, validation, test = (np.flatnonzero(member & (part == which)) for which in (TRAIN, VALIDATION, TEST))
         test = test if settings.evaluate_on == "test" else validation
         for rows, which in ((train, "training"), (test, settings.evaluate_on)):
             if not len(rows):
-                raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples")
+                cause = "" if dataset.groups is None else ", with its groups kept whole (see group_column)"
+                raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples{cause}")
         train = streams.at("order", number).permutation(train)
         train = _at_most(train, math.ceil(kept * len(train)) if kept else settings.samples_per_task)
         test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings.test_per_task))
@@ -74,12 +77,17 @@ def in_order(dataset: Dataset, rows: np.ndarray, order: str) -> np.ndarray:
     return rows[np.argsort(levels if order == "easy-first" else -levels, kind="stable")]
 
 
-def dealt(keys: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
-    """A hand from 0 to hands - 1 for each sample, such that samples with one key are spread evenly."""
+def dealt(dataset: Dataset, part: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
+    """A hand from 0 to hands - 1 for each sample. Each class of each part is spread evenly, in whole groups."""
+    groups = np.arange(len(part)) if dataset.groups is None else dataset.groups
+    _, first, groups, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
+    keys = part[first].astype(np.int64) * len(dataset.class_names) + dataset.y[first]
     shuffled = rng.permutation(len(keys))
+    # Groups of about one size follow each other, so that every hand gets its share of the large ones.
+    size_classes = np.frexp(sizes)[1]
     hand = np.empty(len(keys), np.int64)
-    hand[shuffled[np.argsort(keys[shuffled], kind="stable")]] = np.arange(len(keys)) % hands
-    return hand
+    hand[shuffled[np.lexsort((size_classes[shuffled], keys[shuffled]))]] = np.arange(len(keys)) % hands
+    return hand[groups]
 
 
 def _at_most(rows: np.ndarray, limit: int | Literal["all"]) -> np.ndarray:
@@ -92,16 +100,20 @@ def _with_validation(dataset: Dataset, share: float) -> np.ndarray:
         return dataset.part
     part, rows = dataset.part.copy(), Streams(0).at("validation").permutation(np.flatnonzero(dataset.part == TRAIN))
     keys = dataset.y[rows] + (0 if dataset.task is None else dataset.task[rows].astype(np.int64) * len(dataset.y))
+    if dataset.groups is not None:
+        draws = fixed_draws("validation", len(rows))
+        part[rows[held_out(keys, dataset.groups[rows], share, draws)]] = VALIDATION
+        return part
     by_key = np.argsort(keys, kind="stable")
     for members in np.split(rows[by_key], np.flatnonzero(np.diff(keys[by_key])) + 1):
         part[members[: min(len(members) - 1, max(1, round(share * len(members))))]] = VALIDATION
     return part
 
 
-Groups = list[tuple[str, np.ndarray]]
+Members = list[tuple[str, np.ndarray]]  # Each task's name, and whether each row is in it.
 
 
-def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
     order, counts = _class_order(dataset, settings, rng), settings.tasks
     if isinstance(counts, list) and sum(counts) != len(order):
         raise ReplayBenchError(f"tasks adds up to {sum(counts)} classes, but {dataset.name} has {len(order)}")
@@ -109,12 +121,12 @@ def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random
     return [(_task_name(dataset, split), np.isin(dataset.y, split)) for split in splits]
 
 
-def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
     order = _class_order(dataset, settings, rng)
     home, task = blurry.placed(dataset.y, part == TRAIN, order, settings, rng)
     # Metrics are means over tasks, so tests come in even groups of classes however uneven the stream's tasks are.
     groups = np.array_split(order[np.argsort(home[order], kind="stable")], settings.task_count)
-    members = (np.where(part == TRAIN, task == own, np.isin(dataset.y, group)) for own, group in enumerate(groups))
+    members = (np.where(part == TRAIN, task == at, np.isin(dataset.y, group)) for at, group in enumerate(groups))
     return [(_task_name(dataset, group), member) for group, member in zip(groups, members, strict=True)]
 
 
@@ -137,12 +149,12 @@ def _task_name(dataset: Dataset, labels: np.ndarray) -> str:
     return ", ".join(classes) if len(classes) <= 3 else f"{classes[0]} and {len(classes) - 1} more"
 
 
-def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
-    hand = dealt(part.astype(np.int64) * len(dataset.class_names) + dataset.y, settings.task_count, rng)
+def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
+    hand = dealt(dataset, part, settings.task_count, rng)
     return [(f"part {number + 1}", hand == number) for number in range(settings.task_count)]
 
 
-def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Groups:
+def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
     names = dataset.task_names
     if dataset.task is None:
         raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")

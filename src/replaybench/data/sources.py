@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -37,9 +38,22 @@ def load(source: object, options: ReadOptions | None = None) -> Dataset:
     if isinstance(source, str) and source in DATA_SETS and source not in ("mnist-5k", "raven-generated"):
         return _load_named(source, options)
     dataset = _load_without_root(source, replace(options, root=None))
+    _warn_of_given_overlap(dataset)
     if options.root is not None:
         dataset.notes += (f"--root is not used: {dataset.name} needs none",)
     return dataset
+
+
+def _warn_of_given_overlap(dataset: Dataset) -> None:
+    """Parts that the user gave are never changed, since results on them are compared with other people's."""
+    from replaybench.data.entities import shared_with_training
+
+    if dataset.groups is not None and (count := shared_with_training(dataset.groups, dataset.part).sum()):
+        logging.getLogger("replaybench").warning(
+            "%s: its parts are kept as given, though %s held-out samples have a copy or their entity in training",
+            dataset.name,
+            f"{count:,}",
+        )
 
 
 def _load_without_root(source: object, options: ReadOptions) -> Dataset:
@@ -60,13 +74,17 @@ def _load_without_root(source: object, options: ReadOptions) -> Dataset:
 
 
 def _load_named(name: str, options: ReadOptions) -> Dataset:
+    from replaybench.data.entities import NO_GROUPS
     from replaybench.data.options import allow_only
 
+    if options.group_column is not None:
+        raise ReplayBenchError(f"--set group_column does not apply to {name}, which keeps its published parts")
     if name in ("raven", "raven-generated", "pgm"):
         from replaybench.data import raven
 
         allow_only(options, name, "image_size", "per_configuration")
         return {"raven": raven.read_raven, "pgm": raven.read_pgm}.get(name, raven.generated_raven)(options)
+    options = replace(options, group_column=NO_GROUPS)  # Published results rest on these sets as they are.
     if name == "banking77":
         from replaybench.data.named.banking77 import load_banking77
 

@@ -19,6 +19,7 @@ import pyarrow.csv
 from replaybench.data.formats.header import SAMPLED_ROWS, Row, Start, find_start, mentions, table_below
 from replaybench.data.formats.opening import read_as_utf8
 from replaybench.data.formats.table import Table, Texts, plain_name
+from replaybench.data.limits import MAX_COLUMNS
 from replaybench.errors import ReplayBenchError, one_line
 
 _DELIMITERS = "\t;|,"  # In a tie the first wins: commas also occur inside numbers and text.
@@ -26,9 +27,15 @@ _SAMPLED_BYTES = 1 << 21
 _QUOTED = '"(?:[^"]|"")*"'
 
 
-def read_delimited(path: Path, header_names: Sequence[str], header: bool | None = None) -> Table:
+def read_delimited(
+    path: Path, header_names: Sequence[str], header: bool | None = None, encoding: str | None = None
+) -> Table:
     """`header_names` are names that mark a row as the header."""
-    content = read_as_utf8(path)
+    content = read_as_utf8(path, encoding)
+    _refuse_too_wide(path, content)
+    csv.field_size_limit(max(csv.field_size_limit(), _SAMPLED_BYTES))  # A long text is no fault.
+    if _is_tsv_without_quoting(content):
+        content = _replaced(_replaced(content, '"', '""'), '([^\t\n]*"[^\t\n]*)', r'"\1"')
     wanted = {plain_name(name) for name in header_names}
     delimiter = _find_delimiter(_head(content), wanted)
     if delimiter == " ":
@@ -39,9 +46,11 @@ def read_delimited(path: Path, header_names: Sequence[str], header: bool | None 
         rows = list(islice(_rows(_head(content), delimiter), SAMPLED_ROWS))
         start = find_start(path, rows, wanted, header)
         body = [cells for line, cells in rows if line > start.line]
-        if start.header and delimiter in " \t" and {(len(c), bool(c[-1])) for c in body} == {(start.width + 1, True)}:
-            start.header, start.width = ["", *start.header], start.width + 1  # R gives its row names no heading.
-        count = max(start.width, mode(map(len, body or [[]])))
+        is_one_wider = {(len(cells), bool(cells[-1])) for cells in body} == {(start.room + 1, True)}
+        if start.header and delimiter in " \t" and is_one_wider:
+            start.header = ["", *start.header]  # R gives its row names no heading.
+            start.width, start.room = start.width + 1, start.room + 1
+        count = max(start.room, mode(map(len, body or [[]])))
         first = start.line + (sum(cell.count("\n") for cell in start.header) + 1 if start.header else 0)
         block = 1 << 18 if count < 64 else max(3 << 18, count << 10)  # Each also costs memory for every column.
         try:
@@ -52,7 +61,7 @@ def read_delimited(path: Path, header_names: Sequence[str], header: bool | None 
         columns = [Texts.joined(pieces.pop(0)) for _ in range(count)]
         others = [(lines[place], row) for place, text in odd.items() for _, row in _rows(text, delimiter)]
         lines = np.delete(lines, list(odd))
-        table = table_below(path, start, *_fitted(path, start, columns, lines, others, delimiter == ","))
+        table = table_below(path, start, *_fitted(path, start, columns, lines, others, delimiter == ","), delimiter)
     except (csv.Error, pa.ArrowInvalid) as error:
         raise ReplayBenchError(
             f"{path}: is not a table ({one_line(error)}); a quotation mark may be left open"
@@ -99,29 +108,54 @@ def _fitted(
     path: Path, start: Start, columns: list[Texts], lines: np.ndarray, others: list[Row], has_commas: bool
 ) -> tuple[list[Texts], np.ndarray]:
     """The columns and lines with the `others` among them. Rows may differ only by empty cells at their end."""
-    count = len(columns)
-    overfull = [
-        (lines[row], count) for extra in columns[start.width :] for row in np.flatnonzero(~extra.among([""]))[:1]
-    ]
-    misfits = [(line, len(row)) for line, row in others if len(row) < start.width or any(row[start.width :])]
+    count, room = len(columns), start.room
+    overfull = [(lines[row], count) for extra in columns[room:] for row in np.flatnonzero(~extra.among([""]))[:1]]
+    misfits = [(line, len(row)) for line, row in others if len(row) < start.width or any(row[room:])]
     if overfull or misfits:
         line, found = min(overfull + misfits)
-        needs_quotes = "; commas in numbers or texts need quotes" if found > start.width and has_commas else ""
-        raise ReplayBenchError(
-            f"{path}: line {line} has {found} cells, but line {start.line} has {start.width}{needs_quotes}"
-        )
+        needs_quotes = "; commas in numbers or texts need quotes" if found > room and has_commas else ""
+        raise ReplayBenchError(f"{path}: line {line} has {found} cells, but line {start.line} has {room}{needs_quotes}")
     if not others:
-        return columns[: start.width], lines
+        return columns[:room], lines
     lines = np.append(lines, [line for line, _ in others])
     order = lines.argsort()
-    added = (Texts.of_values(row[index] for _, row in others) for index in range(start.width))
+    added = (Texts.of_values(row[index] if index < len(row) else "" for _, row in others) for index in range(room))
     return [Texts.joined(pair)[order] for pair in zip(columns, added, strict=False)], lines[order]
+
+
+def _refuse_too_wide(path: Path, content: Any) -> None:
+    """Every column costs time and memory of its own, however short the file is."""
+    for line in re.finditer(b"(?m)^.{%d,}" % MAX_COLUMNS, content):
+        outside_quotes = re.sub(b'"[^"]*"', b"", line[0])
+        marks = max(outside_quotes.count(mark.encode()) for mark in _DELIMITERS)
+        if (marks or len(outside_quotes.split(maxsplit=MAX_COLUMNS))) >= MAX_COLUMNS:
+            number = bytes(content[: line.start()]).count(b"\n") + 1
+            raise ReplayBenchError(
+                f"{path}: line {number} has more than the limit of {MAX_COLUMNS:,} cells; "
+                "give each sample a line, or save wide data as npz"
+            )
+
+
+def _quoted_cells(content: Any, delimiter: str, offset: int = 0) -> Iterator[re.Match[bytes]]:
+    """Cells that start with a quotation mark. The groups are the text, and the closing mark if it ends the cell."""
+    pattern = f'(?<![^{delimiter}\n])"((?:[^"]++|"")*+)("[ \t]*(?=[{delimiter}\n]))?'
+    return re.compile(pattern.encode()).finditer(content, offset)
+
+
+def _is_tsv_without_quoting(content: Any) -> bool:
+    """Many TSV files never quote. They show it by a mark that is left open, while every line is a whole row."""
+    counts = [line.count("\t") for line in _head(content).split("\n")[:SAMPLED_ROWS] if line.strip()]
+    if not counts or not (tabs := mode(counts)) or not re.search(b'(?:^|[\t\n])"', content):
+        return False
+    if all(match[2] and b"\n" not in match[1] for match in _quoted_cells(content, "\t")):
+        return False
+    widths = np.array([line[0].count(b"\t") for line in re.finditer(b".+", content) if line[0].strip()])
+    return bool((widths[(widths == tabs).argmax() :] == tabs).all())  # Titles may come first.
 
 
 def _refuse_open_quotes(path: Path, content: Any, delimiter: str, offset: int) -> None:
     """A quotation mark that only happens to start a cell would swallow the rows up to the next one."""
-    quoted = re.compile(f'(?<![^{delimiter}\n])"((?:[^"]++|"")*+)("[ \t]*(?=[{delimiter}\n]))?'.encode())
-    for match in quoted.finditer(content, offset):
+    for match in _quoted_cells(content, delimiter, offset):
         if not match[2] and b"\n" in match[1]:
             line = bytes(content[: match.start()]).count(b"\n") + 1
             raise ReplayBenchError(f"{path}: line {line}: a quotation mark is left open; quote the cell, and double it")

@@ -1,10 +1,12 @@
 """Where a table starts, and whether its first row names the columns."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.numbers import looks_numeric
@@ -20,6 +22,7 @@ class Start:
     line: int
     header: list[str] | None
     width: int
+    room: int  # The header's cells, with the empty ones at its end.
     notes: list[str]
 
 
@@ -36,27 +39,41 @@ def find_start(path: Path, rows: list[Row], wanted: set[str], header: bool | Non
     if not has_header:
         notes.append(f"{path.name} has no header; line {rows[index][0]} is a sample")
         usual = Counter(map(_width, cells[index:])).most_common(1)[0][0]
-        return Start(rows[index][0], None, max(usual, _width(first)), notes)
-    if header is None and not (mentions(first, wanted) or _names_values(first, cells[index + 1 :])):
-        notes.append(f"{path.name}: line {line} is taken as the header; if it is a sample, use --set header=false")
-    return Start(line, first[: _width(first)], _width(first), notes)
+        width = max(usual, _width(first))
+        return Start(rows[index][0], None, width, width, notes)
+    if header is None and not (mentions(first, wanted) or _is_plainly_header(first, cells[index + 1 :])):
+        raise ReplayBenchError(
+            f"{path}: it is unclear whether line {line} names the columns or is a sample; "
+            "say which with --set header=true|false"
+        )
+    return Start(line, first[: _width(first)], _width(first), len(first), notes)
 
 
-def table_below(path: Path, start: Start, columns: list[Texts], lines: np.ndarray) -> Table:
-    """The table without its blank rows and columns, and without the headers that joining files with `cat` repeats."""
+def table_below(path: Path, start: Start, columns: list[Texts], lines: np.ndarray, delimiter: str = ",") -> Table:
+    """The table without its blank rows and columns, and without the headers that joining files with `cat` repeats.
+
+    Columns past the header's last name are columns like any other if most rows fill them, and otherwise overflow.
+    """
     blank, repeated = np.ones(len(lines), bool), np.full(len(lines), bool(start.header))
     for index, column in enumerate(columns):
         blank &= blank.any() and column.among([""])
-        repeated &= repeated.any() and column.among((start.header or [])[index : index + 1])
+        repeated &= repeated.any() and column.among((start.header or [])[index : index + 1] or [""])
     if not (kept := ~(blank | repeated)).any():
         raise ReplayBenchError(f"{path}: has a header, but no rows")
     lines = lines if kept.all() else lines[kept]
     table = Table([path], [], [], lines, np.zeros(len(lines), np.int8), notes=start.notes)
-    for index in range(start.width):
+    header, overflow = start.header or [], list[Texts]()
+    for index in range(len(columns)):
         column = columns[index] = columns[index] if kept.all() else columns[index][kept]
-        if (start.header and start.header[index]) or not column.among([""]).all():
-            table.names.append(start.header[index] if start.header else f"column {index + 1}")
+        name = header[index] if index < len(header) else None
+        if not name and (filled := ~column.among([""])).mean() <= (0.5 if index >= start.width else 0):
+            overflow += [column] if filled.any() else []
+        else:
+            table.names.append(f"column {index + 1}" if name is None else name)
             table.columns.append(column)
+    if overflow:
+        rests = ("".join(delimiter + cell for cell in row if cell) for row in zip(*overflow, strict=True))
+        table.overflow = Texts.of(pa.array(rests, pa.string()))
     return table
 
 
@@ -77,15 +94,52 @@ def _first_row(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
                 break  # Samples are never skipped as a title.
             return index, True
     start = next(index for index in wide if _filled(rows[index]) >= width - 1)
-    first = [cell for cell in rows[start] if cell]
-    counts_columns = len(first) > 2 and first == [str(index) for index in range(len(first))]  # As pandas names them.
-    return start, counts_columns or not _is_sample(rows[start], rows[start + 1 :])
+    return start, _counts_columns(rows[start]) or not _is_sample(rows[start], rows[start + 1 :])
+
+
+def _counts_columns(cells: list[str]) -> bool:
+    """As pandas names columns that have no names."""
+    filled = [cell for cell in cells if cell]
+    return len(filled) > 2 and filled == [str(index) for index in range(len(filled))]
 
 
 def _is_sample(cells: list[str], others: list[list[str]]) -> bool:
     if any(map(is_image_name, cells)) or 2 * sum(map(looks_numeric, cells)) >= _filled(cells):
         return True
-    return _recurs(cells, others, _words(cells)) and not _names_values(cells, others)
+    if _names_values(cells, others):
+        return False
+    if _recurs(cells, others, _words(cells)):
+        return True
+    if _is_plainly_header(cells, others):
+        return False
+    # A class number above class numbers, or a sentence above sentences.
+    pairs = [(cell, below) for cell, below in _columns_below(cells, others) if below]
+    return _filled(cells) >= len(pairs) and any(
+        all(map(is_kind, (cell, *below[:10]))) for cell, below in pairs for is_kind in (looks_numeric, _is_sentence)
+    )
+
+
+def _is_plainly_header(cells: list[str], others: list[list[str]]) -> bool:
+    """Whether a cell is unlike all that are below it: a name above numbers, sentences or a few recurring words."""
+    if _counts_columns(cells) or _names_values(cells, others) or _filled(cells) < 2 or len(others) < 2:
+        return True
+    for cell, below in _columns_below(cells, others):
+        if below and cell not in (*MISSING, *below) and not looks_numeric(cell):
+            heads_sentences = len(cell.split()) == 1 and all(map(_is_sentence, below[:10]))
+            if heads_sentences or len(set(below)) <= len(below) / 2:
+                return True
+    return False
+
+
+def _is_sentence(cell: str) -> bool:
+    return len(cell.split()) >= 4
+
+
+def _columns_below(cells: list[str], others: list[list[str]]) -> Iterator[tuple[str, list[str]]]:
+    """Each cell, with those below it that are not missing."""
+    others = _besides(cells, others)
+    for column, cell in enumerate(cells):
+        yield cell, [other[column] for other in others if column < len(other) and other[column] not in MISSING]
 
 
 def _is_sparse_sample(cells: list[str], below: list[list[str]]) -> bool:
@@ -110,13 +164,10 @@ def _besides(cells: list[str], others: list[list[str]]) -> list[list[str]]:
 
 def _names_values(cells: list[str], others: list[list[str]]) -> bool:
     """Whether a word stands over a column of numbers or of images, and not in it."""
-    others = _besides(cells, others)
-    for column, cell in enumerate(cells):
-        if cell not in MISSING and not _is_value(cell):
-            below = [other[column] for other in others if column < len(other) and other[column] not in MISSING]
-            if cell not in below and sum(map(_is_value, below)) > 0.9 * len(below):
-                return True
-    return False
+    return any(
+        cell not in (*MISSING, *below) and not _is_value(cell) and sum(map(_is_value, below)) > 0.9 * len(below)
+        for cell, below in _columns_below(cells, others)
+    )
 
 
 def _is_value(cell: str) -> bool:

@@ -1,21 +1,19 @@
 """Opening data files by what they hold, whatever their name says, and naming the ones that are broken."""
 
 import gzip
-import io
 import mmap
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
 from pathlib import Path
 from typing import IO, cast
 
+from replaybench.data.formats.decoding import as_text_file
 from replaybench.data.formats.listing import composed
 from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError, one_line
 
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml")
-_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-32", "cp1252")
 _BLOCK = 1 << 16
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
 
@@ -64,22 +62,23 @@ def read_at_most(stream: IO[bytes], count: int) -> bytearray:
     return content
 
 
-def read_as_utf8(path: Path) -> memoryview:
+def read_as_utf8(path: Path, encoding: str | None) -> memoryview:
     """A text file with composed letters and no invisible marks. Every line ends in a line feed."""
-    import chardet
-
-    with open_data(path, "text in UTF-8, UTF-16 or Windows-1252") as stream:
+    with open_data(path, "text") as stream:
         size = stream.seek(MAX_TABLE_BYTES + 1) if isinstance(stream, gzip.GzipFile) else path.stat().st_size
         check_bytes(path, size, MAX_TABLE_BYTES, "; save it as npz or parquet")
         stream.seek(0)
-        blocks = iter(lambda: stream.read(_BLOCK), b"")  # Further ones of plain ASCII would tell chardet nothing.
-        sample = next(blocks, b"") + b"".join(islice((block for block in blocks if not block.isascii()), 16))
-        encoding = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)["encoding"]
-        stream.seek(0)
         # A map takes memory only where it is written, and gives it back at once. UTF-8 at most triples a text.
-        text, content = io.TextIOWrapper(stream, encoding or "utf-8"), mmap.mmap(-1, 3 * size + 1)
-        while lines := text.read(_BLOCK) + text.readline():
-            if "\0" in lines:
-                raise ValueError("it holds zero bytes")
-            content.write(composed(_INVISIBLE.sub("", lines)).removesuffix("\n").encode() + b"\n")
+        content = mmap.mmap(-1, 3 * size + 1)
+        with as_text_file(stream, path, encoding) as text:
+            while lines := text.read(_BLOCK) + text.readline():
+                refuse_binary(path, lines)
+                content.write(composed(_INVISIBLE.sub("", lines)).removesuffix("\n").encode() + b"\n")
     return memoryview(content)[: content.tell()]
+
+
+def refuse_binary(path: Path, text: str) -> None:
+    if "\0" in text:
+        raise ReplayBenchError(
+            f"{path}: holds zero bytes, so it is not text; if it is UTF-16, use --set encoding=utf-16-le"
+        )

@@ -79,6 +79,7 @@ class Table:
     unit: str = "line"
     delimiter: str | None = None
     notes: list[str] = field(default_factory=list)
+    overflow: Texts | None = None  # What a few rows hold to the right of the last column, with its delimiters.
 
     def where(self, row: int) -> str:
         return f"{self.paths[self.files[row]]}: {self.unit} {self.lines[row]}"
@@ -91,7 +92,8 @@ class Table:
 
     def take(self, rows: np.ndarray) -> "Table":
         columns = [column[rows] for column in self.columns]
-        return replace(self, columns=columns, lines=self.lines[rows], files=self.files[rows])
+        overflow = None if self.overflow is None else self.overflow[rows]
+        return replace(self, columns=columns, lines=self.lines[rows], files=self.files[rows], overflow=overflow)
 
 
 def joined(columns: Sequence[Column]) -> Column:

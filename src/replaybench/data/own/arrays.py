@@ -7,17 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.dataset import TRAIN, ReadOptions
+from replaybench.data.entities import name_in_words
 from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.options import allow_only
-from replaybench.data.own.labels import annotated, as_texts, name_classes
+from replaybench.data.own.fields import may_group
+from replaybench.data.own.labels import IDENTIFIER, annotated, as_texts, name_classes
 from replaybench.data.own.tables import PartFiles
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
-from replaybench.data.reading import Reading, text_block
+from replaybench.data.reading import Reading
+from replaybench.data.texts import text_blocks
 from replaybench.errors import ReplayBenchError
 
-Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split" and "level".
+Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split", "level" and identifiers.
 
 _ROLES = {
     **dict.fromkeys(("x", "images", "image", "imgs", "data", "features", "embeddings", "inputs", "arr_0"), "x"),
@@ -30,18 +33,25 @@ _ROLES = {
 def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Reading:
     parts: dict[int | None, Arrays] = {}
     unused, names = [], []
+
+    def role_of(key: str) -> str:
+        name = "_".join(word for word in re.split(r"[_\W]", name_in_words(key)) if word not in PART_WORDS)
+        if role := _ROLES.get(name):
+            return role
+        return IDENTIFIER + name if may_group(name, options) else ""
+
     for path, file_part in files.items():
-        arrays = read_npz(path, _role)
+        arrays = read_npz(path, role_of)
         if "arr_2" in arrays:
             raise ReplayBenchError(f"{path}: has over two unnamed arrays; name them, as in savez(x_train=..., ...)")
         for key, array in arrays.items():
             part = file_part if part_in_name(key) is None else part_in_name(key)
             if array is None:
                 unused.append(key)
-            elif _role(key) == "names":
+            elif role_of(key) == "names":
                 names = as_texts(array, f"{path}: array {key!r}")
-            elif parts.setdefault(part, {}).setdefault(_role(key), array) is not array:
-                raise ReplayBenchError(f"{path}: {key!r} and another array could each be the {_role(key)}; keep one")
+            elif parts.setdefault(part, {}).setdefault(role_of(key), array) is not array:
+                raise ReplayBenchError(f"{path}: {key!r} and another array could each be the {role_of(key)}; keep one")
         if not parts or any(not {"x", "label"} <= set(part) for part in parts.values()):
             raise ReplayBenchError(
                 f"{path}: needs arrays x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)[:8]}"
@@ -54,10 +64,6 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
     if unused:
         reading.notes.append(f"these arrays are not used: {', '.join(unused)}")
     return reading
-
-
-def _role(key: str) -> str:
-    return _ROLES.get("_".join(word for word in re.split(r"[_\W]", key.lower()) if word not in PART_WORDS), "")
 
 
 def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]) -> Reading:
@@ -74,7 +80,7 @@ def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOp
     if _is_text(samples[0]):
         allow_only(options, f"{origin}, texts", "target")
         texts = [text for part, arrays in parts.items() for text in _texts(describe(origin, part), arrays["x"])]
-        reading.blocks = [text_block(texts, reading.notes)]
+        reading.blocks = text_blocks(texts, origin, reading.notes)
     elif samples[0].ndim <= 2:
         allow_only(options, f"{origin}, feature vectors", "target")
         reading.blocks = (_features(describe(origin, part), arrays["x"]) for part, arrays in parts.items())
@@ -92,7 +98,7 @@ def labelled_parts(
     if options.target == "next-token":
         raise ReplayBenchError(f"{origin}: has labels, but target=next-token needs files of plain text")
     if len({frozenset(arrays) for arrays in parts.values()}) > 1:
-        raise ReplayBenchError(f"{origin}: only some of its parts have task, split or level")
+        raise ReplayBenchError(f"{origin}: only some of its parts have task, split, level or an identifier")
     columns: dict[str, list[str]] = {}
     for part, arrays in parts.items():
         for role, values in arrays.items():

@@ -8,42 +8,59 @@ from replaybench.data.dataset import TRAIN
 from replaybench.data.formats.numbers import read_numbers
 from replaybench.data.formats.table import Table, is_missing
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.own.columns import ONE_HOT, SUSPECT, Roles
+from replaybench.data.own.columns import FEATURE, ONE_HOT, Roles
 from replaybench.data.own.labels import numbered
 from replaybench.data.reading import Reading
 
-
-def feature_blocks(reading: Reading, table: Table, roles: Roles, decimal: str) -> Iterator[np.ndarray]:
-    """Lazy, because medians and categories come from the training rows, which the split has yet to choose."""
-    train, indices = reading.part == TRAIN, sorted(roles.columns("feature", SUSPECT, ONE_HOT))
-    categories = {index: _categories(table, index, train) for index in roles.columns(ONE_HOT)}
-    widths = [len(categories[index][1]) if index in categories else 1 for index in indices]
-    check_bytes(reading.origin, 4 * len(train) * sum(widths), MAX_ARRAY_BYTES)
-    x, filled = np.empty((len(train), sum(widths)), np.float32), {}
-    for index, end, width in zip(indices, np.cumsum(widths), widths, strict=True):
-        if index in categories:
-            x[:, end - width : end] = np.equal.outer(*categories[index])
-            continue
-        numbers = read_numbers(table, index, decimal)
-        if (gaps := np.isnan(numbers)).any():
-            known, filled[index] = numbers[train & ~gaps].astype(np.float64), gaps.sum()
-            # Where training has no value at all, the column is constant, so that it cannot disturb the test.
-            numbers[gaps if len(known) else slice(None)] = np.median(known) if len(known) else 0
-        x[:, end - 1] = numbers
-    if filled:
-        reading.notes.append(
-            f"{sum(filled.values()):,} missing cells of {roles.listed(list(filled))} are filled with the median of "
-            "their column's training rows; --set missing=drop leaves such rows out"
-        )
-    if gapped := {index: count for index in categories if (count := is_missing(table.columns[index]).sum())}:
-        reading.notes.append(
-            f"{sum(gapped.values()):,} missing cells of {roles.listed(list(gapped))} count as a category of their own"
-        )
-    yield x
+_BLOCK_VALUES = 1 << 22
 
 
-def _categories(table: Table, index: int, train: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's category, and those that occur in training."""
-    column = table.columns[index]
-    codes = np.where(is_missing(column), -1, numbered(list(map(str, column)))[0])
-    return codes, np.unique(codes[train])
+def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> None:
+    """Copies are found among the plain cells. Gaps and categories wait until the split has chosen the training rows."""
+    indices = sorted(roles.columns(FEATURE, ONE_HOT))
+    check_bytes(reading.origin, 4 * len(table.lines) * len(indices), MAX_ARRAY_BYTES)
+    cells = np.empty((len(table.lines), len(indices)), np.float32)
+    categories = [place for place, index in enumerate(indices) if roles.given[index] == ONE_HOT]
+    for place, index in enumerate(indices):
+        column = table.columns[index]
+        if roles.given[index] == ONE_HOT:
+            cells[:, place] = np.where(is_missing(column), -1, numbered(list(map(str, column)))[0])
+        else:
+            cells[:, place] = read_numbers(table, index, decimal)
+
+    def finish(cells: np.ndarray) -> Iterator[np.ndarray]:
+        gaps = _fill_gaps(cells, reading)
+        if gaps:
+            reading.notes.append(
+                f"{sum(gaps.values()):,} missing cells of {roles.listed([indices[place] for place in gaps])} are "
+                "filled with the median of the first task's training rows; --set missing=drop leaves such rows out"
+            )
+        yield from _with_one_hot(cells, categories, reading.part == TRAIN)
+
+    reading.blocks, reading.finish = [cells], finish
+
+
+def _fill_gaps(cells: np.ndarray, reading: Reading) -> dict[int, int]:
+    """Fills in place, and counts each column's gaps. Without tasks, only the first class is sure to arrive first."""
+    train = reading.part == TRAIN
+    first = train & ((reading.y if reading.task is None else reading.task) == 0)
+    counts = {}
+    for place in np.flatnonzero(np.isnan(cells.min(axis=0))).tolist():
+        column = cells[:, place]
+        gaps = np.isnan(column)
+        counts[place], known = int(gaps.sum()), column[first & ~gaps].astype(np.float64)
+        # Where training has no value at all, the column is constant, so that it cannot disturb the test.
+        column[slice(None) if gaps[train].all() else gaps] = np.median(known) if len(known) else 0
+    return counts
+
+
+def _with_one_hot(cells: np.ndarray, categories: list[int], train: np.ndarray) -> Iterator[np.ndarray]:
+    """A category that training lacks is all zeros. A missing one counts as a category."""
+    if not categories:
+        yield cells
+        return
+    values = {place: np.unique(cells[train, place]) for place in categories}
+    step = max(1, _BLOCK_VALUES // (cells.shape[1] + sum(map(len, values.values()))))
+    for start in range(0, len(cells), step):
+        columns = enumerate(cells[start : start + step].T[:, :, None])
+        yield np.hstack([column == values[at] if at in values else column for at, column in columns], dtype=np.float32)

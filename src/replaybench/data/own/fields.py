@@ -7,6 +7,8 @@ from typing import Any
 from PIL import Image
 
 from replaybench.data.dataset import ReadOptions
+from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, name_in_words, names_entity, names_id
+from replaybench.data.own.labels import IDENTIFIER
 from replaybench.errors import ReplayBenchError, unknown_name
 
 _LABEL_NAMES = (("label", "labels", "class", "target", "targets", "fine_label"), ("y", "category"))
@@ -20,12 +22,12 @@ _ID_ENDINGS = ("id", "idx", "index", "path", "file", "filename")
 @dataclass(frozen=True)
 class Fields:
     sample: tuple[Any, ...]  # Several texts are joined.
-    roles: dict[str, Any]  # The keys of the label and, if present, of task, split and level.
+    roles: dict[str, Any]  # The keys of the label and, if present, of task, split, level and identifiers.
     unused: tuple[Any, ...] = ()
 
     def describe(self) -> list[str]:
         chosen = [f"sample from {' and '.join(map(repr, self.sample))}"]
-        chosen += [f"{role} from {key!r}" for role, key in self.roles.items()]
+        chosen += [f"{role} from {key!r}" for role, key in self.roles.items() if not role.startswith(IDENTIFIER)]
         unused = [f"these fields are not used: {', '.join(map(repr, self.unused[:8]))}"] if self.unused else []
         return [", ".join(chosen), *unused]
 
@@ -33,7 +35,8 @@ class Fields:
 def find_fields(item: Mapping[Any, Any], options: ReadOptions, origin: str) -> Fields:
     """Judged by one item."""
     labels = _label_keys(item, options)
-    for key in (*labels, options.task_column, *(options.text_column or ())):
+    group = None if options.group_column in (NO_GROUPS, ONLY_COPIES) else options.group_column
+    for key in (*labels, options.task_column, group, *(options.text_column or ())):
         if key is not None and key not in item:
             raise unknown_name(f"field of {origin}", key, list(map(str, item)))
     if len(labels) != 1:
@@ -41,10 +44,24 @@ def find_fields(item: Mapping[Any, Any], options: ReadOptions, origin: str) -> F
     roles = {role: role for role in ("task", "split", "level") if role in item and role != labels[0]}
     roles = {"label": labels[0]} | roles | ({"task": options.task_column} if options.task_column else {})
     spare = [key for key in item if key not in roles.values()]
-    sample = options.text_column or _sample_key({key: item[key] for key in spare}, origin)
+    sample = options.text_column or _sample_key({key: item[key] for key in spare if key != group}, origin)
+    for key in spare:
+        if key not in sample and _is_one_value(item[key]) and may_group(str(key), options):
+            roles[f"{IDENTIFIER}{key}"] = key
     if labels[0] in sample:
         raise ReplayBenchError(f"{origin}: {labels[0]!r} is the label, so it cannot be part of the text")
-    return Fields(tuple(sample), roles, tuple(key for key in spare if key not in sample))
+    return Fields(tuple(sample), roles, tuple(key for key in spare if key not in (*sample, group)))
+
+
+def may_group(name: str, options: ReadOptions) -> bool:
+    """Whether a field or an array of this name may tell which samples belong together."""
+    if options.group_column is not None:
+        return name_in_words(name) == name_in_words(options.group_column)
+    return names_entity(name) or names_id(name)
+
+
+def _is_one_value(value: Any) -> bool:
+    return isinstance(value, str | int | None) or getattr(value, "ndim", None) == 0
 
 
 def _label_keys(item: Mapping[Any, Any], options: ReadOptions) -> list[Any]:

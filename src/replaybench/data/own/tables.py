@@ -9,30 +9,32 @@ import pyarrow as pa
 from replaybench.data.dataset import TRAIN, ReadOptions
 from replaybench.data.formats.delimited import read_delimited
 from replaybench.data.formats.images import decode_files
+from replaybench.data.formats.json_records import read_json
 from replaybench.data.formats.numbers import as_numbers, compacted, find_decimal
 from replaybench.data.formats.opening import open_data
-from replaybench.data.formats.records import read_json_lines, read_workbook
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
+from replaybench.data.formats.vectors import with_written_vectors
+from replaybench.data.formats.workbooks import read_workbook
 from replaybench.data.options import allow_only
 from replaybench.data.own import columns as role
-from replaybench.data.own.columns import LABEL_NAMES, Roles, is_category
-from replaybench.data.own.features import feature_blocks
+from replaybench.data.own.columns import LABEL_NAMES, Roles
+from replaybench.data.own.features import add_features
 from replaybench.data.own.labels import annotated, as_texts, order_tasks
 from replaybench.data.own.listed import image_files
 from replaybench.data.own.table_targets import read_classes, read_targets, unlabelled
-from replaybench.data.reading import Reading, text_block
+from replaybench.data.reading import Reading
+from replaybench.data.texts import text_blocks
 from replaybench.errors import ReplayBenchError
 
 PartFiles = dict[Path, int | None]  # Each file with the part that its name states; None for a file on its own.
 
 _NOTES = {
-    role.IDENTIFIER: "identify or count rows, so they are not features",
-    role.OTHER_LABEL: "are other labels, so they are not features",
-    role.EMPTY: "are empty, so they are not features",
-    role.WORDS: "hold no numbers, so they are not features",
+    role.IDENTIFIER: "seem to identify or count rows, so they are not features",
+    role.OTHER_LABEL: "are other labels, so they are not used",
+    role.EMPTY: "are empty or constant, so they are not used",
+    role.WORDS: "hold names, dates or other text, so they are not features",
     role.UNUSED: "are not used",
     role.ONE_HOT: "are categories, with one 0/1 feature for each value",
-    role.SUSPECT: "look like identifiers, which may give the label away (--set drop_columns=NAME leaves them out)",
 }
 
 
@@ -41,19 +43,23 @@ def read_text_tables(origin: Path, files: PartFiles, options: ReadOptions) -> Re
 
 
 def _read_file(path: Path, options: ReadOptions) -> Table:
-    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson")):
-        return read_json_lines(path)
-    label = options.label_column
-    names = [
-        *(LABEL_NAMES if label in (None, "first", "last") else (label, *label.split(","))),
-        *(options.text_column or ()),
-    ]
+    if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
+        return read_json(path, options.encoding)
+    names = _header_names(options)
     if path.suffix.lower() == ".xlsx":
-        return read_workbook(path, names, options.header)
+        return read_workbook(path, names, options.header, options.worksheet)
     with open_data(path, "a table") as stream:
         if stream.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise ReplayBenchError(f"{path}: is a workbook or an archive, not text; save it as CSV or xlsx")
-    return read_delimited(path, names, options.header)
+    return read_delimited(path, names, options.header, options.encoding)
+
+
+def _header_names(options: ReadOptions) -> list[str]:
+    """The names that mark a row as the header."""
+    label = options.label_column
+    names = [*LABEL_NAMES] if label in (None, "first", "last") else [label, *label.split(",")]
+    names += ["tags"] if options.target == "multi-label" else []
+    return [*names, *(options.text_column or ()), *(options.feature_columns or ()), *(options.drop_columns or ())]
 
 
 def read_tables(
@@ -64,6 +70,7 @@ def read_tables(
         raise ReplayBenchError(f"{origin}: is read as a table of labelled samples, which target=next-token cannot use")
     if len(tables[0].names) + holds_images < 2:
         raise ReplayBenchError(f"{tables[0].paths[0]}: has no columns separated by commas, semicolons, tabs or spaces")
+    tables = list(map(with_written_vectors, tables))
     pa.default_memory_pool().release_unused()
     roles = Roles(tables[0], options, holds_images)
     labels = roles.columns("label")
@@ -71,8 +78,10 @@ def read_tables(
     roles.settle_inputs(table)
     for each in tables:
         each.columns.clear()  # So that a text is freed once it is a number.
-    features, texts = roles.columns("feature", role.SUSPECT, role.ONE_HOT), roles.columns("text")
-    _check_options(origin, table, options, "features" if features else "texts" if texts else "images")
+    features, texts = roles.columns(role.FEATURE, role.ONE_HOT), roles.columns("text")
+    has_images = holds_images or roles.columns("image")
+    _check_options(origin, table, options, "texts" if texts else "images" if has_images else "features")
+    _mend_overflow(table, roles)
 
     table = _without(table, unlabelled(table, labels, options.target), "no label")
     if texts:
@@ -80,35 +89,58 @@ def read_tables(
         table = _without(table, np.all(empty, axis=0), "no text")
     if options.missing == "drop":
         table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
-    numeric = sorted(roles.columns("feature", role.SUSPECT, *(["label"] if options.target == "regression" else [])))
+    numeric = sorted(roles.columns(role.FEATURE, *(["label"] if options.target == "regression" else [])))
     decimal = options.decimal or find_decimal(table, numeric)
-    for index in roles.columns("feature", role.SUSPECT):
+    identifiers = roles.identifiers(table)  # Before long numbers among them lose digits as features.
+    for index in roles.columns(role.FEATURE):
         table.columns[index] = compacted(table, index, decimal)
         pa.default_memory_pool().release_unused()
 
     reading = _labelled(origin, table, files, roles, decimal)
+    reading.identifiers = identifiers
     if features:
-        reading.blocks = feature_blocks(reading, table, roles, decimal)
+        add_features(reading, table, roles, decimal)
     elif texts:
         rows = zip(*(as_texts(table.columns[index], origin) for index in texts), strict=True)
-        reading.blocks = [text_block(["\n".join(filter(None, row)) for row in rows], reading.notes)]
+        reading.blocks = text_blocks(["\n".join(filter(None, row)) for row in rows], origin, reading.notes)
     elif not holds_images:
         reading.linked = _linked_images(table, roles.columns("image")[0], reading.part)
-        if repeats := len(reading.linked) - len(set(reading.linked)):
-            reading.notes.append(f"{repeats:,} rows repeat an image of another row")
         reading.blocks = decode_files(reading.linked, options.image_size, reading.notes)
     return reading, table, labels
 
 
 def _check_options(origin: Path, table: Table, options: ReadOptions, kind: str) -> None:
-    usable = {"features": ["missing", "categories"], "texts": ["text_column"], "images": ["image_size"]}[kind]
-    if table.delimiter or table.paths[0].suffix.lower() == ".xlsx":
-        usable.append("header")
+    usable = {
+        "features": ["missing", "categories", "feature_columns"],
+        "texts": ["text_column"],
+        "images": ["image_size"],
+    }[kind]
+    if table.paths[0].suffix.lower() == ".xlsx":
+        usable += ["header", "worksheet"]
+    elif table.paths[0].suffix.lower() != ".parquet":
+        usable += ["header", "encoding"] if table.delimiter else ["encoding"]
     if (kind == "features" or options.target == "regression") and any(isinstance(c, Texts) for c in table.columns):
         usable.append("decimal")
     allow_only(
         options, f"{origin}, a table of {kind}", "label_column", "task_column", "drop_columns", "target", *usable
     )
+
+
+def _mend_overflow(table: Table, roles: Roles) -> None:
+    """A text whose commas were not quoted spills into the columns to its right. Any other spill shifts values."""
+    if table.overflow is None:
+        return
+    last = len(table.names) - 1
+    if roles.given[last] == "text":
+        texts = zip(as_texts(table.columns[last], table.paths[0]), table.overflow, strict=True)
+        table.columns[last] = Texts.of_values(text + rest for text, rest in texts)
+        table.notes.append(f"cells to the right of {table.names[last]!r} are taken as the rest of its text")
+    elif roles.given[last] != role.DROPPED:
+        row = int(np.argmin(table.overflow.among([""])))
+        raise ReplayBenchError(
+            f"{table.where(row)} has a cell to the right of the last column, {table.names[last]!r}; "
+            "quote numbers and texts that hold commas, or give that cell's column a name"
+        )
 
 
 def _one_table(tables: list[Table], files: PartFiles, labels: list[int]) -> Table:
@@ -137,6 +169,7 @@ def _one_table(tables: list[Table], files: PartFiles, labels: list[int]) -> Tabl
         first,
         paths=[table.paths[0] for table in kept],
         columns=[joined(columns) for columns in zip(*(table.columns for table in kept), strict=True)],
+        overflow=_joined_overflow(kept),
         lines=np.concatenate([table.lines for table in kept]),
         files=np.repeat(
             np.arange(len(kept), dtype=np.min_scalar_type(len(kept))), [len(table.lines) for table in kept]
@@ -144,6 +177,12 @@ def _one_table(tables: list[Table], files: PartFiles, labels: list[int]) -> Tabl
         delimiter=";" if any(table.delimiter == ";" for table in kept) else first.delimiter,
         notes=notes,
     )
+
+
+def _joined_overflow(tables: list[Table]) -> Texts | None:
+    if all(table.overflow is None for table in tables):
+        return None
+    return Texts.joined([table.overflow or Texts.of_values([""] * len(table.lines)) for table in tables])
 
 
 def _without(table: Table, rows: np.ndarray, what: str) -> Table:
@@ -174,8 +213,8 @@ def _labelled(origin: Path, table: Table, files: PartFiles, roles: Roles, decima
     reading.notes.append(", ".join(f"{name} from {roles.listed(roles.columns(name))}" for name in named))
     for name, why in _NOTES.items():
         if found := roles.columns(name):
-            usable = name == role.WORDS and any(is_category(table.columns[index]) for index in found)
-            advice = "; --set categories=one-hot uses the categories among them" if usable else ""
+            usable = name in (role.IDENTIFIER, role.WORDS) and roles.columns(role.FEATURE, role.ONE_HOT)
+            advice = "; --set feature_columns=NAME uses one" if usable else ""
             reading.notes.append(f"these columns {why}: {roles.listed(found)}{advice}")
     return reading
 

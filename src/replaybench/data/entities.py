@@ -1,0 +1,75 @@
+"""Which of a source's identifiers names the entity, such as a patient, whose rows must stay in one part."""
+
+import re
+
+import numpy as np
+
+from replaybench.data.dataset import TEST, TRAIN
+from replaybench.errors import ReplayBenchError
+
+# The values of `group_column` that name no column: every row stands alone, or only copies stay together.
+NO_GROUPS, ONLY_COPIES = "none", "copies"
+FEWEST_ENTITIES = 10  # An identifier with fewer values may as well be a category.
+PERSONS = "patient|subject|participant|speaker"
+ENTITIES = f"{PERSONS}|person|user|customer|client|student|writer|author|account|household|session|recording|group"
+ID_ENDING = r"_?(id|uuid|no|nr|nbr|num|number|code|key|name|#)\.?"
+_ENTITY_NAME = re.compile(f"(.*[_.])?({ENTITIES})({ID_ENDING})|({ENTITIES})s?")
+_ID_NAME = re.compile(r"(.*[_.])?(id|uuid)")
+
+Identifiers = dict[str, np.ndarray]  # By name: a number for each row's value, and -1 where it is missing.
+
+
+def name_in_words(name: str) -> str:
+    """`PatientID`, `Patient ID` and `patient_id` are one name."""
+    return re.sub(r"[\s_-]+", "_", re.sub("(?<=[a-z])(?=[A-Z])", "_", name.strip())).casefold()
+
+
+def names_entity(name: str) -> bool:
+    return bool(_ENTITY_NAME.fullmatch(name_in_words(name)))
+
+
+def names_id(name: str) -> bool:
+    return bool(_ID_NAME.fullmatch(name_in_words(name)))
+
+
+def choose_entity(origin: object, identifiers: Identifiers, part: np.ndarray, labels: list[np.ndarray]) -> str | None:
+    """The name of the identifier whose rows belong together. `labels` are the classes and the tasks."""
+    names = [name for name, codes in identifiers.items() if _links_rows(codes, part, labels)]
+    many = [name for name in names if _count(identifiers[name]) >= FEWEST_ENTITIES]
+    ranked = ([*filter(names_entity, names)], [*filter(names_id, many)], many)
+    likely = next(filter(None, ranked), [])
+    for name in likely:  # Patients hold their visits, so keeping patients whole keeps visits whole.
+        if all(_decides(identifiers[other], identifiers[name]) for other in likely):
+            return name
+    doubtful = likely or names
+    if (part == TEST).any():  # The user's own split shows what is meant to be kept apart.
+        return next((name for name in doubtful if not shared_with_training(identifiers[name], part).any()), None)
+    if doubtful:
+        raise ReplayBenchError(
+            f"{origin}: rows share their {' and their '.join(map(repr, doubtful[:4]))}, and it is unclear which "
+            f"rows must stay on one side of the test split; say so with --set group_column={doubtful[0]!r}, "
+            f"or with group_column={ONLY_COPIES} if only exact copies must"
+        )
+    return None
+
+
+def shared_with_training(codes: np.ndarray, part: np.ndarray) -> np.ndarray:
+    """Whether each row is held out, though a training row has its number."""
+    return (part != TRAIN) & (codes >= 0) & np.isin(codes, codes[part == TRAIN])
+
+
+def _links_rows(codes: np.ndarray, part: np.ndarray, labels: list[np.ndarray]) -> bool:
+    """False for ids that start again in each part, and for those that only number the classes or the tasks."""
+    repeats = any(_count(codes[part == which]) < np.sum(codes[part == which] >= 0) for which in np.unique(part))
+    return repeats and not any(_decides(label, codes) for label in labels)
+
+
+def _count(codes: np.ndarray) -> int:
+    return len(np.unique(codes[codes >= 0]))
+
+
+def _decides(first: np.ndarray, second: np.ndarray) -> bool:
+    """Whether rows that agree in `first` also agree in `second`."""
+    known = (first >= 0) & (second >= 0)
+    pairs = first[known].astype(np.int64) * (int(second.max()) + 1) + second[known]
+    return _count(pairs) == _count(first[known])

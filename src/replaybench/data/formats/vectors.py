@@ -1,0 +1,81 @@
+"""Columns whose cells are lists of numbers, such as embeddings. Each place of a list becomes a column."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from replaybench.data.formats.table import MISSING, Column, Table, Texts, is_missing
+from replaybench.errors import ReplayBenchError
+
+_NUMBER = re.compile(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?|nan|NaN|None|null")
+_LIST_OF_NUMBERS = rf"^\[(?:[][,\s]|{_NUMBER.pattern})*\]$"
+
+
+def as_vectors(column: Any) -> np.ndarray | None:
+    """An Arrow column of equally long lists of numbers as (N, D), with NaN where a list is missing. Else None."""
+    values = column.flatten().to_numpy(zero_copy_only=False)
+    lengths = column.value_lengths().fill_null(-1).to_numpy()
+    # An empty list of whole numbers may say that no tag applies. An empty embedding is a missing one.
+    is_present = lengths > 0 if values.dtype.kind == "f" else lengths >= 0
+    if values.dtype.kind not in "biuf" or not len(values) or np.ptp(lengths[is_present]):
+        return None
+    if is_present.all():
+        return values.reshape(len(column), -1)
+    vectors = np.full((len(column), lengths.max()), np.nan)
+    vectors[is_present] = values.reshape(-1, lengths.max())
+    return vectors
+
+
+def vector_columns(name: str, vectors: np.ndarray) -> Iterator[tuple[str, Column]]:
+    for place, column in enumerate(vectors.T):
+        yield f"{name}[{place}]" if vectors.shape[1] > 1 else name, column
+
+
+def with_written_vectors(table: Table) -> Table:
+    """pandas writes a list or an array into a CSV's cell as `[0.1, 0.2]` or `[0.1 0.2]`."""
+    named: list[tuple[str, Column]] = []
+    for name, column in zip(table.names, table.columns, strict=True):
+        vectors = _written_vectors(column) if _holds_lists_of_numbers(column) else None
+        named += [(name, column)] if vectors is None else vector_columns(name, vectors)
+    table.columns.clear()  # So that the cells have one holder, and can be freed.
+    return replace(table, names=[name for name, _ in named], columns=[column for _, column in named])
+
+
+def refuse_lists_of_numbers(table: Table, index: int) -> None:
+    """Lists that could not become columns would otherwise pass for text, and be left out."""
+    if not _holds_lists_of_numbers(column := table.columns[index]):
+        return
+    lengths = np.where(is_missing(column), -1, [len(_NUMBER.findall(str(cell))) for cell in column])
+    usual = np.bincount(lengths[lengths >= 0]).argmax()
+    odd = np.flatnonzero((lengths >= 0) & (lengths != usual))
+    row, fault = 0, "holds lists that are no plain vectors of numbers with a decimal point; give each number a column"
+    if len(odd):
+        row, fault = odd[0], f"has {lengths[odd[0]]:,} numbers, but most have {usual:,}; mend it"
+    raise ReplayBenchError(
+        f"{table.cell(row, index)}: {fault}, or leave the column out with --set drop_columns={table.names[index]!r}"
+    )
+
+
+def _holds_lists_of_numbers(column: Column) -> bool:
+    if not isinstance(column, Texts) or not pc.any(pc.starts_with(column.values[:1000], "[")).as_py():
+        return False
+    present = column.values.filter(pc.invert(pc.is_in(column.values, pa.array(MISSING))))
+    return bool(pc.all(pc.match_substring_regex(present, _LIST_OF_NUMBERS)).as_py())
+
+
+def _written_vectors(column: Any) -> np.ndarray | None:
+    if not pc.any(pc.match_substring(column.values, ".")).as_py():  # Whole numbers may be tags.
+        return None
+    cells = pa.concat_arrays(getattr(column.values, "chunks", [column.values]))
+    inner = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[] \n")
+    lists = pc.utf8_split_whitespace(pc.if_else(pc.is_in(inner, pa.array(MISSING)), None, inner))
+    with suppress(pa.ArrowInvalid):
+        vectors = as_vectors(lists.cast(pa.list_(pa.float64())))
+        return None if vectors is None else column.each(vectors)
+    return None

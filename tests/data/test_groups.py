@@ -1,0 +1,144 @@
+"""Rows of one entity, and copies of a sample, stay on one side of every split."""
+
+import numpy as np
+import pytest
+from data.builders import noise, notes, read, refusal, write, write_image
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from replaybench.data.dataset import TEST, TRAIN
+from replaybench.data.holding_out import held_out
+from replaybench.data.scenarios import make_tasks
+from replaybench.spec import Spec
+
+ROWS = np.arange(400)
+PATIENT, LABEL = ROWS % 40, ROWS % 2
+X = np.random.default_rng(0).normal(size=(400, 3)).round(4)
+
+
+def table(tmp_path, x=X, **columns):
+    columns = {f"f{place}": column for place, column in enumerate(x.T)} | {"label": LABEL} | columns
+    rows = [columns, *zip(*columns.values(), strict=True)]
+    return write(tmp_path / "data.csv", "".join(",".join(map(str, row)) + "\n" for row in rows))
+
+
+def is_whole(groups, sides):
+    return len(set(zip(groups.tolist(), sides.tolist(), strict=True))) == len(set(groups.tolist()))
+
+
+@pytest.mark.parametrize("name", ["patient_id", "PatientID", "patientid", "Subject", "lesion_id", "user no"])
+@pytest.mark.parametrize("form", ["{}", "P{}"])
+def test_an_entity_stays_in_one_part(tmp_path, name, form):
+    dataset = read(table(tmp_path, **{name: map(form.format, PATIENT)}))
+    assert dataset.groups.tolist() == PATIENT.tolist() and is_whole(PATIENT, dataset.part)
+    assert np.bincount(dataset.y[dataset.part == TEST]).tolist() == [40, 40] and dataset.x.shape == (400, 3)
+
+
+@pytest.mark.parametrize("scenario", ["class", "instance"])
+def test_validation_and_instance_tasks_keep_entities_whole(tmp_path, scenario):
+    dataset = read(table(tmp_path, patient_id=PATIENT))
+    tasks = make_tasks(dataset, Spec(scenario=scenario, tasks=2, validation=0.25))
+    pieces = [rows for task in tasks for rows in (task.train, task.validation, task.test)]
+    assert list(map(len, pieces)) == [120, 40, 40] * 2
+    assert sum(len(set(PATIENT[rows])) for rows in pieces) == 40
+
+
+def test_entities_in_python_records_and_npz_files(tmp_path):
+    records = [{"x": x, "label": y, "speaker_id": f"s{who}"} for x, y, who in zip(X, LABEL, PATIENT, strict=True)]
+    np.savez(tmp_path / "data.npz", x=X, y=LABEL, groups=PATIENT)
+    for source in (records, tmp_path / "data.npz"):
+        assert read(source).groups.tolist() == PATIENT.tolist()
+    records = [{"x": x, "label": y, "farm": who} for x, y, who in zip(X, LABEL, PATIENT, strict=True)]
+    assert read(records).groups is None and is_whole(PATIENT, read(records, group_column="farm").part)
+    assert "has no column 'farm'" in refusal((X, LABEL), group_column="farm")
+
+
+def test_the_widest_of_nested_entities_counts_and_a_dropped_one_too(tmp_path):
+    path = table(tmp_path, session_id=ROWS % 80, patient_id=PATIENT, hospital_id=ROWS % 4, id=ROWS)
+    assert read(path).groups.tolist() == read(path, drop_columns=("patient_id",)).groups.tolist() == PATIENT.tolist()
+
+
+@pytest.mark.parametrize("columns", [{"shop_id": ROWS % 5}, {"shop_id": ROWS % 25, "item_id": ROWS % 31}])
+def test_doubt_is_settled_by_group_column(tmp_path, columns):
+    path = table(tmp_path, **columns)
+    assert "--set group_column='shop_id'" in refusal(path)
+    assert is_whole(columns["shop_id"], read(path, group_column="shop_id").part)
+    assert read(path, group_column="copies").groups is None
+
+
+def test_what_is_no_entity(tmp_path):
+    split = np.where(ROWS < 200, "train", "test")
+    assert read(table(tmp_path, id=ROWS % 200, split=split)).groups is None
+    assert read(table(tmp_path, kind_id=LABEL + 7, group=np.where(ROWS % 3, "control", "drug"))).groups is None
+    assert read(table(tmp_path, patient_id=np.where(ROWS % 3, "", ROWS))).groups is None
+
+
+def test_a_class_of_one_entity_or_of_one_copied_sample_is_refused(tmp_path):
+    assert "exact copies stay in one part" in refusal((["cat", "dog"] * 2, LABEL[:4]))
+    path = table(tmp_path, patient_id=np.where(LABEL, 99, PATIENT))
+    assert "no test samples in class '1'" in refusal(path) and read(path, group_column="none").groups is None
+
+
+def test_copies_stay_in_one_part_whatever_the_source(tmp_path):
+    images = noise(40, 4, 4)[PATIENT[:80]]
+    for row, image in enumerate(images):
+        write_image(tmp_path / "images" / str(row % 2) / f"{row:02}.png", Image.fromarray(image))
+    gapped = np.where(X > 1, np.nan, X)[PATIENT]
+    texts = [f"text {number}" for number in PATIENT]
+    for source in (
+        table(tmp_path, gapped),
+        tmp_path / "images",
+        (images, LABEL[:80]),
+        (X[PATIENT], LABEL),
+        (texts, LABEL),
+    ):
+        dataset = read(source)
+        samples = np.unique(dataset.x, axis=0, return_inverse=True)[1].ravel()
+        assert dataset.groups.max() == 39 and is_whole(samples, dataset.part) and (dataset.part == TEST).mean() == 0.2
+
+
+def test_copied_rows_of_flags_are_copies():
+    x = np.random.default_rng(0).integers(2, size=(40, 30))[PATIENT]
+    assert read((x, LABEL)).groups.tolist() == PATIENT.tolist()
+
+
+def test_twins_among_a_few_categories_are_separate_observations(tmp_path):
+    colour, size = np.random.default_rng(0).integers(3, size=(2, 400))
+    path = table(tmp_path, X[:, :0], colour=np.array(["red", "tan", "sky"])[colour], size=size, label=colour * size)
+    for dataset in (read(path), read((np.eye(8)[ROWS % 8], ROWS % 4)), read((["yes", "no"] * 10, LABEL[:20]))):
+        assert dataset.groups is None and set(dataset.y[dataset.part == TEST]) == set(dataset.y)
+
+
+def test_a_copy_joins_two_entities_but_a_commonplace_does_not_join_all():
+    texts = [f"text {row}" for row in ROWS]
+
+    def groups():
+        return read([{"text": texts[row], "label": LABEL[row], "user_id": PATIENT[row]} for row in ROWS]).groups
+
+    texts[2] = texts[0]
+    assert groups()[2] == groups()[0] and groups().max() == 38
+    texts[40:80] = ["thanks"] * 40
+    assert groups().max() >= 38
+
+
+def test_given_parts_are_kept_and_their_overlap_is_told(caplog):
+    dataset = read({"train": (X, LABEL), "test": (X[:6], LABEL[:6])})
+    assert dataset.part.tolist() == [TRAIN] * 400 + [TEST] * 6 and dataset.groups[400:].tolist() == [*range(6)]
+    assert "6 held-out samples have a copy" in caplog.text and "together" not in notes(dataset)
+
+
+def test_named_data_sets_are_never_grouped():
+    assert read("mnist-5k").checksum.startswith("678dec82e6") and read("mnist-5k", image_size=1).groups is None
+    assert "does not apply to mnist-5k" in refusal("mnist-5k", group_column="copies")
+
+
+@given(st.lists(st.integers(1, 9), min_size=8, max_size=60), st.integers(1, 4), st.booleans(), st.integers(0, 99))
+def test_holding_out_keeps_groups_whole_and_comes_near_the_share(sizes, classes, is_mixed, seed):
+    rng, groups = np.random.default_rng(seed), np.repeat(np.arange(len(sizes)), sizes)
+    strata = rng.integers(classes, size=len(groups)) if is_mixed else groups % classes
+    held = held_out(strata, groups, 0.2, rng.random(len(groups)))
+    assert is_whole(groups, held) and set(strata[~held]) == set(strata)
+    if not is_mixed:
+        counts = np.bincount(strata[held], minlength=classes)
+        assert counts.all() and (np.abs(counts - 0.2 * np.bincount(strata)) <= max(sizes)).all()
