@@ -41,13 +41,28 @@ REFUSED = {
     f"run --seed {10**300}": "seed should be at most",
     "compare --jobs 1000000000": "jobs should be a whole number from 1 to 1,024",
     "study grid.toml": "at most 10,000 combinations",
+    "study runs.toml": "1,000,000 runs are planned",
+    "study lists.toml": "nested too deeply",
+    "study keys.toml": "nested too deeply",
+    "study digits.toml": "too many digits",
+    "study long.toml": "limit of 1,000,000 characters",
+    "compare --select mir,random --sweep memory=1,2,3 --tune lr=1,2 --seeds 10000": "120,000 runs are planned",
+}
+HUNDRED = list(range(1, 101))
+STUDIES = {
+    "grid.toml": f"[grid]\nmemory = {HUNDRED}\nbatch = {HUNDRED}\nlr = {HUNDRED}",
+    "runs.toml": f"seeds = 5000\n[grid]\nmemory = {HUNDRED}\n[[section]]\n[[section]]",
+    "lists.toml": "title = " + "[" * 5000 + "]" * 5000,
+    "keys.toml": "a" + ".a" * 5000 + " = 1",
+    "digits.toml": "seeds = " + "9" * 5000,
+    "long.toml": "#" * 1_000_001,
 }
 
 
 @pytest.mark.parametrize(("line", "cause"), REFUSED.items(), ids=[line[:70] for line in REFUSED])
 def test_an_absurd_value_is_refused_by_name(here, line, cause):
-    values = list(range(1, 101))
-    (here / "grid.toml").write_text(f"[grid]\nmemory = {values}\nbatch = {values}\nlr = {values}")
+    if (name := line.removeprefix("study ")) in STUDIES:
+        (here / name).write_text(STUDIES[name])
     ran = command(*line.split())
     assert ran.code == 1 and ran.err.count("\n") == 1 and cause in ran.err
 
@@ -126,5 +141,5 @@ class LargestTensor(TorchDispatchMode):
 def test_no_tensor_grows_with_the_square_of_the_classes(settings):
     y = np.arange(4000) % 2000
     with LargestTensor() as largest:
-        replaybench.run(data=(np.c_[y, -y] / 7, y), tasks=2, batch=500, device="cpu", **settings)
+        replaybench.run(data=(np.c_[y, np.arange(4000)] / 7, y), tasks=2, batch=500, device="cpu", **settings)
     assert 2000 * 400 <= largest.values <= 2000 * 1024

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import logging
+import math
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -77,10 +78,12 @@ def with_settings(*names: str, without: str = "") -> Callable[[Callable[..., Non
         @functools.wraps(command)
         def wrapper(**arguments: Any) -> None:
             settings = _gathered({name: arguments.pop(name) or [] for name in flags})
-            _refuse_absurd(settings, seed_count(arguments.get("seeds")))
+            _refuse_absurd(settings, arguments)
             command(settings=settings, **arguments)
 
-        own = [parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"]
+        declared = [
+            parameter for name, parameter in inspect.signature(command).parameters.items() if name != "settings"
+        ]
         added = [
             inspect.Parameter(
                 name,
@@ -92,8 +95,8 @@ def with_settings(*names: str, without: str = "") -> Callable[[Callable[..., Non
             )
             for name, (metavar, text) in flags.items()
         ]
-        wrapper.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        wrapper.__signature__ = inspect.Signature([*declared, *added])  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*declared, *added]}
         return wrapper
 
     return decorate
@@ -131,15 +134,18 @@ def labels(given: list[str] | None) -> dict[str, str]:
     return {label.strip(): shown.strip() for label, _, shown in pairs}
 
 
-def _refuse_absurd(settings: dict[str, str], seeds: int | str | None) -> None:
+def _refuse_absurd(settings: dict[str, str], arguments: dict[str, Any]) -> None:
     """Every run is checked as it is made. This spares the user the seconds that torch takes to load."""
     from replaybench.experiments.procedure import seed_list
+    from replaybench.experiments.study_file import refuse_too_many_runs
     from replaybench.settings.limits import refuse_absurd
     from replaybench.spec import checked
 
     refuse_absurd(checked(settings))
-    if seeds is not None:
-        seed_list(seeds)
+    if isinstance(seeds := seed_count(arguments.get("seeds")), int):
+        varied = [values for flag in ("tune", "sweep") for values in grid(flag, arguments.get(flag)).values()]
+        arms = max(len(settings.get(name, "").split(",")) for name in _LISTS)
+        refuse_too_many_runs(len(seed_list(seeds)) * arms * math.prod(map(len, varied)))
 
 
 def _gathered(given: dict[str, list[str]]) -> dict[str, str]:

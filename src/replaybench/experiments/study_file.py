@@ -1,6 +1,5 @@
 """Reading a study's TOML file."""
 
-import codecs
 import math
 import re
 import tomllib
@@ -11,13 +10,18 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from replaybench.analysis.measures import METRICS
 from replaybench.analysis.results import first_problem, refuse_newer_format
+from replaybench.data.formats.decoding import as_text_file
 from replaybench.errors import ReplayBenchError, unknown_name
-from replaybench.experiments.procedure import Procedure, procedure_from
+from replaybench.experiments.procedure import Procedure, procedure_from, seed_list
 from replaybench.spec import Spec, checked
 
 _NAMED = Path(__file__).with_name("studies")
 _FIGURES = (*METRICS, "train_s", "flops")
 _MOST_COMBINATIONS = 10_000
+_MOST_RUNS = 100_000
+_MOST_CHARACTERS = 1_000_000
+# tomllib's time and memory grow with the square of a dotted key's length.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
 _SEEDS_HINT = "seeds go above the first table, as seeds = 20 or seeds = [3, 4]"
 
 
@@ -78,17 +82,7 @@ def study_path(study: str | Path) -> Path:
 
 
 def read_study(path: Path) -> StudyFile:
-    try:
-        raw = path.read_bytes()
-        is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
-        stored = tomllib.loads(text := text.replace("\r\n", "\n").replace("\r", "\n"))
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise ReplayBenchError(f"{path} is not UTF-8 text; save it as UTF-8") from error
-    except tomllib.TOMLDecodeError as error:
-        raise ReplayBenchError(f"{path} is not valid TOML: {error}{_faulty_line(text, error)}") from error
+    stored = _parsed(path)
     refuse_newer_format(stored, path)
     try:
         study = StudyFile.model_validate(stored)
@@ -98,6 +92,7 @@ def read_study(path: Path) -> StudyFile:
             _check_settings(table)
             _check_paper(table)
             table.procedure.refuse_if_set(table.settings)
+        refuse_too_many_runs(sum(_planned_runs(table, study) for table in study.section or [study]))
         if not (study.section or study.grid or study.arm or study.settings or study.sweep):
             raise ReplayBenchError("it has no [settings], [grid] or [[section]]")
     except ValidationError as error:
@@ -105,6 +100,47 @@ def read_study(path: Path) -> StudyFile:
     except ReplayBenchError as error:
         raise ReplayBenchError(f"{path}: {error}") from error
     return study
+
+
+def refuse_too_many_runs(count: int) -> None:
+    """Every run is made and checked before the first starts, so a slip of the finger would fill the memory."""
+    if count > _MOST_RUNS:
+        raise ReplayBenchError(
+            f"{count:,} runs are planned, over the limit of {_MOST_RUNS:,}; use fewer seeds, arms or values"
+        )
+
+
+def _planned_runs(table: SectionTable, study: StudyFile) -> int:
+    """Without controls and bounds, and with one seed where their number is automatic."""
+
+    def inherited(name: str) -> Any:
+        return getattr(table if name in table.model_fields_set else study, name)
+
+    grid = {name: values for name, values in study.grid.items() if name not in table.settings} | table.grid
+    varied = (*grid.values(), *inherited("tune").values(), *inherited("sweep").values())
+    seeds = inherited("seeds")
+    count = 1 if seeds == "auto" else len(seed_list(10 if seeds is None else seeds))
+    return count * max(1, len(inherited("arm"))) * math.prod(map(len, varied))
+
+
+def _parsed(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as stream, as_text_file(stream, path, None, "TOML must be saved as UTF-8") as file:
+            text = file.read(_MOST_CHARACTERS + 1)
+    except OSError as error:
+        raise ReplayBenchError(f"cannot read {path}: {error.strerror or error}") from error
+    if len(text) > _MOST_CHARACTERS:
+        raise ReplayBenchError(f"{path} has more than the limit of {_MOST_CHARACTERS:,} characters")
+    try:
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise ReplayBenchError(f"{path} is not valid TOML: {error}{_faulty_line(text, error)}") from error
+    except RecursionError:
+        raise ReplayBenchError(f"{path} is nested too deeply") from None
+    except ValueError:  # Python converts no more than a few thousand digits.
+        raise ReplayBenchError(f"{path} holds a number with too many digits") from None
 
 
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
