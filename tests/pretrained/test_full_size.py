@@ -212,3 +212,9 @@ def test_a_long_text_does_not_widen_the_others(bert):
     features = network.backbone(torch.tensor(dataset.x))
     assert shapes == [(2, 192), (4, 5)]
     torch.testing.assert_close(features, torch.stack([own_states(bert, text).mean(0) for text in texts]))
+
+
+def test_the_start_of_a_very_long_text_gives_the_tokens_of_the_whole(bert):
+    texts = ["abc de " * 5000, " " * 20 + "b" + " " * 9000 + "c " * 30, "d", "e"]
+    expected = transformers.AutoTokenizer.from_pretrained(bert)(texts[:2], truncation=True, max_length=20)["input_ids"]
+    assert load_texts(texts, model=f"hf:{bert}", max_tokens=20).x[:2].tolist() == expected

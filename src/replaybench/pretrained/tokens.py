@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,9 @@ from replaybench.pretrained.hub import Pretrained
 from replaybench.pretrained.loading import quietly, refuse_other_input, token_limit, tokenizer_of
 
 _VERSION = 2
-_BLOCK = 1000
+_BLOCK_BYTES = 1 << 21  # A tokenizer needs a hundred times the memory of its texts.
+_MOST_IN_A_BLOCK = 1000
+_CHARACTERS_FOR_A_TOKEN = 16  # Four times what is usual.
 _MOST_CONFUSED = 0.05  # Of the samples. Real collections have a few texts that differ only near their ends.
 
 
@@ -58,18 +61,20 @@ def tokenized(source: Dataset, pretrained: Pretrained, max_tokens: int | None, d
 
 
 def _texts(source: Dataset) -> Iterator[list[str]]:
-    for start in with_progress(range(0, len(source.x), _BLOCK), "Tokenizing"):
-        yield [text.decode() for text in source.take(slice(start, start + _BLOCK))]
+    step = min(_MOST_IN_A_BLOCK, max(1, _BLOCK_BYTES // source.x.itemsize))
+    for start in with_progress(range(0, len(source.x), step), "Tokenizing"):
+        yield [text.decode() for text in source.take(slice(start, start + step))]
 
 
 def _block(texts: list[str], pretrained: Pretrained, limit: int) -> _Block:
     tokenizer, lowers_case = tokenizer_of(pretrained), recipe_of(pretrained).lowers_case
     texts = [text.strip().lower() if lowers_case else text.strip() for text in texts]
     with quietly(pretrained, "tokenize the texts"):
-        tokens = tokenizer(texts)["input_ids"]
+        needed = [_needed_start(text, tokenizer, limit) for text in texts]
+        tokens = tokenizer(needed)["input_ids"]
         is_cut = np.array([len(row) > limit for row in tokens])
         for index in np.flatnonzero(is_cut):
-            tokens[index] = tokenizer(texts[index], truncation=True, max_length=limit)["input_ids"]
+            tokens[index] = tokenizer(needed[index], truncation=True, max_length=limit)["input_ids"]
     unknown = tokenizer.unk_token_id
     has_unknown = np.array([unknown in row for row in tokens])
     # An empty row would have no mean.
@@ -82,6 +87,12 @@ def _block(texts: list[str], pretrained: Pretrained, limit: int) -> _Block:
         text_hashes=_hashes([text.encode() for text in texts]),
         token_hashes=_hashes([row.tobytes() for row in rows]),
     )
+
+
+def _needed_start(text: str, tokenizer: Any, limit: int) -> str:
+    """Of a very long text, a beginning that is well past the limit, so that the rest need not be tokenized."""
+    start = text[: _CHARACTERS_FOR_A_TOKEN * limit]
+    return start if len(text) > 4 * len(start) and len(tokenizer(start)["input_ids"]) > 2 * limit else text
 
 
 def _hashes(contents: list[bytes]) -> np.ndarray:
