@@ -55,10 +55,37 @@ def test_litter_is_skipped_and_accents_match_across_systems(tmp_path, packing):
     write_classes(source / "test", (unicodedata.normalize("NFD", "café"), "猫"))
     for litter in (".DS_Store", "__MACOSX/train/猫/._0.png", "train/猫/._0.png", "train/猫/Thumbs.db"):
         write(source / litter, b"litter")
-    write(source / "train/猫/photo.heic", b"unknown")
+    write(source / "train/猫/0.heic", b"the same photo")
     dataset = read(shutil.make_archive(source, packing, tmp_path, "set") if packing else source)
     assert dataset.class_names == ("café", "猫") and dataset.x[:, 0, 0, 0].tolist() == [0, 1, 2, 10, 11, 12] * 2
     assert dataset.notes == ("files that are not readable images are not used: 1 .heic",)
+
+
+def test_photos_in_an_unreadable_format_are_not_dropped(tmp_path):
+    photo = write(write_classes(tmp_path) / "fox/IMG_1.HEIC", b"a photo")
+    assert refusal(tmp_path).startswith(f"{photo}: this image format cannot be read")
+
+
+def test_white_shapes_on_a_clear_ground_stay_visible(tmp_path):
+    shapes = np.full((6, 5, 5, 4), 255, np.uint8)
+    shapes[..., 3] = 255 * (noise(6, 5, 5) > 127)
+    labels = [0, 1] * 3
+    for samples in (shapes, [Image.fromarray(shape) for shape in shapes]):
+        assert np.array_equal(read((samples, labels)).x[:, 0], shapes[..., 3])
+
+
+@pytest.mark.parametrize("fourth", [noise(6, 5, 5), 0], ids=["infrared", "padding"])
+def test_a_fourth_channel_that_is_no_transparency_is_refused(fourth):
+    samples = noise(6, 5, 5, 4, seed=1)
+    samples[..., 3] = fourth
+    assert "does not look like transparency" in refusal((samples, [0, 1] * 3))
+
+
+def test_a_list_settles_an_unclear_layout(tmp_path):
+    write_classes(tmp_path, ["a/images/day", "a/images/night", "b/images/day", "b/images/night"])
+    rows = [f"{file.relative_to(tmp_path).as_posix()},{file.parent.name}" for file in tmp_path.rglob("*.png")]
+    write(tmp_path / "list.csv", "\n".join(["path,label", *rows]))
+    assert read(tmp_path).class_names == ("day", "night")
 
 
 def palette_image(colour):
@@ -163,6 +190,7 @@ def test_a_truncated_image_is_named_inside_its_archive(tmp_path):
         (["a/train", "a/test", "a/rest", "b/train", "b/test"], "unclear which level"),
         (["a/images", "a/masks", "b/images", "b/masks"], "unclear which level"),
         (["a/1", "a/2", "a/3", "a/4", "b/1", "b/2", "b/5"], "unclear which level"),
+        (["a/images/day", "a/images/night", "b/images/day", "b/images/night"], "top folders, or day and its like"),
         (["a"], "at least two"),
         (["."], "no class folders"),
     ],
@@ -203,7 +231,7 @@ def test_real_cifar100(real_data):
     [
         ["a/monday", "a/friday", "b/sunday"],
         ["a/images", "b/images"],
-        ["a/images/day", "a/images/night", "b/images/day", "b/images/night"],
+        ["a/monday/left", "a/monday/right", "b/sunday/left", "b/sunday/right"],
         ["a/train", "a/test", "b/train", "b/test"],
         ["a/train_images", "a/test_images", "b/train_images", "b/test_images"],
     ],
@@ -212,7 +240,6 @@ def test_subfolders_that_are_no_classes(tmp_path, folders):
     dataset = read(write_classes(tmp_path, folders))
     found = folders_by_row(dataset, folders)
     assert dataset.task is None and labels(dataset) == [folder[0] for folder in found]
-    assert ("move them up" in notes(dataset)) == ("a/images/day" in folders)
     assert "test" not in folders[1] or (dataset.part == TEST).tolist() == ["test" in folder for folder in found]
 
 

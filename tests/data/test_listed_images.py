@@ -69,12 +69,15 @@ def test_images_in_several_folders_must_have_names_of_their_own(tmp_path):
     assert "give its whole path" in refusal(tmp_path / "labels.csv", image_size=4)
 
 
-def test_features_beside_images_stay_features_unless_a_size_is_given(tmp_path):
+def test_features_beside_as_many_images_need_a_choice(tmp_path):
     rows = (f"{name},{row}.5,{'ab'[row % 2]}" for row, name in enumerate(NAMES))
     write(tmp_path / "train.csv", "\n".join(["id,margin,label", *rows]))
     write_images(tmp_path / "images")
-    assert (read(tmp_path).kind, read(tmp_path, image_size=4).kind) == ("features", "images")
-    assert "its images are not used" in notes(read(tmp_path))
+    assert "give the table's file" in refusal(tmp_path) and "--image-size N" in refusal(tmp_path)
+    assert (read(tmp_path / "train.csv").kind, read(tmp_path, image_size=4).kind) == ("features", "images")
+    for name in NAMES[1:]:
+        (tmp_path / f"images/{name}.png").unlink()
+    assert "1 images are not used" in notes(read(tmp_path))
 
 
 @pytest.mark.parametrize("names", [("adult.data", "adult.test"), ("train.txt", "test.txt")])

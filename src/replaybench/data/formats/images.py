@@ -209,7 +209,11 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
             raise ValueError("its floating-point values are not between 0 and 1")
         return Image.fromarray(np.rint(values * 255).astype(np.uint8))
     if image.has_transparency_data:
-        return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = image.convert("RGBA")
+        on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        if np.asarray(on_white).min() == 255 and np.ptp(np.asarray(image)[..., 3]):  # A white shape has vanished.
+            return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
+        return on_white
     return image
 
 

@@ -33,14 +33,38 @@ def as_bytes(parts: list[np.ndarray], origin: object, notes: list[str]) -> Itera
         raise ReplayBenchError(f"{origin}: the images of its parts are on different scales ({found})")
     black, white = _black_and_white(parts, origin, notes)
     if parts[0].shape[1] == 4:
+        _check_alpha(parts, black, white, origin)
         notes.append("the fourth channel was taken as alpha, and the images were laid on white")
     for block in _blocks(parts):
         if block.dtype != np.uint8 or block.shape[1] == 4 or np.any(white != 255):
             values = np.clip((block.astype(np.float64) - black) / (white - black), 0, 1)
             if block.shape[1] == 4:
-                values = values[:, :3] * values[:, 3:] + 1 - values[:, 3:]
+                values = _laid_on_white(values[:, :3], values[:, 3:])
             block = np.rint(values * 255).astype(np.uint8)
         yield block
+
+
+def _check_alpha(parts: list[np.ndarray], black: float | np.ndarray, white: float | np.ndarray, origin: object) -> None:
+    """Most pixels of a drawing are opaque or clear. Infrared and depth are not, and padding is never opaque."""
+    opaque = clear = count = 0
+    for block in _blocks(parts):
+        alpha = ((block.astype(np.float64) - black) / (white - black))[:, 3]
+        opaque += int(np.sum(alpha > 0.999))
+        clear += int(np.sum(alpha < 0.001))
+        count += alpha.size
+    if not opaque or 2 * (opaque + clear) < count:
+        raise ReplayBenchError(
+            f"{origin}: the fourth channel of its images does not look like transparency; give three channels, "
+            "or PIL images if it is, or flatten the samples to use all four as features"
+        )
+
+
+def _laid_on_white(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
+    """A white shape would vanish, so it is laid on black."""
+    on_black = colours * alpha
+    on_white = on_black + 1 - alpha
+    vanishes = (on_white > 0.998).all(axis=(1, 2, 3)) & (np.ptp(alpha, axis=(1, 2, 3)) > 0)
+    return np.where(vanishes[:, None, None, None], on_black, on_white)
 
 
 def _is_unit(part: np.ndarray) -> bool:

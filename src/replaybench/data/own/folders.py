@@ -21,6 +21,9 @@ _PART = "|".join(PART_WORDS)
 _IMAGES = re.compile(rf"(({_PART})[-_ ]?)?(images|imgs)([-_ ]?({_PART}|part[-_ ]?\d+))?", re.IGNORECASE)
 _ONE_PART = re.compile(rf"({_PART})[-_ ]?(set|data|image|img|v?\d)?", re.IGNORECASE)
 
+_OTHER_IMAGES = (".heic", ".heif", ".avif", ".jxl", ".jp2", ".dcm", ".dng", ".cr2", ".cr3", ".nef", ".arw", ".svg")
+_LIST_THEM = "list the images in a CSV with the columns path, label and optionally task and split"
+
 
 class _Sample(NamedTuple):
     file: Path
@@ -43,6 +46,7 @@ def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> 
     allow_only(options, f"{folder}, an image folder", "image_size")
     depth = len(folder.parts)
     images = [file.parts[depth:] for file in files if is_image_name(file.name)]
+    _refuse_other_images(folder, files)
     notes = _note_other_files(files)
     # A folder that only wraps another, as unpacked archives often do.
     while len(tops := {steps[0] for steps in images if len(steps) > 1}) == 1 and _wraps(images, *tops):
@@ -57,7 +61,7 @@ def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> 
     if not samples:
         raise ReplayBenchError(f"{folder}: its images are in no class folders, and no table gives their labels")
     samples.sort(key=lambda sample: sample.part)
-    class_step = int(_has_domains(folder, samples, notes))
+    class_step = int(_has_domains(folder, samples))
     y, class_names = numbered([_readable(sample.folders[class_step]) for sample in samples])
     blocks = decode_files([sample.file for sample in samples], options.image_size, notes)
     reading = Reading(folder, blocks, y, class_names, np.array([sample.part for sample in samples]), notes)
@@ -77,6 +81,15 @@ def _readable(name: str) -> str:
 
 def _wraps(images: list[_Steps], top: str) -> bool:
     return all(len(steps) > 2 for steps in images) and top.lower() not in PART_WORDS
+
+
+def _refuse_other_images(folder: Path, files: list[Path]) -> None:
+    """They would be missing from their classes, unless a readable image of the same name lies beside them."""
+    others = [file for file in files if file.suffix.lower() in _OTHER_IMAGES and file.parent != folder]
+    readable = {file.with_suffix("") for file in files if is_image_name(file.name)} if others else set()
+    if lost := [file for file in others if file.with_suffix("") not in readable]:
+        more = f" and {len(lost) - 1:,} more" if lost[1:] else ""
+        raise ReplayBenchError(f"{lost[0]}{more}: this image format cannot be read; save as PNG or JPEG, or move away")
 
 
 def _note_other_files(files: list[Path]) -> list[str]:
@@ -150,14 +163,15 @@ def _shared_subfolders(samples: list[_Sample], step: int) -> dict[str, list[str]
     return {name: sorted(tops) for name, tops in owners.items() if len(tops) > 1}
 
 
-def _has_domains(folder: Path, samples: list[_Sample], notes: list[str]) -> bool:
+def _has_domains(folder: Path, samples: list[_Sample]) -> bool:
     """True for photo/cat beside sketch/cat. Subfolders with names of their own only sort a class's images."""
     shared = _shared_subfolders(samples, 1)
     if len(shared) < 2:
-        if len(deeper := _shared_subfolders(samples, 2)) > 1:
-            notes.append(
-                f"the top folders are the classes; if {next(iter(deeper))} and its like are, "
-                "move them up to <domain>/<class>"
+        # In amazon/images/mug the class is last, and in cat/images/night it is first.
+        if shared and len(deeper := _shared_subfolders(samples, 2)) > 1:
+            raise ReplayBenchError(
+                f"{folder}: the classes may be its top folders, or {next(iter(deeper))} and its like; "
+                f"move those up to <domain>/<class>, or {_LIST_THEM}"
             )
         return False
     names = {_readable(sample.folders[1]) if len(sample.folders) > 1 else "" for sample in samples}
@@ -167,6 +181,6 @@ def _has_domains(folder: Path, samples: list[_Sample], notes: list[str]) -> bool
         name, (first, second, *_) = next(iter(shared.items()))
         raise ReplayBenchError(
             f"{folder}: both {first} and {second} have a subfolder {name}, so it is unclear which level holds "
-            "the classes; list the images in a CSV with the columns path, label and optionally task and split"
+            f"the classes; {_LIST_THEM}"
         )
     return True

@@ -6,10 +6,12 @@ from pathlib import Path
 
 import numpy as np
 
+from replaybench.data.dataset import TRAIN
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.listing import composed, decomposed, list_folder
 from replaybench.data.own.folders import only_holds_images
 from replaybench.data.parts import part_in_name
+from replaybench.data.reading import Reading
 from replaybench.errors import ReplayBenchError
 
 _SAMPLED_CELLS = 20
@@ -33,8 +35,8 @@ def image_files(table: Path, cells: Sequence[str], parts: np.ndarray, where: Cal
     for row, name in enumerate(names):
         part = int(parts[row]) if stated is None else stated
         if part not in homes:
-            own = [folder for folder, its_part in search.folders.items() if its_part in (None, part)]
-            homes[part] = own if search.matches(name, own) else list(search.folders)
+            of_part = [folder for folder, its_part in search.folders.items() if its_part in (None, part)]
+            homes[part] = of_part if search.matches(name, of_part) else list(search.folders)
         found = search.matches(name, homes[part])
         if not found:
             advice = "; to use the table's numbers as features instead, remove this column" if row == 0 else ""
@@ -43,6 +45,22 @@ def image_files(table: Path, cells: Sequence[str], parts: np.ndarray, where: Cal
             raise ReplayBenchError(f"{where(row)}: {name!r} may be {found[0]} or {found[1]}; give its whole path")
         files += found
     return files
+
+
+def take_parts_from_folders(reading: Reading, root: Path) -> None:
+    """Where a table states no parts but its images lie in train/ and test/, those are the parts."""
+    if not reading.linked or (reading.part != TRAIN).any() or any(role == "split" for _, role in reading.columns):
+        return
+    by_folder = {folder: _part_of(folder, root) for folder in {file.parent for file in reading.linked}}
+    named = set(by_folder.values()) - {None}
+    if TRAIN in named and len(named) > 1:
+        reading.part = np.array([by_folder[file.parent] or TRAIN for file in reading.linked], np.int8)
+        reading.notes.append("the parts follow the images' folders")
+
+
+def _part_of(folder: Path, root: Path) -> int | None:
+    steps = Path(os.path.relpath(folder, root)).parts if folder.anchor == root.anchor else ()
+    return next((part for step in steps if (part := part_in_name(step)) is not None), None)
 
 
 def _existing(base: Path, name: str) -> Path | None:
