@@ -54,6 +54,18 @@ def test_entities_in_python_records_and_npz_files(tmp_path):
     assert "has no column 'farm'" in refusal((X, LABEL), group_column="farm")
 
 
+def test_fields_and_arrays_that_only_sound_like_entities(tmp_path):
+    records = [
+        {"x": X[row], "label": LABEL[row], "subject": "abc"[row % 3], "id": f"r{row}" if row % 3 else None}
+        for row in ROWS
+    ]
+    names = np.array(list(map(str, ROWS)), object)
+    np.savez(tmp_path / "a.npz", x=X, y=LABEL, subjects=np.arange(30), image_id=names)
+    np.savez(tmp_path / "b.npz", x_train=X[:300], y_train=LABEL[:300], x_test=X[300:], y_test=LABEL[300:], users=[1])
+    for source in (records, tmp_path / "a.npz", tmp_path / "b.npz", table(tmp_path, group_code=ROWS % 3)):
+        assert read(source).groups is None
+
+
 def test_the_widest_of_nested_entities_counts_and_a_dropped_one_too(tmp_path):
     path = table(tmp_path, session_id=ROWS % 80, patient_id=PATIENT, hospital_id=ROWS % 4, id=ROWS)
     assert read(path).groups.tolist() == read(path, drop_columns=("patient_id",)).groups.tolist() == PATIENT.tolist()

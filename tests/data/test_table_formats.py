@@ -46,7 +46,7 @@ def in_every_format(folder, columns):
     yield write(folder / "a.csv", text.getvalue())
     records = [dict(zip(columns, row, strict=True)) for row in rows]
     yield write(folder / "a.jsonl", "\n".join(map(json.dumps, records)))
-    yield write(folder / "array.jsonl", json.dumps(records, indent=1))
+    yield write(folder / "a.json", json.dumps(records, indent=1))
     yield write_xlsx(folder / "a.xlsx", s=[["A title"], [], columns, *rows])
     pq.write_table(pa.table(columns), folder / "a.parquet")
     yield folder / "a.parquet"
@@ -133,6 +133,21 @@ def test_an_empty_vector_is_missing_and_a_short_one_is_refused(tmp_path):
     for path in tables([0.5]):
         assert "column 'v': has 1 numbers, but most have 2" in refusal(path)
         assert read(path, drop_columns=("v",)).x.shape == (6, 1)
+
+
+def test_an_embedding_beside_its_text_is_the_sample_but_tokens_are_not(tmp_path):
+    def table(vector):
+        rows = [json.dumps({"text": f"say {row}", "v": vector(row), "label": row % 2}) for row in range(6)]
+        return write(tmp_path / "data.json", f"[{','.join(rows)}]")
+
+    assert read(table(lambda row: [row, 0.5])).x[1].tolist() == [1, 0.5]
+    assert "has 1 numbers, but most have 2" in refusal(table(lambda row: [row + 0.5] * (1 + (row > 0))))
+    assert read(table(lambda row: [7] * (1 + row))).x[1] == b"say 1"
+
+
+def test_a_vector_of_quoted_numbers_is_a_vector(tmp_path):
+    rows = [json.dumps({"v": [f"{row}.5", "2"], "a": row % 3, "label": row % 2}) for row in range(4)]
+    assert read(write(tmp_path / "data.jsonl", "\n".join(rows))).x[1].tolist() == [1.5, 2, 1]
 
 
 def test_texts_that_share_a_long_beginning_stay_different(tmp_path):

@@ -178,6 +178,12 @@ def test_thousands_or_decimals_is_never_guessed(tmp_path, cell, point, comma):
         (with_column("task", 0, 0, 0, 1), "in task '1'"),
         (PLAIN.replace("a,b,label", "x,y,species"), "'y' and 'species' could each be the label"),
         ("a,b,label\n", "no rows"),
+        (with_column("text", "", "", "", ""), "'text' is empty"),
+        pytest.param(
+            "a,b,label\n" + "".join(f"{'-' if n % 3 else n / 8},{n}.5,{n % 2}\n" for n in range(90)),
+            "line 3, column 'a': '-'",
+            id="mostly dashes",
+        ),
         pytest.param("1," * 100_001, "line 1 has more than the limit of 100,000 cells", id="wide"),
         (PLAIN.replace("é", "e").encode("utf-16-le"), "--set encoding=utf-16-le"),
         (HTML, "HTML page"),

@@ -1,6 +1,7 @@
 """Which of a source's identifiers names the entity, such as a patient, whose rows must stay in one part."""
 
 import re
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -9,12 +10,13 @@ from replaybench.errors import ReplayBenchError
 
 # The values of `group_column` that name no column: every row stands alone, or only copies stay together.
 NO_GROUPS, ONLY_COPIES = "none", "copies"
-FEWEST_ENTITIES = 10  # An identifier with fewer values may as well be a category.
-PERSONS = "patient|subject|participant|speaker"
-ENTITIES = f"{PERSONS}|person|user|customer|client|student|writer|author|account|household|session|recording|group"
-ID_ENDING = r"_?(id|uuid|no|nr|nbr|num|number|code|key|name|#)\.?"
-_ENTITY_NAME = re.compile(f"(.*[_.])?({ENTITIES})({ID_ENDING})|({ENTITIES})s?")
-_ID_NAME = re.compile(r"(.*[_.])?(id|uuid)")
+_FEWEST_ENTITIES = 10  # An identifier with fewer values may as well be a category.
+_PERSONS = "patient|subject|participant|speaker|user|writer"  # A study may have only a few of these.
+_ENTITIES = f"{_PERSONS}|person|customer|client|student|author|account|household|session|recording|group"
+_ENDING = r"_?(id|uuid|no|nr|nbr|num|number|code|key|name|#)\.?"
+_PERSON_NAME = re.compile(f"({_PERSONS})({_ENDING})?|groups")  # The last is scikit-learn's.
+_ENTITY_NAME = re.compile(f"(.*[_.])?({_ENTITIES}){_ENDING}|({_ENTITIES})s?")
+_ID_NAME = re.compile(f"(.*[_.])?({_ENTITIES})?(id|uuid)")
 
 Identifiers = dict[str, np.ndarray]  # By name: a number for each row's value, and -1 where it is missing.
 
@@ -32,11 +34,26 @@ def names_id(name: str) -> bool:
     return bool(_ID_NAME.fullmatch(name_in_words(name)))
 
 
+def holds_entities(name: str, cells: Sequence[str], kinds: int) -> bool:
+    """For a field with an entity's name, by some of its cells and the number of its different values.
+
+    A `group` may be control or treatment, a `student` yes or no, and a `subject` an email's first line.
+    """
+    if sum(len(cell.split()) for cell in cells) > 3 * len(cells):
+        return False
+    is_numbered = all(re.search(r"\d", cell) for cell in cells)
+    return kinds >= _FEWEST_ENTITIES or (kinds > 2 and is_numbered and _names_person(name))
+
+
+def _names_person(name: str) -> bool:
+    return bool(_PERSON_NAME.fullmatch(name_in_words(name)))
+
+
 def choose_entity(origin: object, identifiers: Identifiers, part: np.ndarray, labels: list[np.ndarray]) -> str | None:
     """The name of the identifier whose rows belong together. `labels` are the classes and the tasks."""
     names = [name for name, codes in identifiers.items() if _links_rows(codes, part, labels)]
-    many = [name for name in names if _count(identifiers[name]) >= FEWEST_ENTITIES]
-    ranked = ([*filter(names_entity, names)], [*filter(names_id, many)], many)
+    many = [name for name in names if _count(identifiers[name]) >= _FEWEST_ENTITIES or _names_person(name)]
+    ranked = ([*filter(names_entity, many)], [*filter(names_id, many)], many)
     likely = next(filter(None, ranked), [])
     for name in likely:  # Patients hold their visits, so keeping patients whole keeps visits whole.
         if all(_decides(identifiers[other], identifiers[name]) for other in likely):

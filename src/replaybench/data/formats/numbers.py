@@ -40,9 +40,9 @@ def holds_numbers(column: Column) -> bool:
     numeric = _matches(column.values, _MEANT_AS_NUMBER)
     words = ~numeric & ~_matches(column.values, "|".join(map(re.escape, MISSING)))
     numbers, strays = column.each(numeric).sum(), column.each(words).sum()
-    if numbers <= strays:
-        return False
     kinds = [len(column.values.filter(cells)[:10_000].unique()) for cells in (words, numeric)]
+    if numbers <= strays:
+        return kinds[0] == 1 and kinds[1] > 20  # A measurement that is mostly "-" or "unknown".
     few_kinds = kinds[0] <= 3 and kinds[1] >= 4 * kinds[0]
     return bool(few_kinds or strays <= max(1, numbers / 19))
 

@@ -78,7 +78,8 @@ def read_as_utf8(path: Path, encoding: str | None) -> memoryview:
 
 
 def refuse_binary(path: Path, text: str) -> None:
-    if "\0" in text:
+    if (place := text.find("\0")) >= 0:
         raise ReplayBenchError(
-            f"{path}: holds zero bytes, so it is not text; if it is UTF-16, use --set encoding=utf-16-le"
+            f"{path}: holds a zero byte, near {text[max(0, place - 20) : place + 5]!r}; remove it, "
+            "or if the file is UTF-16, use --set encoding=utf-16-le"
         )

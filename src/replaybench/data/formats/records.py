@@ -8,7 +8,7 @@ import numpy as np
 from pyarrow import types
 
 from replaybench.data.formats.table import Column, Table, Texts
-from replaybench.data.formats.vectors import as_vectors, vector_columns
+from replaybench.data.formats.vectors import as_vectors, as_written_numbers, vector_columns
 
 
 def from_arrow(path: Path, records: Any, count: int) -> Table:
@@ -24,6 +24,8 @@ def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, Column]]:
     """Numbers as arrays, a column of equally long vectors as one column per position, and the rest as text."""
     kind = column.type
     is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and types.is_string(kind.value_type):
+        column = as_written_numbers(column)
     if is_list and (vectors := as_vectors(column)) is not None:
         yield from vector_columns(name, vectors)
         return

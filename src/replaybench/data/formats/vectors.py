@@ -14,7 +14,7 @@ from replaybench.data.formats.table import MISSING, Column, Table, Texts, is_mis
 from replaybench.errors import ReplayBenchError
 
 _NUMBER = re.compile(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?|nan|NaN|None|null")
-_LIST_OF_NUMBERS = rf"^\[(?:[][,\s]|{_NUMBER.pattern})*\]$"
+_LIST_OF_NUMBERS = rf"^\[(?:[][,'\s]|{_NUMBER.pattern})*\]$"
 
 
 def as_vectors(column: Any) -> np.ndarray | None:
@@ -30,6 +30,14 @@ def as_vectors(column: Any) -> np.ndarray | None:
     vectors = np.full((len(column), lengths.max()), np.nan)
     vectors[is_present] = values.reshape(-1, lengths.max())
     return vectors
+
+
+def as_written_numbers(column: Any) -> Any:
+    """An Arrow column of lists of strings as lists of numbers, if that is what they spell. Whole ones may be tags."""
+    with suppress(pa.ArrowInvalid):
+        if pc.any(pc.match_substring(column.flatten(), ".")).as_py():
+            return column.cast(pa.list_(pa.float64()))
+    return column
 
 
 def vector_columns(name: str, vectors: np.ndarray) -> Iterator[tuple[str, Column]]:
@@ -70,12 +78,8 @@ def _holds_lists_of_numbers(column: Column) -> bool:
 
 
 def _written_vectors(column: Any) -> np.ndarray | None:
-    if not pc.any(pc.match_substring(column.values, ".")).as_py():  # Whole numbers may be tags.
-        return None
     cells = pa.concat_arrays(getattr(column.values, "chunks", [column.values]))
     inner = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[] \n")
     lists = pc.utf8_split_whitespace(pc.if_else(pc.is_in(inner, pa.array(MISSING)), None, inner))
-    with suppress(pa.ArrowInvalid):
-        vectors = as_vectors(lists.cast(pa.list_(pa.float64())))
-        return None if vectors is None else column.each(vectors)
-    return None
+    vectors = as_vectors(as_written_numbers(lists))
+    return None if vectors is None else column.each(vectors)

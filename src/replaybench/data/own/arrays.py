@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.dataset import TRAIN, ReadOptions
-from replaybench.data.entities import name_in_words
+from replaybench.data.entities import Identifiers, holds_entities, name_in_words, names_entity, names_id
 from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
+from replaybench.data.formats.table import MISSING
 from replaybench.data.options import allow_only
-from replaybench.data.own.fields import may_group
-from replaybench.data.own.labels import IDENTIFIER, annotated, as_texts, name_classes
+from replaybench.data.own.fields import IDENTIFIER, may_group
+from replaybench.data.own.labels import annotated, as_texts, name_classes, numbered
 from replaybench.data.own.tables import PartFiles
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
 from replaybench.data.reading import Reading
@@ -38,7 +39,9 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
         name = "_".join(word for word in re.split(r"[_\W]", name_in_words(key)) if word not in PART_WORDS)
         if role := _ROLES.get(name):
             return role
-        return IDENTIFIER + name if may_group(name, options) else ""
+        # A mere `image_id` is often pickled, and would be refused though nothing needs it.
+        is_wanted = may_group(name, options) and (options.group_column or names_entity(name))
+        return IDENTIFIER + name if is_wanted else ""
 
     for path, file_part in files.items():
         arrays = read_npz(path, role_of)
@@ -52,6 +55,8 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
                 names = as_texts(array, f"{path}: array {key!r}")
             elif parts.setdefault(part, {}).setdefault(role_of(key), array) is not array:
                 raise ReplayBenchError(f"{path}: {key!r} and another array could each be the {role_of(key)}; keep one")
+        if options.group_column is None:
+            unused += _drop_misfit_identifiers(parts)
         if not parts or any(not {"x", "label"} <= set(part) for part in parts.values()):
             raise ReplayBenchError(
                 f"{path}: needs arrays x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)[:8]}"
@@ -64,6 +69,22 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
     if unused:
         reading.notes.append(f"these arrays are not used: {', '.join(unused)}")
     return reading
+
+
+def _drop_misfit_identifiers(parts: dict[int | None, Arrays]) -> list[str]:
+    """An array called `subjects` may list each subject once, and not say whose each sample is."""
+    with_samples = [arrays for arrays in parts.values() if "x" in arrays]
+    roles = dict.fromkeys(role for arrays in parts.values() for role in arrays if role.startswith(IDENTIFIER))
+    misfits = [
+        role
+        for role in roles
+        if not all(role in arrays and arrays[role].size == len(np.atleast_1d(arrays["x"])) for arrays in with_samples)
+    ]
+    for part, arrays in list(parts.items()):
+        parts[part] = {role: values for role, values in arrays.items() if role not in misfits}
+        if not parts[part]:
+            del parts[part]
+    return [role.removeprefix(IDENTIFIER) for role in misfits]
 
 
 def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]) -> Reading:
@@ -116,13 +137,25 @@ def labelled_parts(
 
     stated = [part for part in parts if part is not None]
     columns.setdefault("label", ["all"] * sum(counts))  # Other targets are grouped by task when they are cached.
+    identifying = {role: columns.pop(role) for role in list(columns) if role.startswith(IDENTIFIER)}
     reading = annotated(origin, columns, where, part_column(stated, counts) if stated else None)
+    reading.identifiers = _identifiers(identifying, is_named=options.group_column is not None)
     if options.target:
         reading.target, reading.targets = options.target, _targets(origin, parts, options.target)
         reading.target_names = tuple(names) if len(names) == reading.targets.shape[1] else ()
     elif names:
         name_classes(reading, names)
     return reading
+
+
+def _identifiers(columns: dict[str, list[str]], is_named: bool) -> Identifiers:
+    found = {}
+    for role, texts in columns.items():
+        name, (codes, values) = role.removeprefix(IDENTIFIER), numbered(texts)
+        present = [value for value in values if value not in MISSING]
+        if is_named or names_id(name) or holds_entities(name, present, len(present)):
+            found[name] = np.where(np.array([value in MISSING for value in values])[codes], -1, codes)
+    return found
 
 
 def _classes(y: np.ndarray, origin: str) -> list[str]:

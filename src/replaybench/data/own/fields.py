@@ -8,9 +8,9 @@ from PIL import Image
 
 from replaybench.data.dataset import ReadOptions
 from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, name_in_words, names_entity, names_id
-from replaybench.data.own.labels import IDENTIFIER
 from replaybench.errors import ReplayBenchError, unknown_name
 
+IDENTIFIER = "identifier "  # With its name after it, the role of a field or array that may group the samples.
 _LABEL_NAMES = (("label", "labels", "class", "target", "targets", "fine_label"), ("y", "category"))
 _SAMPLE_NAMES = (
     ("x", "image", "images", "img", "pixel_values", "features", "embedding", "embeddings", "input", "inputs", "data"),

@@ -5,14 +5,13 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from replaybench.data.entities import ENTITIES, FEWEST_ENTITIES, ID_ENDING, PERSONS, name_in_words, names_entity
+from replaybench.data.entities import holds_entities, name_in_words, names_entity, names_id
 from replaybench.data.formats.numbers import as_numbers, holds_numbers
 from replaybench.data.formats.table import Column, Table, Texts
 from replaybench.data.own.column_kinds import count_kinds, sampled_cells
 
 _ROW_NUMBER_NAME = re.compile(r"(.*[_.])?idx|unnamed:_\d+|row_?(id|num|number|no)|#")
 _ROW_NUMBER_UNLESS_MEASURED = re.compile(r"index|row|no\.?|nr\.?")  # NO is a gas too.
-_ID_NAME = re.compile(f"(.*[_.])?(id|uuid|({ENTITIES}){ID_ENDING})")
 _HINT_OF_ID = re.compile(r".*(id|(?<![a-z])(no|nr|key)\.?|number|serial)|id_.*")
 _ORDINARY_WORD = re.compile(
     r".*(paid|acid|grid|valid|humid|lipid|fluid|liquid|solid|rapid|hybrid|covid|[^n]oid)|(.*_)?(bid|aid|mid|kid)"
@@ -23,7 +22,7 @@ _MOST_PLAIN_VALUES = 20
 
 
 def has_id_name(table: Table, index: int) -> bool:
-    return has_row_number_name(table, index) or bool(_ID_NAME.fullmatch(name_in_words(table.names[index])))
+    return has_row_number_name(table, index) or names_id(table.names[index])
 
 
 def has_row_number_name(table: Table, index: int) -> bool:
@@ -56,27 +55,16 @@ def may_identify(name: str, column: Column) -> bool:
         return False
     name = name_in_words(name)
     has_hint = bool(_HINT_OF_ID.fullmatch(name)) and not _ORDINARY_WORD.fullmatch(name)
-    if holds_numbers(column):
-        numbers = as_numbers(column, "point")
-        if _has_fractions(numbers):
-            return False
-        if names_entity(name):
-            return _holds_entities(name, column)
-        if has_hint or name.endswith("code"):
-            return count_kinds(column) > min(_MOST_PLAIN_VALUES, len(column) / 2)
-        return _were_issued(numbers[np.isfinite(numbers)].astype(np.float64))
-    if names_entity(name):
-        return _holds_entities(name, column)
-    return (has_hint or _are_numbered(sampled_cells(column))) and count_kinds(column) > _MOST_PLAIN_VALUES
-
-
-def _holds_entities(name: str, column: Column) -> bool:
-    """A `group` may be control or treatment, a `student` yes or no, and a `subject` an email's first line."""
-    cells, kinds = sampled_cells(column), count_kinds(column)
-    if sum(len(cell.split()) for cell in cells) > 3 * len(cells):
+    numbers = as_numbers(column, "point") if holds_numbers(column) else None
+    if numbers is not None and _has_fractions(numbers):
         return False
-    is_numbered = all(re.search(r"\d", cell) for cell in cells)
-    return kinds >= FEWEST_ENTITIES or (kinds > 2 and is_numbered and bool(re.fullmatch(PERSONS, name)))
+    if names_entity(name):
+        return holds_entities(name, sampled_cells(column), count_kinds(column))
+    if numbers is None:
+        return (has_hint or _are_numbered(sampled_cells(column))) and count_kinds(column) > _MOST_PLAIN_VALUES
+    if has_hint or name.endswith("code"):
+        return count_kinds(column) > min(_MOST_PLAIN_VALUES, len(column) / 2)
+    return _were_issued(numbers[np.isfinite(numbers)].astype(np.float64))
 
 
 def _are_numbered(cells: list[str]) -> bool:

@@ -14,8 +14,6 @@ from replaybench.errors import ReplayBenchError
 _NUMBER = re.compile(r"[-+]?\d{1,30}(\.\d+)?", re.ASCII)
 _LEVEL_WORDS = {"easy": 0, "medium": 1, "hard": 2}
 
-IDENTIFIER = "identifier "  # With its name after it, the role of a field or array that may group the samples.
-
 Where = Callable[[int], str]  # Names a row in a message.
 
 
@@ -37,13 +35,13 @@ def as_texts(values: Sequence[str] | Texts | np.ndarray, origin: object) -> list
         values = values.argmax(axis=1)
     if values.ndim == 0 or values.size != len(values):
         raise ReplayBenchError(f"{origin}: has shape {values.shape}; give one value per sample, or one-hot rows")
-    return [as_text(value) for value in values.ravel().tolist()]
+    # Items of several types arrive as arrays of one value each.
+    return [as_text(value.tolist() if isinstance(value, np.ndarray) else value) for value in values.ravel().tolist()]
 
 
 def annotated(origin: object, columns: dict[str, list[str]], where: Where, part: np.ndarray | None) -> Reading:
-    """A reading, still without samples, from a `label` and optionally `task`, `split`, `level` and identifiers."""
-    identifiers = {role: texts for role, texts in columns.items() if role.startswith(IDENTIFIER)}
-    columns = {role: _cleaned(texts, role, where) for role, texts in columns.items() if role not in identifiers}
+    """A reading, still without samples, from a `label` and optionally `task`, `split` and `level`."""
+    columns = {role: _cleaned(texts, role, where) for role, texts in columns.items()}
     notes = _drop_full_stops(columns["label"])
     y, class_names = numbered(columns["label"])
     _refuse_doubtful_classes(class_names, columns["label"], where)
@@ -53,9 +51,6 @@ def annotated(origin: object, columns: dict[str, list[str]], where: Where, part:
             raise ReplayBenchError(f"{where(differing[0])}: its split column contradicts the file's name")
         part = stated
     reading = Reading(origin, (), y, class_names, np.full(len(y), TRAIN, np.int8) if part is None else part, notes)
-    for role, texts in identifiers.items():
-        is_missing = np.fromiter((text in MISSING for text in texts), bool)
-        reading.identifiers[role.removeprefix(IDENTIFIER)] = np.where(is_missing, -1, numbered(texts)[0])
     if "task" in columns:
         in_order_of_appearance = list(dict.fromkeys(columns["task"]))
         numeric = all(map(_NUMBER.fullmatch, in_order_of_appearance))

@@ -19,6 +19,7 @@ from replaybench.data.options import allow_only
 from replaybench.data.own import columns as role
 from replaybench.data.own.columns import LABEL_NAMES, Roles
 from replaybench.data.own.features import add_features
+from replaybench.data.own.input_columns import find_identifiers, settle_inputs
 from replaybench.data.own.labels import annotated, as_texts, order_tasks
 from replaybench.data.own.listed import image_files
 from replaybench.data.own.table_targets import read_classes, read_targets, unlabelled
@@ -75,7 +76,7 @@ def read_tables(
     roles = Roles(tables[0], options, holds_images)
     labels = roles.columns("label")
     table = _one_table(tables, files, labels)
-    roles.settle_inputs(table)
+    settle_inputs(roles, table)
     for each in tables:
         each.columns.clear()  # So that a text is freed once it is a number.
     features, texts = roles.columns(role.FEATURE, role.ONE_HOT), roles.columns("text")
@@ -91,7 +92,7 @@ def read_tables(
         table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
     numeric = sorted(roles.columns(role.FEATURE, *(["label"] if options.target == "regression" else [])))
     decimal = options.decimal or find_decimal(table, numeric)
-    identifiers = roles.identifiers(table)  # Before long numbers among them lose digits as features.
+    identifiers = find_identifiers(roles, table)  # Before long numbers among them lose digits as features.
     for index in roles.columns(role.FEATURE):
         table.columns[index] = compacted(table, index, decimal)
         pa.default_memory_pool().release_unused()
