@@ -7,6 +7,7 @@ from torch import Tensor
 
 from replaybench.methods.base import Method, Step, TaskView
 from replaybench.selection.isolation import isolated
+from replaybench.selection.recurrent import recurrent_gradients
 
 _FISHER_BATCH = 32
 
@@ -45,7 +46,7 @@ class ElasticWeights(Method):
         if task.is_last:
             return
         weights = self._weights()
-        with isolated(self.model):
+        with isolated(self.model), recurrent_gradients(self.model):
             for batch in task.batches(_FISHER_BATCH):
                 logits = self.model(batch.x)
                 loss = self.target.loss(logits, logits.argmax(1))

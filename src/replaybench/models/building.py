@@ -45,13 +45,16 @@ def built_in(name: str, kind: str, head: str) -> Build:
 
 
 def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None) -> nn.Module:
-    """Builds a model and tries it on two samples, so that a mismatch shows before training."""
+    """Builds a model and tries it on two samples, so that a mismatch shows before training.
+
+    It comes back on the CPU, wherever its builder put it, and the run then moves it to the run's device.
+    """
     shape = tuple(pair.shape[1:])
     try:
         model = build(shape, width or 0)
         if not isinstance(model, nn.Module):
             raise ReplayBenchError(f"it returned {type(model).__name__}, not an nn.Module")
-        model.eval()
+        model.cpu().eval()
         with torch.no_grad():
             found = getattr(model(pair), "shape", None)
         if width and found != (2, width):

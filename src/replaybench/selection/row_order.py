@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from replaybench.selection.isolation import isolated
+from replaybench.selection.recurrent import recurrent_gradients
 
 _MOVERS = ("index_", "gather", "scatter", "masked_scatter", "take", "flip", "roll", "cat", "concat", "stack", "vstack")
 
@@ -31,8 +32,8 @@ class RowWatch(TorchFunctionMode):
             if hasattr(rows, "__len__") and args[0].ndim:
                 self.moves.append((rows, len(args[0])))
         elif name.startswith(_MOVERS):
-            groups = (own if isinstance(own, tuple | list) else [own] for own in (*args[1:], *kwargs.values()))
-            dimensions = {own for group in groups for own in group if isinstance(own, int)}
+            groups = (each if isinstance(each, tuple | list) else [each] for each in (*args[1:], *kwargs.values()))
+            dimensions = {value for group in groups for value in group if isinstance(value, int)}
             if min(dimensions, default=0) in (0, -2):
                 self.moves.append((None, 0))
         return func(*args, **kwargs)
@@ -47,7 +48,7 @@ def keeps_row_order(model: nn.Module, layer: nn.Module, forward: Callable[[], Te
         outputs.append(output if output.requires_grad else output.detach().float().requires_grad_())
         return outputs[-1].to(output.dtype, copy=True)
 
-    with isolated(model), torch.no_grad(), layer.register_forward_hook(follow):
+    with isolated(model), recurrent_gradients(model), torch.no_grad(), layer.register_forward_hook(follow):
         result = forward()
     n = len(result)
     weights = torch.arange(result.numel(), device=result.device).cos().view(result.shape)
@@ -55,7 +56,7 @@ def keeps_row_order(model: nn.Module, layer: nn.Module, forward: Callable[[], Te
         has_bit = (torch.arange(n, device=result.device) >> bit & 1).bool()
         for chosen in (has_bit, ~has_bit):
             cotangent = (weights * chosen.view(n, *[1] * (result.ndim - 1))).to(result.dtype)
-            for own in torch.autograd.grad(result, outputs, cotangent, retain_graph=True, allow_unused=True):
-                if own is not None and len(own) % n == 0 and own.reshape(n, -1)[~chosen].nan_to_num(0).any():
+            for part in torch.autograd.grad(result, outputs, cotangent, retain_graph=True, allow_unused=True):
+                if part is not None and len(part) % n == 0 and part.reshape(n, -1)[~chosen].nan_to_num(0).any():
                     return False
     return True

@@ -17,6 +17,7 @@ from replaybench.selection.access import Access, usual_target
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
+from replaybench.selection.recurrent import recurrent_gradients
 from replaybench.targets import CLASSIFICATION, Target, are_probabilities
 
 _LARGEST_PASS = 256
@@ -168,7 +169,7 @@ class ModelView:
 
     def _gradients(self, pool: Pool, weights: Sequence[Tensor]) -> list[Tensor | None]:
         self._count("training", len(pool))
-        with torch.enable_grad():
+        with torch.enable_grad(), recurrent_gradients(self._network):
             if self._access.loss:
                 loss = self._own_losses(pool).mean()
             else:
