@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from replaybench.data import inspection
 from replaybench.data.dataset import TEST
+from replaybench.data.formats import json_records
 from replaybench.errors import ReplayBenchError
 
 
@@ -88,12 +89,13 @@ def test_choosing_and_joining_texts(tmp_path):
 @pytest.mark.parametrize(
     ("content", "expected"),
     [
-        ('{"a": 1, "label": 0}\n\n{"a": "x", "label": 1}\n', "line 3: Column(/a) changed from number to string"),
+        ('{"a": 1, "label": 0}\n{"a": 2, "label": 1}\n' * 2 + '\n{"a": "x", "label": 1}', "line 6, column 'a': 'x'"),
         ('{"a": 1, "label": 0}\n{"a": 1, "label": 1\n{"a": 2, "label": 1}\n', "line 2 is not a JSON object"),
-        ('{"a": 1, "label": 0}\n{"a": -Infinity, "label": 1}\n' * 2, "line 2: -Infinity is not finite"),
+        ('{"a": 1, "label": 0}\n{"a": -Infinity, "label": 1}\n' * 2, "line 2, column 'a': '-inf'"),
         ('[{"a": 1, "label": 0},\n[1, 0]]', "line 2 is not a JSON object"),
         ('[{"a": 1, "label": 0},\n{"a": 2, "label": 1}', "no comma or closing bracket after the record in line 2"),
-        ('[{"a": 1, "label": 0},\n\n{"a": "x", "label": 1}]', "line 3: Column(/a) changed"),
+        ('[{"a": 1, "label": 0},\n\n{"a": 2, "label": 1,}]', "line 3 is not a JSON object"),
+        pytest.param(json.dumps({"v": [1] * 100_001}), "line 1 has more than the limit of 100,000", id="wide"),
         pytest.param('{"a": ' * 40 + "1" + "}" * 40, "line 1 is nested too deeply", id="deep"),
         pytest.param('{"a": ' + "[" * 100_000, "line 1 is nested too deeply", id="deeper"),
         pytest.param("".join(f'{{"w": {{"k{n}": 1}}}}\n' for n in range(8000)), "different keys by line", id="keys"),
@@ -105,6 +107,29 @@ def test_choosing_and_joining_texts(tmp_path):
 )
 def test_bad_json_lines_are_named(tmp_path, content, expected):
     assert expected in refusal(write(tmp_path / "data.jsonl", content))
+
+
+@pytest.mark.parametrize("batch", [1, 70, 1 << 21])
+def test_json_records_may_differ_in_keys_and_types(tmp_path, monkeypatch, batch):
+    monkeypatch.setattr(json_records, "_BATCH_CHARACTERS", batch)
+    records = [
+        {"a": 1, "v": [1, 2], "label": "p"},
+        {"a": 2.5, "v": [3, 4.5], "size": {"cm": 7}, "label": 1},
+        {"a": "n/a", "v": [0, 0], "size": {"cm": 7}, "label": 1},
+        {"label": "p", "a": 4, "v": [5, 6], "size": {"cm": 8}},
+        {"a": 5, "v": [7, 8], "size": {"cm": 9.5}, "label": 1},
+        {"a": 6, "v": [9, 9], "size": {"cm": 1}, "label": "p"},
+    ]
+    dataset = read(write(tmp_path / "data.jsonl", "\n".join(map(json.dumps, records))), missing="drop")
+    assert dataset.x.tolist() == [[2.5, 3, 4.5, 7], [4, 5, 6, 8], [5, 7, 8, 9.5], [6, 9, 9, 1]]
+    assert labels(dataset) == ["1", "p"] * 2
+
+
+def test_a_long_text_and_half_an_emoji_in_json_are_read(tmp_path):
+    rows = [
+        json.dumps({"text": text, "label": row % 2}) for row, text in enumerate(["a" * 2_000_000, "b\ud83d", *"cd"])
+    ]
+    assert read(write(tmp_path / "data.jsonl", "\n".join(rows))).x[1:].tolist() == [b"b?", b"c", b"d"]
 
 
 def test_pythons_nan_in_json_lines_is_missing(tmp_path):

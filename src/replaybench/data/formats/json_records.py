@@ -3,14 +3,13 @@
 import json
 import re
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.json
-from pyarrow import types
 
 from replaybench.data.formats.opening import read_as_utf8
 from replaybench.data.formats.records import from_arrow
@@ -20,108 +19,101 @@ from replaybench.errors import ReplayBenchError
 
 _DEEPEST = 32
 _FEWEST_REFUSED_CELLS = 50_000_000
+_BATCH_CHARACTERS = 1 << 21  # Python's objects take ten times the room of their text, so few are held at once.
 _ARRAY_START, _SPACE = re.compile(r"\s*\[\s*"), re.compile(r"\s*")
 _AFTER_ELEMENT, _ARRAY_END = re.compile(r"\s*(,\s*|(?=\]))"), re.compile(r"\]\s*")
+# NaN is no JSON, but Python writes it for a missing value.
+_DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
-Record = tuple[int, slice, Any]  # Its first line, its place in the text, and its content.
+Record = tuple[int, int, Any]  # Its first line, its end in the text, and its content.
 
 
 def read_json(path: Path, encoding: str | None) -> Table:
-    content, lines = _surveyed(path, read_as_utf8(path, encoding))
-    if re.search(b"NaN", content):  # No JSON, but Python writes it for a missing number.
-        content = re.sub(rb'("(?:[^"\\\n]|\\.)*+")|NaN', lambda found: found[1] or b"null", content)
-
-    def parse(strings: Sequence[str] = ()) -> Any:
-        # In one block, so that Arrow counts rows from the start.
-        whole = pyarrow.json.ReadOptions(use_threads=False, block_size=len(content) + 1)
-        stated = pyarrow.json.ParseOptions(explicit_schema=pa.schema(dict.fromkeys(strings, pa.string())))
-        return pyarrow.json.read_json(pa.BufferReader(pa.py_buffer(content)), whole, stated)
-
-    try:
-        records = parse()
-        if dates := [field.name for field in records.schema if types.is_timestamp(field.type)]:
-            records = parse(dates).select(records.column_names)
-    except (pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
-        raise ReplayBenchError(f"{path}: {_fault(lines, str(error))}") from error
-    while any(types.is_struct(field.type) for field in records.schema):
-        records = records.flatten()
-    if not records.num_columns:
-        raise ReplayBenchError(f"{path}: has no rows")
-    table = from_arrow(path, records, records.num_rows)
-    table.lines, table.unit = lines, "line"
-    return table
-
-
-def _surveyed(path: Path, content: Any) -> tuple[Any, np.ndarray]:
-    """The records one after another, and the line on which each starts.
-
-    Arrow names no line for bad syntax, and gives every key a cell in every row before it can be stopped.
-    """
-    text, elements, lines = str(content, "utf-8"), bytearray(), array("i")
-    is_array = bool(_ARRAY_START.match(text))
-    keys: dict[str, Any] = {}
-    count, most_cells = 0, max(_FEWEST_REFUSED_CELLS, 2 * len(content))
-    for line, place, record in _records(path, text):
-        if not isinstance(record, dict):
-            raise ReplayBenchError(f"{path}: line {line} is not a JSON object; each sample needs one")
-        try:
-            count += _add_keys(keys, record, _DEEPEST)
-        except RecursionError:
-            raise ReplayBenchError(f"{path}: line {line} is nested too deeply") from None
+    """Every key is a column. Those of inner objects are joined with a dot."""
+    text, lines = str(read_as_utf8(path, encoding), "utf-8"), array("i")
+    most_cells = max(_FEWEST_REFUSED_CELLS, 2 * len(text))
+    chunks: dict[str, list[Any]] = {}
+    batch, batch_start = list[dict[str, Any]](), 0
+    for line, end, record in _records(path, text):
+        batch.append(cells := _cells(f"{path}: line {line}", record))
         lines.append(line)
-        if count > MAX_COLUMNS or count * len(lines) > most_cells:
+        if not cells.keys() <= chunks.keys():
+            chunks |= {key: [pa.nulls(len(lines) - len(batch))] for key in cells if key not in chunks}
+        if len(chunks) > MAX_COLUMNS or len(chunks) * len(lines) > most_cells:
             raise ReplayBenchError(
-                f"{path}: has {count:,} different keys by line {line}; "
+                f"{path}: has {len(chunks):,} different keys by line {line}; "
                 "every key is a column, so the records of a table must share theirs"
             )
-        if is_array:
-            elements += text[place].encode() + b"\n"
-    if not lines:
+        if end - batch_start > _BATCH_CHARACTERS:
+            _add_batch(chunks, batch)
+            batch, batch_start = [], end
+    if not chunks:
         raise ReplayBenchError(f"{path}: has no rows")
-    return elements if is_array else content, np.asarray(lines)
+    _add_batch(chunks, batch)
+    del text, batch
+    columns = {key.encode(errors="replace").decode(): _joined(chunks.pop(key)) for key in list(chunks)}
+    table = from_arrow(path, pa.table(columns), len(lines))
+    table.lines, table.unit = np.asarray(lines), "line"
+    return table
 
 
 def _records(path: Path, text: str) -> Iterator[Record]:
     """The elements of an array, or else values that follow each other."""
-    opening, constants = _ARRAY_START.match(text), set[str]()
-    # Only the keys matter here, and numbers are slow to convert.
-    decoder = json.JSONDecoder(parse_float=len, parse_int=len, parse_constant=constants.add)
+    opening = _ARRAY_START.match(text)
     line, start, gap = 1, 0, opening or _SPACE.match(text)
     while gap and not (_ARRAY_END.fullmatch(text, gap.end()) if opening else gap.end() == len(text)):
         line, start = line + text.count("\n", start, gap.end()), gap.end()
         try:
-            record, end = decoder.raw_decode(text, start)
+            record, end = _DECODER.raw_decode(text, start)
         except json.JSONDecodeError as error:
             cause = f"{error.msg} in line {error.lineno}"
             raise ReplayBenchError(f"{path}: line {line} is not a JSON object ({cause})") from None
         except RecursionError:
             raise ReplayBenchError(f"{path}: line {line} is nested too deeply") from None
-        if infinite := constants - {"NaN"}:
-            raise ReplayBenchError(f"{path}: line {line}: {min(infinite)} is not finite; mend it, or write null")
-        yield line, slice(start, end), record
+        except ValueError:
+            raise ReplayBenchError(f"{path}: line {line} holds a number with too many digits") from None
+        yield line, end, record
         gap = (_AFTER_ELEMENT if opening else _SPACE).match(text, end)
     if not gap:
         raise ReplayBenchError(f"{path}: its array has no comma or closing bracket after the record in line {line}")
 
 
-def _add_keys(keys: dict[str, Any], value: dict[str, Any] | list[Any], depth: int) -> int:
-    """Adds the value's keys to the tree of those seen so far, and counts the new ones."""
-    if not depth:
-        raise RecursionError
-    if isinstance(value, list):
-        if {dict, list}.isdisjoint(map(type, value)):
-            return 0
-        return sum(_add_keys(keys, item, depth - 1) for item in value if isinstance(item, dict | list))
-    count = 0
-    for key, item in value.items():
-        if key not in keys:
-            keys[key], count = {}, count + 1
-        if type(item) in (dict, list):
-            count += _add_keys(keys[key], item, depth - 1)
-    return count
+def _cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
+    """A record's values by their columns' names. A list is kept only if it holds plain values, and else is text."""
+    if not isinstance(record, dict):
+        raise ReplayBenchError(f"{where} is not a JSON object; each sample needs one")
+    if depth > _DEEPEST:
+        raise ReplayBenchError(f"{where} is nested too deeply")
+    cells, width = {}, len(record)
+    for key, value in record.items():
+        if type(value) is dict:
+            cells |= _cells(where, value, f"{prefix}{key}.", depth + 1)
+        elif type(value) is list:
+            cells[prefix + key] = value if {dict, list}.isdisjoint(map(type, value)) else str(value)
+            width += len(value)
+        else:
+            cells[prefix + key] = value
+    if width > MAX_COLUMNS:
+        raise ReplayBenchError(f"{where} has more than the limit of {MAX_COLUMNS:,} values; save wide data as npz")
+    return cells
 
 
-def _fault(lines: np.ndarray, error: str) -> str:
-    error, _, row = " ".join(error.split()).removeprefix("JSON parse error: ").partition(" in row ")
-    place = f"line {lines[int(row)]}: " if row.isdigit() and int(row) < len(lines) else ""
-    return f"{place}{error}" + "; give a field one type, and null where it is missing" * ("changed" in error)
+def _add_batch(chunks: dict[str, list[Any]], batch: list[dict[str, Any]]) -> None:
+    """Values of several types, such as numbers and "n/a", become text, and are then read as a CSV's cells are."""
+    for key, column in chunks.items():
+        values = [cells.get(key) for cells in batch]
+        try:
+            column.append(pa.array(values))
+        except (pa.ArrowException, OverflowError, UnicodeError):
+            column.append(_as_strings(values))
+
+
+def _joined(chunks: list[Any]) -> Any:
+    with suppress(pa.ArrowException):
+        return pa.concat_tables([pa.table({"": chunk}) for chunk in chunks], promote_options="permissive")[""]
+    return pa.chunked_array([_as_strings(chunk.to_pylist()) for chunk in chunks])
+
+
+def _as_strings(values: list[Any]) -> Any:
+    """Half of an emoji is valid JSON, but no valid UTF-8."""
+    return pa.array([None if value is None else str(value).encode(errors="replace") for value in values], pa.string())
