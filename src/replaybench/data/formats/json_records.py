@@ -84,7 +84,8 @@ def _cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[st
         raise ReplayBenchError(f"{where} is not a JSON object; each sample needs one")
     if depth > _DEEPEST:
         raise ReplayBenchError(f"{where} is nested too deeply")
-    cells, width = {}, len(record)
+    cells: dict[str, Any] = {}
+    width = len(record)
     for key, value in record.items():
         if type(value) is dict:
             cells |= _cells(where, value, f"{prefix}{key}.", depth + 1)
