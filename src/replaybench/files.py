@@ -1,10 +1,13 @@
-"""Writing files so that a crash, a full disk or a second process leaves them whole."""
+"""Writing files so that a crash, a full disk or a second process leaves them whole, and telling whose a file is."""
 
 import os
+import site
+import sysconfig
 import time
 import uuid
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
@@ -61,3 +64,13 @@ def held_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterato
         yield
     finally:
         lock.release()
+
+
+def is_installed(file: Path) -> bool:
+    """Whether it belongs to Python, to a library or to replaybench, and so not to the user."""
+    return "site-packages" in file.parts or "dist-packages" in file.parts or any(map(file.is_relative_to, _libraries()))
+
+
+@cache
+def _libraries() -> list[str | Path]:
+    return [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), Path(__file__).parent]

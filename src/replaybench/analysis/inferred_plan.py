@@ -4,14 +4,14 @@ import json
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
+from replaybench.analysis.identity import ORIGINAL, revisions_for
 from replaybench.analysis.measures import metric_for
 from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.results import Result, holds_losses, is_judged
-from replaybench.spec import Scope, Spec, settings_in
+from replaybench.spec import Scope, settings_in
 
 # A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
 _STREAM_SETTINGS = settings_in(Scope.PROBLEM | Scope.STREAM)
-_DEFAULTS = {name: field.default for name, field in Spec.model_fields.items()}
 _NAMING = ("preset", "method", "select", "select code")
 _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
 
@@ -33,11 +33,27 @@ def plan_of_every_run(stored_plan: Plan | None, results: Mapping[str, Result]) -
 def plan_from_results(results: Mapping[str, Result]) -> Plan:
     """A section per problem and an arm per distinct setting. Only runs that differ in nothing but seed are pooled."""
     ordered = sorted(results.values(), key=lambda run: (run["data"]["name"], run["id"]))
-    problems = _grouped(ordered, lambda run: _frozen(_problem(run)))
-    names = [runs[0]["data"]["name"] for runs in problems]
+    by_problem = _grouped(ordered, lambda run: _frozen(_problem(run)))
+    named = [pair for runs in by_problem for pair in _apart_from_corrected(runs)]
+    names, problems = [name for name, _ in named], [runs for _, runs in named]
     titles = _told_apart(names, [_problem(runs[0]) for runs in problems])
     sections = [_section(title, runs) for title, runs in zip(titles, problems, strict=True)]
-    return Plan(title=f"Runs on {', '.join(dict.fromkeys(names))}" if names else "No runs", sections=sections)
+    data_sets = ", ".join(dict.fromkeys(run["data"]["name"] for run in ordered))
+    return Plan(title=f"Runs on {data_sets}" if data_sets else "No runs", sections=sections)
+
+
+def _apart_from_corrected(runs: list[Result]) -> list[tuple[str, list[Result]]]:
+    """Named groups, so that a run is never pooled or paired with a later revision of a part that it used."""
+
+    def outdated(run: Result) -> str:
+        used = {part: run["revisions"].get(part, 0) for part in revisions_for(run["spec"])}
+        return ", ".join(
+            f"{part} at revision {number}" for part, number in used.items() if number < newest.get(part, 0)
+        )
+
+    newest = dict(sorted(pair for run in runs for pair in run["revisions"].items()))
+    groups = sorted(_grouped(runs, outdated), key=lambda group: outdated(group[0]))
+    return [(", ".join(filter(None, [group[0]["data"]["name"], outdated(group[0])])), group) for group in groups]
 
 
 def settings_of(run: Result) -> Settings:
@@ -47,13 +63,13 @@ def settings_of(run: Result) -> Settings:
 
 
 def _departures(settings: Settings) -> Settings:
-    """A setting at its default is as good as one that does not apply, or that an earlier release did not have."""
-    return {key: value for key, value in settings.items() if value != _DEFAULTS.get(key)}
+    """A setting at its original value is as good as one that does not apply, or that an older result lacks."""
+    return {key: value for key, value in settings.items() if value != ORIGINAL.get(key)}
 
 
 def _problem(run: Result) -> Settings:
     own = _departures(settings_of(run))
-    stream = {key: own.get(key, _DEFAULTS[key]) for key in _STREAM_SETTINGS}
+    stream = {key: own.get(key, ORIGINAL[key]) for key in _STREAM_SETTINGS}
     return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
 
 

@@ -8,8 +8,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-FORMAT = 1
-_STORED_AS_OUTCOMES = ("steady_accuracy", "worst_case_accuracy", "steady_loss", "anytime_loss")
+FORMAT = 2  # Format 1 lacks some keys.
+_STORED_AS_OUTCOMES = (
+    "worst_case_accuracy",
+    "steady_loss",
+    "anytime_loss",
+    "averaged_weights_accuracy",
+    "averaged_weights_loss",
+)
+_STORED_IN_HALF_PRECISION = ("steady_accuracy", "anytime_accuracy")
 
 Array = NDArray[Any]
 ByTask = Sequence[Array]
@@ -37,8 +44,10 @@ def encode(
         "rows": _packed(np.diff(np.concatenate(rows), prepend=0).astype("<i4")),
         "matrix": outcomes([task for row in matrix for task in row]),
     }
-    if steady is not None:
-        stored["steady_loss" if on_losses else "steady_accuracy"] = outcomes(steady)
+    if steady is not None and on_losses:
+        stored["steady_loss"] = outcomes(steady)
+    elif steady is not None:
+        stored["steady_accuracy"] = _packed(np.concatenate(steady).astype("<f2"))
     if len(curve) > len(matrix) and on_losses:
         stored["anytime_loss"] = outcomes([_anytime(curve)])
     elif len(curve) > len(matrix):
@@ -68,7 +77,7 @@ class Items:
             if (scores := self.scores(name)) is None:
                 continue
             mean = self.task_means(scores).mean()
-            # Anytime accuracy's scores have half precision.
+            # Some scores have half precision.
             if not np.isclose(mean, metrics.get(name, mean), rtol=1e-3, atol=1e-6):
                 raise ValueError(f"items does not agree with metrics.{name}")
 
@@ -89,7 +98,7 @@ class Items:
     def scores(self, metric: str, offline: "Items | None" = None) -> Array | None:
         """A number for each item, such that the metric is the mean of the tasks' means. None if that is not known."""
         matrix, task, tasks, every = self._matrix, self._task, self._tasks, np.arange(self._count)
-        if metric == "anytime_accuracy" and metric in self._stored:
+        if metric in _STORED_IN_HALF_PRECISION and metric in self._stored:
             return self._unpacked(metric, "<f2", self._count).astype(float)
         if metric in _STORED_AS_OUTCOMES and metric in self._stored:
             return self._outcomes(metric, self._count)

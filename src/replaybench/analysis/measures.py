@@ -72,8 +72,14 @@ METRICS = {
         Metric("new_loss", "new loss", False, "loss"),
         Metric("loss_forgetting", "forgetting", False, "loss"),
         Metric("anytime_loss", "anytime loss", False, "loss"),
+        Metric("averaged_weights_accuracy", "accuracy of averaged weights"),
+        Metric("averaged_weights_loss", "loss of averaged weights", False, "loss"),
     )
 }
+# In results and plans before format 3, "steady" meant a test of averaged weights with fresh batch-norm statistics.
+# No run measures that now.
+RENAMED_IN_FORMAT_3 = {"steady_accuracy": "averaged_weights_accuracy", "steady_loss": "averaged_weights_loss"}
+_CURRENT = [name for name in METRICS if name not in RENAMED_IN_FORMAT_3.values()]
 
 
 def metric_named(text: object) -> Metric:
@@ -81,7 +87,7 @@ def metric_named(text: object) -> Metric:
     name = str(text).replace("-", "_")
     if found := METRICS.get(name) or METRICS.get(f"{name}_accuracy"):
         return found
-    raise unknown_name("metric", text, METRICS)
+    raise unknown_name("metric", text, _CURRENT)
 
 
 def metric_for(text: str | None, on_losses: bool) -> Metric:
@@ -89,7 +95,7 @@ def metric_for(text: str | None, on_losses: bool) -> Metric:
     metric = metric_named(text or ("loss" if on_losses else "accuracy"))
     metric = METRICS["loss_forgetting"] if on_losses and metric.name == "forgetting" else metric
     if metric.is_loss != on_losses:
-        suitable = ", ".join(name for name, own in METRICS.items() if own.is_loss == on_losses)
+        suitable = ", ".join(name for name in _CURRENT if METRICS[name].is_loss == on_losses)
         measured = "a loss" if on_losses else "accuracy"
         raise ReplayBenchError(
             f"the metric {metric.name} does not suit a target measured by {measured}; use {suitable}"

@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from replaybench.analysis.measures import METRICS, Metric, metric_for, metric_named
+from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3, Metric, metric_for, metric_named
 from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.spec import Control
 
-FORMAT = 2
+FORMAT = 3
 DEFAULT_WITHIN = 1.0
 _REMEDY = "repeat the command that wrote it, or report with --all"
 
@@ -91,11 +91,20 @@ class Section(_Part):
 
 
 class Plan(_Part):
-    format: Literal[1, 2] = 2  # Format 1 lacks some keys, whose defaults mean what it meant.
+    format: Literal[1, 2, 3] = 3  # Format 1 lacks some keys, whose defaults mean what it meant.
     title: str
     description: str = ""
     command: str = ""
     sections: list[Section]
+
+    @model_validator(mode="after")
+    def _upgraded(self) -> Self:
+        for section in self.sections:
+            if self.format < 3 and not section.measure.is_own:
+                for judged in (section, *(arm.tuning for arm in section.arms if arm.tuning)):
+                    judged.metric = RENAMED_IN_FORMAT_3.get(judged.metric, judged.metric)
+        self.format = 3
+        return self
 
     def run_ids(self) -> set[str]:
         return {run for section in self.sections for arm in section.arms for run in arm.runs}

@@ -52,10 +52,10 @@ def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], Table | None]
     """For each data set whose reader had something to say: its name, the notes, and its columns by role."""
     found = []
     for data in {run["data"]["checksum"]: run["data"] for run in runs if not is_judged(run)}.values():
-        rows = [[role, ", ".join(names)] for role, names in data.get("columns", {}).items()]
-        if rows or data.get("notes"):
+        rows = [[role, ", ".join(names)] for role, names in data["columns"].items()]
+        if rows or data["notes"]:
             table = table_of("Columns", ["Role", "Columns"], rows, [False, False]) if rows else None
-            found.append((data["name"], data.get("notes", []), table))
+            found.append((data["name"], data["notes"], table))
     return found
 
 

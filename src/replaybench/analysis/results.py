@@ -10,11 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from replaybench.analysis import items
-from replaybench.analysis.measures import METRICS, figures_of
+from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3, figures_of
 from replaybench.errors import ReplayBenchError
 
-FORMAT = 1
-LOSS_FORMAT = 2  # Only for results that hold losses, so that earlier releases still read the others.
+FORMAT = 3
 
 Result = dict[str, Any]
 Folder = str | os.PathLike[str]
@@ -38,8 +37,8 @@ class _Data(_Part):
     kind: str
     checksum: str
     class_names: list[str]
-    columns: dict[str, list[str]] = {}
-    notes: list[str] = []
+    columns: dict[str, list[str]]
+    notes: list[str]
 
 
 class _Task(_Part):
@@ -85,22 +84,24 @@ class _Replay(_Part):
 
 
 class _AnyResult(_Part):
+    format: Literal[3]
     id: str
     status: Literal["finished", "diverged"]
     spec: _Spec
     code: dict[str, str]
     metrics: dict[str, float]
     files: dict[str, str]
+    files_read: dict[str, str]
     versions: dict[str, Any]
 
 
 class _JudgedResult(_AnyResult):
-    format: Literal[1]
     kind: Literal["judged"]
     cost: dict[Literal["train_s"], NonNegativeFloat]
 
 
 class _Result(_AnyResult):
+    revisions: dict[str, int]
     data: _Data
     tasks: list[_Task] = Field(min_length=1)
     cost: _Cost
@@ -109,21 +110,19 @@ class _Result(_AnyResult):
 
 
 class _AccuracyResult(_Result):
-    format: Literal[1]
     accuracy_matrix: list[list[_Share]]
     curve: list[_AccuracyPoint]
     omega_reference: str = ""
 
 
 class _LossResult(_Result):
-    format: Literal[2]
     measure: str
     loss_matrix: list[list[NonNegativeFloat]]
     curve: list[_LossPoint]
 
 
 def read_result(path: Folder) -> Result:
-    """The result as it is stored, after checking everything that analysis relies on."""
+    """The result in today's format, after checking everything that analysis relies on."""
     try:
         result = json.loads(Path(path).read_bytes())
     except OSError as error:
@@ -134,9 +133,11 @@ def read_result(path: Folder) -> Result:
 
 
 def checked_result(result: Any, path: Folder) -> Result:
-    refuse_newer_format(result, path, LOSS_FORMAT)
+    refuse_newer_format(result, path, FORMAT)
     refuse_newer_format(result.get("items") if isinstance(result, dict) else None, path, items.FORMAT)
     try:
+        if isinstance(result, dict) and result.get("format") in (1, 2):
+            result = _upgraded(result)
         if is_judged(result):
             _JudgedResult.model_validate(result)
         else:
@@ -147,6 +148,19 @@ def checked_result(result: Any, path: Folder) -> Result:
     except (ValueError, LookupError) as error:
         raise DamagedResult(f"the result {path} is damaged: {error}") from error
     return result
+
+
+def _upgraded(result: Result) -> Result:
+    """From format 1 or 2. Whatever is not the object that it should be is left for the checks to name."""
+    upgraded = result | {"format": FORMAT, "files_read": {}}
+    if is_judged(result):
+        return upgraded
+    for key in ("metrics", "items"):
+        if isinstance(result.get(key), dict):
+            upgraded[key] = {RENAMED_IN_FORMAT_3.get(name, name): value for name, value in result[key].items()}
+    if isinstance(result.get("data"), dict):
+        upgraded["data"] = {"columns": {}, "notes": []} | result["data"]
+    return upgraded | {"revisions": {}}
 
 
 def _check_figures(result: Result) -> None:
@@ -233,7 +247,7 @@ def flat_record(result: Result) -> dict[str, Any]:
     }
 
 
-def refuse_newer_format(stored: object, path: Folder, newest: int = FORMAT) -> None:
+def refuse_newer_format(stored: object, path: Folder, newest: int) -> None:
     """A file from a later version is not damaged, so it must be neither skipped nor overwritten."""
     version = stored.get("format") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > newest:

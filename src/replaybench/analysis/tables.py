@@ -60,7 +60,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     columns.append(column("Worst", _worst, spare=1))
     note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
     if not metric.is_own and any(name.startswith("steady") for name in _main_metrics(section)):
-        note += " Steady: on weights averaged over the end of the run."
+        note += " Steady: the mean of 20 tests late in the last task, or the final figure where those would mislead."
     note += " Stored: what the arm keeps beyond its network." * bool(_stored(arms))
     if section.baseline:
         columns += [column("Difference", _difference), column("Wins", _wins, spare=1), column("Holm p", holm_p, 6)]

@@ -9,7 +9,7 @@ from replaybench.experiments.procedure import MOST_AUTOMATIC_SEEDS, seed_list
 from replaybench.experiments.study import Study
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
-from replaybench.running.folder import Folder
+from replaybench.running.folder import Folder, Needs
 from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.front_end import steps_to_train
 from replaybench.training.run import Run
@@ -31,9 +31,9 @@ def show_design(designer: Designer, design: Design, execution: Execution) -> Non
     refuse_shards(design, execution)
     designer.check(design.first_runs())
     own, folder = execution.own_share([*design.trial_runs(), *design.runs()]), Folder(execution.out)
-    steady = design.needing_steady()
-    stored = {run.id: folder.finished(run.id, only_look=True) for run in own}
-    left = {key for key, result in stored.items() if not folder.suffices(result, execution.save_model, key in steady)}
+    metrics = design.metrics_needed()
+    needs = {run.id: Needs(execution.save_model, metrics[run.id]) for run in own}
+    left = {run_id for run_id in needs if not folder.suffices(folder.finished(run_id, only_look=True), needs[run_id])}
     seconds: dict[str, float] = {}
     for section in design.sections:
         rows = []

@@ -136,11 +136,15 @@ class Design(Generic[_Run]):
     def first_runs(self) -> list[_Run]:
         return [arm.run.with_seed(section.seeds[0]) for section in self.sections for arm in section.arms]
 
-    def needing_steady(self) -> set[str]:
-        """The runs that are asked for their steady accuracy, which older results lack."""
-        asking = [section for section in self.sections if section.metric == "steady_accuracy"]
-        own = Design(self.title, "", [section for section in asking if section.higher_is_better is None])
-        return {run.id for run in own.runs()} | {run.id for run in own.trial_runs()}
+    def metrics_needed(self) -> dict[str, frozenset[str]]:
+        """By run. A result of an earlier release may lack its section's metric, and its run is then repeated."""
+        needed: dict[str, frozenset[str]] = {}
+        for section in self.sections:
+            if section.higher_is_better is None:  # A user's own function would return the same numbers again.
+                alone = Design(self.title, "", [section])
+                for run in (*alone.runs(), *alone.trial_runs()):
+                    needed[run.id] = needed.get(run.id, frozenset()) | {section.tuning_metric}
+        return needed
 
     def references(self) -> dict[str, str]:
         """For each run that gets an omega, the offline run with its seed."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, get_args
 
-from replaybench.analysis.measures import metric_for
+from replaybench.analysis.measures import RENAMED_IN_FORMAT_3, metric_for
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
 from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
@@ -148,6 +148,8 @@ def with_control(run: Run, control: Control | None) -> Run:
 
 
 def _refuse_unmeasured(metric: str, arm: ArmDesign[Run], omega: bool) -> None:
+    if metric in RENAMED_IN_FORMAT_3.values():
+        raise ReplayBenchError(f"only results of earlier releases have {metric}; set average to test averaged weights")
     if metric.startswith(("anytime", "worst_case")) and not arm.run.spec.eval_every:
         cause = "has no effect on" if "eval_every" in arm.run.unused else "is not set for"
         raise ReplayBenchError(f"the metric {metric} needs --eval-every, which {cause} {arm.label}")

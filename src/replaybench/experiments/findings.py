@@ -78,7 +78,7 @@ def train_design(design: Design, execution: Execution, command: str, watch: Watc
         new = [run for run in runs if run.id not in findings.asked]
         findings.asked |= {run.id for run in new}
         try:
-            note(runner.train(new, design.needing_steady(), note))
+            note(runner.train(new, design.metrics_needed(), note))
         finally:
             _join_omega(design, findings, folder)
 

@@ -2,7 +2,9 @@
 
 import inspect
 import math
+import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,7 +63,15 @@ def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], sp
     except (TypeError, ValueError) as error:
         raise ReplayBenchError(f"cannot call train(seed, **arm) for the arm {label}: {error}") from error
     function = from_callable(partial(train, **dict(sorted(arguments.items()))))
-    return OwnRun(label, {name: _plain(value) for name, value in arguments.items()}, function, spec)
+    plain = {name: _plain(value) for name, value in arguments.items()}
+    return OwnRun(label, plain, replace(function, paths=(*function.paths, *_folders_in(plain))), spec)
+
+
+def _folders_in(value: Any) -> list[str]:
+    """A library that is written in C reads a folder unseen. Text such as "/" or "." is unlikely to be meant as one."""
+    if isinstance(value, list | dict):
+        return [path for each in (value.values() if isinstance(value, dict) else value) for path in _folders_in(each)]
+    return [value] if isinstance(value, str) and value.strip("./") and os.path.isdir(value) else []  # noqa: PTH112
 
 
 def _plain(value: Any) -> Any:

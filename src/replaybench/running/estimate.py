@@ -33,7 +33,7 @@ def estimated_seconds(run: Run) -> float:
         )
         steps = [schedule.epochs * math.ceil(len(schedule.rows) / schedule.batch) for schedule in schedules]
         tested = np.resize(second.rows, SEQUENCES_IN_A_PASS if run.dataset.target == "next-token" else _TEST_ROWS)
-        per_test_sample = _seconds_of(lambda: loss_and_merit(network, tested)) / len(tested)
+        per_test_sample = _seconds_of(lambda: loss_and_merit(network, network.model, tested)) / len(tested)
     tests = len(tasks) + 1 + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
     return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(task.test) for task in tasks)
 

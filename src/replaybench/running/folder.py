@@ -3,6 +3,7 @@
 import json
 import logging
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from replaybench import metrics
@@ -11,6 +12,15 @@ from replaybench.analysis.results import DamagedResult, Result, read_result
 from replaybench.errors import ReplayBenchError
 from replaybench.files import held_lock, write_atomically
 from replaybench.running.result import Output
+from replaybench.training.files_read import changed
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a stored result must have to stand for its run."""
+
+    model: bool = False
+    metrics: frozenset[str] = frozenset()
 
 
 class Folder:
@@ -48,13 +58,16 @@ class Folder:
     def has_model(self, result: Result) -> bool:
         return "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
 
-    def suffices(self, result: Result | None, with_model: bool, with_steady: bool) -> bool:
+    def suffices(self, result: Result | None, needs: Needs) -> bool:
         """If not, its run is repeated. The result stays until the new one replaces it."""
-        if result is None or result["status"] == "diverged":
-            return result is not None
-        return (not with_model or self.has_model(result)) and (
-            not with_steady or "steady_accuracy" in result["metrics"]
-        )
+        if result is None or self.changed_files(result):
+            return False
+        if result["status"] == "diverged":
+            return True
+        return (not needs.model or self.has_model(result)) and needs.metrics <= result["metrics"].keys()
+
+    def changed_files(self, result: Result) -> list[str]:
+        return changed(result["files_read"], self.path)
 
     def store(self, output: Output) -> None:
         result = output.result

@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any
 
+from replaybench.analysis.identity import ORIGINAL
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
 from replaybench.errors import ReplayBenchError, unknown_name
@@ -23,7 +24,7 @@ from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
 from replaybench.settings.limits import refuse_absurd
-from replaybench.spec import Scope, Spec, checked, settings_in
+from replaybench.spec import Scope, checked, settings_in
 from replaybench.training.devices import check_device_name
 from replaybench.training.run import Data, Run, UserFunction, loaded
 
@@ -74,7 +75,7 @@ class RunMaker:
         if (parts := parts_of(spec, own)).keeps_sums and spec.model.startswith(PREFIX):
             raise ReplayBenchError(f"method={spec.method} fine-tunes no model; give that as an --encoder instead")
         unused = unused_settings(spec, dataset, parts)
-        spec = spec.model_copy(update={name: Spec.model_fields[name].default for name in unused})
+        spec = spec.model_copy(update={name: ORIGINAL.get(name) for name in unused})
         used_functions = {name: function for name, function in functions.items() if name not in unused}
         if spec.model.startswith(PREFIX):
             # Like a user's model, it travels as its builder. Its revision stands for the checksum.

@@ -46,6 +46,10 @@ class OwnRun:
         identity = json.dumps([self.label, self.function.checksum, self.spec.seed, self.spec.threads])
         return f"{name}-seed{self.spec.seed}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
 
+    @property
+    def named_paths(self) -> tuple[str, ...]:
+        return self.function.paths
+
     def with_seed(self, seed: int) -> "OwnRun":
         return replace(self, spec=replace(self.spec, seed=seed))
 
@@ -73,6 +77,7 @@ class OwnRun:
             "metrics": numbers if finished else {},
             "cost": {"train_s": time.perf_counter() - start},
             "files": {},
+            "files_read": {},  # The worker fills this in.
             "versions": {
                 "replaybench": __version__,
                 "torch": str(torch.__version__),

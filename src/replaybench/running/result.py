@@ -10,8 +10,9 @@ import numpy as np
 import torch
 
 from replaybench.analysis import items
+from replaybench.analysis.identity import revisions_for
 from replaybench.analysis.measures import figures_of
-from replaybench.analysis.results import FORMAT, LOSS_FORMAT, Result
+from replaybench.analysis.results import FORMAT, Result
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
@@ -43,8 +44,7 @@ def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Out
     learner = Learner(trained)
     checkpoints.resume(learner)
     try:
-        yield from training(learner, checkpoints)
-        steady = learner.test(len(learner.network.tasks), is_steady=True)
+        steady = yield from training(learner, checkpoints)
     except Diverged:
         return Output(_result(run, learner, "diverged", {}), {})
     files = _files(learner, save_model)
@@ -53,7 +53,7 @@ def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Out
         name = "steady_loss" if learner.network.target.is_loss else "steady_accuracy"
         result["metrics"][name] = _mean_of_tasks(steady)
     if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
-        result["items"] = _items(learner, steady or None)
+        result["items"] = _items(learner, steady)
     if to_spend is not None:
         result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
     return Output(result, files)
@@ -72,12 +72,13 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
     dataset, usage = run.dataset, learner.source.usage
     names, device = list(dataset.class_names), learner.network.device
     return {
-        "format": LOSS_FORMAT if learner.network.target.is_loss else FORMAT,
+        "format": FORMAT,
         "id": run.id,
         "status": status,
         "spec": run.settings,
         "data": _data(dataset),
         "code": run.code,
+        "revisions": revisions_for(run.settings),
         "tasks": [
             {"name": t.name, "classes": [names[c] for c in t.classes], "train": len(t.train), "test": len(t.test)}
             for t in learner.network.tasks
@@ -87,6 +88,7 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
         "cost": learner.network.cost.totals | {"stored_bytes": _stored_bytes(learner)},
         "replay": usage.summary() if usage and status == "finished" else None,
         "files": {name: f"files/{run.id}/{name}" for name in files},
+        "files_read": {},  # The worker fills this in.
         "versions": {
             "replaybench": __version__,
             "torch": str(torch.__version__),
@@ -110,9 +112,14 @@ def _data(dataset: Dataset) -> dict[str, Any]:
     by_role: dict[str, list[str]] = {}
     for name, role in dataset.columns:
         by_role.setdefault(role, []).append(name)
-    told = {name: value for name, value in {"columns": by_role, "notes": list(dataset.notes)}.items() if value}
-    names = list(dataset.class_names)
-    return {"name": dataset.name, "kind": dataset.kind, "checksum": dataset.checksum, "class_names": names, **told}
+    return {
+        "name": dataset.name,
+        "kind": dataset.kind,
+        "checksum": dataset.checksum,
+        "class_names": list(dataset.class_names),
+        "columns": by_role,
+        "notes": list(dataset.notes),
+    }
 
 
 def _evaluations(learner: Learner) -> dict[str, Any]:

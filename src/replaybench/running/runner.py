@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -15,7 +15,7 @@ from replaybench.analysis.results import Result
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
-from replaybench.running.folder import Folder
+from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun
 from replaybench.running.process_state import own_process_state
 from replaybench.running.worker import Attempt, Group, Reply, group_key
@@ -69,27 +69,32 @@ class Runner:
     def train(
         self,
         runs: Sequence[AnyRun],
-        with_steady: Collection[str] = (),
+        metrics: Mapping[str, frozenset[str]] | None = None,
         on_end: Callable[[Ended], None] = lambda _: None,
     ) -> Ended:
-        """Returns early, with what has finished, at the deadline. `with_steady` holds ids."""
+        """Returns early, with what has finished, at the deadline. `metrics` holds those that a run must have, by id."""
         ended, execution, folder = Ended(), self.execution, self.folder
         queue: deque[tuple[AnyRun, Attempt]] = deque()
         repeated: dict[str, Result] = {}
         for run in {run.id: run for run in runs}.values():
-            result, steady = folder.finished(run.id), run.id in with_steady
-            if result and folder.suffices(result, execution.save_model, steady):
+            result, needs = (
+                folder.finished(run.id),
+                Needs(execution.save_model, (metrics or {}).get(run.id, frozenset())),
+            )
+            if result and folder.suffices(result, needs):
                 ended.results[run.id] = result
                 continue
-            # A repeated run keeps all that it had.
-            repeated |= {run.id: result} if result else {}
-            save_model = execution.save_model or bool(result and folder.has_model(result))
-            queue.append((run, Attempt(folder.path, save_model, execution.checkpoint_every, steady)))
+            if result:  # A repeated run keeps all that it had.
+                repeated[run.id] = result
+                needs = replace(needs, model=needs.model or folder.has_model(result))
+            queue.append((run, Attempt(folder.path, needs, execution.checkpoint_every)))
         waiting = [run for run, _ in queue]
         if ended.results and not self._has_trained:
             log.info("%d of %d runs are finished already in %s", len(ended.results), len(runs), execution.out)
         if repeated:
-            log.info("%d finished runs lack what is asked for, and are repeated", len(repeated))
+            changed = next(filter(None, map(folder.changed_files, repeated.values())), None)
+            cause = f"read {changed[0]}, which has changed" if changed else "lack what is asked for"
+            log.info("%d finished runs are repeated, since they %s", len(repeated), cause)
         self._has_trained = True
         on_end(ended)
         if waiting and not self._should_stop():
@@ -150,7 +155,7 @@ class Runner:
             log.warning("%s", warning)
         if reply.output:
             try:
-                if not self.folder.suffices(self.folder.finished(run.id), attempt.save_model, attempt.with_steady):
+                if not self.folder.suffices(self.folder.finished(run.id), attempt.needs):
                     self.folder.store(reply.output)
                 ended.results[run.id] = reply.output.result
             except ReplayBenchError as error:

@@ -5,10 +5,12 @@ import hashlib
 import inspect
 import io
 import marshal
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cache, lru_cache
-from pathlib import Path
+from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -20,16 +22,15 @@ from replaybench.running.user_modules import is_users, would_be_users
 from replaybench.training.run import UserFunction
 
 _CachedFunction = type(cache(len))
-_NAME_IN_CHECKSUMS = "replaybench.experiments.user_code"  # This module's, in every stored run's id.
 _STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def from_callable(function: Any, files: Sequence[Path] = ()) -> UserFunction:
     """`files` are sources that count towards the checksum too."""
-    homes: set[str] = set()
+    found = _Found()
     try:
-        description = _description(function, homes) + b"".join(file.read_bytes() for file in files)
-        modules = [sys.modules[name] for name in homes if name in sys.modules and name != "__main__"]
+        description = _description(function, found) + b"".join(file.read_bytes() for file in files)
+        modules = [sys.modules[name] for name in found.modules if name in sys.modules and name != "__main__"]
         for module in modules:
             cloudpickle.register_pickle_by_value(module)
         try:
@@ -40,7 +41,7 @@ def from_callable(function: Any, files: Sequence[Path] = ()) -> UserFunction:
     except Exception as error:  # Pickling calls the objects' own code, which may raise anything.
         name = getattr(function, "__name__", type(function).__name__)
         raise ReplayBenchError(f"{name} uses something that cannot be copied to a run: {one_line(error)}") from error
-    return UserFunction(copy.getvalue(), hashlib.sha256(description).hexdigest())
+    return UserFunction(copy.getvalue(), hashlib.sha256(description).hexdigest(), tuple(sorted(found.files)))
 
 
 class _Copier(cloudpickle.Pickler):
@@ -63,31 +64,43 @@ def _cached_again(function: Callable[..., Any], parameters: dict[str, Any]) -> C
     return lru_cache(**parameters)(function)
 
 
-def _description(value: Any, homes: set[str]) -> bytes:
-    """Adds the names of the user's modules that it meets to `homes`."""
-    _Describer(description := io.BytesIO(), homes).dump(value)
+@dataclass
+class _Found:
+    """The names of the user's modules and of the files that a description met."""
+
+    modules: set[str] = field(default_factory=set)
+    files: set[str] = field(default_factory=set)
+
+
+def _names_a_data_file(text: str) -> bool:
+    # Unlike Path.is_file, this takes any text, however long.
+    return not text.endswith(".py") and os.path.isfile(text)  # noqa: PTH113
+
+
+def _description(value: Any, found: _Found) -> bytes:
+    _Describer(description := io.BytesIO(), found).dump(value)
     return description.getvalue()
 
 
 class _Describer(_Copier):
     """Writes what a function does and refers to. Unlike a real pickle, the bytes are the same in every process."""
 
-    def __init__(self, file: io.BytesIO, homes: set[str]) -> None:
+    def __init__(self, file: io.BytesIO, found: _Found) -> None:
         super().__init__(file)
-        self.homes = homes
+        self.found = found
 
     def persistent_id(self, value: Any) -> str | None:
         if isinstance(value, set | frozenset):
-            parts = (item if isinstance(item, str | int) else _description(item, self.homes) for item in value)
+            parts = (item if isinstance(item, str | int) else _description(item, self.found) for item in value)
             return repr(sorted(map(repr, parts)))
         if isinstance(value, torch.Tensor):
             raw = value.detach().cpu().contiguous().flatten().view(torch.uint8).numpy()
             frozen = " frozen" * (isinstance(value, torch.nn.Parameter) and not value.requires_grad)
             return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(raw.data).hexdigest()}{frozen}"
-        if type(value) is not str:
-            return None
+        if isinstance(value, str | PurePath) and _names_a_data_file(text := str(value)):
+            self.found.files.add(text)
         # Whether equal strings are one object is an accident.
-        return ascii(_NAME_IN_CHECKSUMS if value == __name__ else value)
+        return ascii(value) if type(value) is str else None
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):
@@ -96,7 +109,7 @@ class _Describer(_Copier):
         if isinstance(value, ModuleType | FunctionType | type):
             home = value.__name__ if isinstance(value, ModuleType) else value.__module__
             if is_users(home):
-                self.homes.add(home)
+                self.found.modules.add(home)
                 return _described, (), _contents(value)
         return super().reducer_override(value)
 

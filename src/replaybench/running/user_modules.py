@@ -1,12 +1,11 @@
 """Telling the user's own modules from installed libraries."""
 
 import importlib.util
-import site
 import sys
-import sysconfig
-from functools import cache
 from pathlib import Path
 from types import ModuleType
+
+from replaybench.files import is_installed
 
 
 def would_be_users(package: str) -> bool:
@@ -31,12 +30,3 @@ def _own(location: object) -> Path | None:
     if not isinstance(location, str) or not (path := Path(location)).is_absolute() or is_installed(path):
         return None
     return path if path.suffix == ".py" or path.is_dir() else None
-
-
-@cache
-def is_installed(file: Path) -> bool:
-    libraries = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    libraries.append(str(Path(__file__).parents[1]))
-    return any(file.is_relative_to(folder) for folder in libraries) or any(
-        part in ("site-packages", "dist-packages") for part in file.parts
-    )

@@ -4,8 +4,8 @@ import logging
 import threading
 import traceback
 from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
@@ -14,15 +14,15 @@ from typing import Literal
 import torch
 
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.files import acquiring
-from replaybench.running.folder import Folder
+from replaybench.files import acquiring, is_installed
+from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun, OwnRun
 from replaybench.running.process_state import own_process_state
 from replaybench.running.result import Output, executing
-from replaybench.running.user_modules import is_installed
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
 from replaybench.training.devices import device_of
 from replaybench.training.engine.group import Turns, in_turns
+from replaybench.training.files_read import FilesRead
 from replaybench.training.run import MissingData
 
 
@@ -31,9 +31,8 @@ class Attempt:
     """How a worker is to go about a run."""
 
     out: Path
-    save_model: bool = False
+    needs: Needs = field(default_factory=Needs)
     checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
-    with_steady: bool = False
     waits: bool = False  # For another process that is on the same run.
     goes_alone: bool = False  # It may be the run that took its group's process down.
     sends_data: bool = False  # The worker cannot see our cache.
@@ -86,15 +85,7 @@ def _explained(error: BaseException) -> BaseException:
 
 
 def _attempting(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Reply]:
-    folder, shared = Folder(attempt.out), run.first_task_key()
-
-    def training(first_task: Path | None) -> Turns[Output]:
-        if isinstance(run, OwnRun):
-            return Output(run.call(), {})
-        paths = folder.checkpoint_path(run.id), first_task
-        checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step)
-        return (yield from executing(run, checkpoints, attempt.save_model))
-
+    folder = Folder(attempt.out)
     try:
         if should_stop():
             raise Interrupted
@@ -102,17 +93,27 @@ def _attempting(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], 
             lock = yield from acquiring(folder.lock_target(run.id), lambda: should_stop() or not attempt.waits)
             held.callback(lock.release)
             result = folder.finished(run.id)
-            if result and folder.suffices(result, attempt.save_model, attempt.with_steady):
+            if result and folder.suffices(result, attempt.needs):
                 return Reply(folder.output(result))
-            output = yield from training(folder.checkpoint_path(shared) if shared else None)
-            if not folder.suffices(output.result, False, attempt.with_steady):
-                # It carried on from a checkpoint of an earlier release, which kept no averaged weights.
-                folder.store(output)
-                output = yield from training(None)
+            output = yield from _training(run, attempt, should_stop, on_step)
             folder.store(output)
             return Reply(output)
     except Interrupted:
         return Reply(status="stopped" if should_stop() else "busy")
+
+
+def _training(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Output]:
+    folder, files_read, named = Folder(attempt.out), FilesRead(attempt.out), run.named_paths
+    with nullcontext() if named is None else files_read.recording(named):
+        if isinstance(run, OwnRun):
+            output = Output(run.call(), {})
+        else:
+            shared = run.first_task_key()
+            paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
+            checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step, files_read)
+            output = yield from executing(run, checkpoints, attempt.needs.model)
+    output.result["files_read"] = files_read.digests()
+    return output
 
 
 def train_in_worker(group: Group, should_stop: Callable[[], bool]) -> list[Reply]:

@@ -18,10 +18,11 @@ from torch.serialization import default_restore_location
 from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import acquiring, write_atomically
 from replaybench.part_state import UnsavableState
+from replaybench.training.files_read import FilesRead
 from replaybench.training.learner import Learner
 from replaybench.training.state import checked_state, restore, state_of
 
-FORMAT = 2
+FORMAT = 3  # Formats 1 and 2 hold no snapshots for the steady metric, and no files that the user's code read.
 _MAGIC = b"replaybench checkpoint"
 SECONDS_BETWEEN_CHECKPOINTS = 120.0
 
@@ -35,17 +36,18 @@ class Checkpoints:
     should_stop: Callable[[], bool] = lambda: False
     interval: float = SECONDS_BETWEEN_CHECKPOINTS
     on_step: OnStep = lambda done, total: None
+    files_read: FilesRead = field(default_factory=FilesRead)
     _last_saved: float = field(default_factory=time.monotonic)
 
     def resume(self, learner: Learner) -> None:
-        if self.path and (state := read_state(self.path, learner.network.device)):
+        if self.path and (state := self._read(self.path, learner)):
             restore(learner, state)
 
     def save(self, learner: Learner) -> None:
         if self.path:
             try:
                 with learner.network.cost.timing(None):
-                    write_state(self.path, checked_state(learner))
+                    self._write(self.path, checked_state(learner))
             except UnsavableState as reason:
                 # Any earlier checkpoint was whole, and stays.
                 _warn_once(str(reason))
@@ -68,7 +70,7 @@ class Checkpoints:
             return nullcontext()
         with ExitStack() as lock:
             lock.callback((yield from acquiring(self.shared_path, self.should_stop)).release)
-            if (state := read_state(self.shared_path, learner.network.device)) is None:
+            if (state := self._read(self.shared_path, learner)) is None:
                 return self._leaving_state(learner, self.shared_path, lock.pop_all())
         restore(learner, state)
         return nullcontext()
@@ -77,7 +79,15 @@ class Checkpoints:
     def _leaving_state(self, learner: Learner, path: Path, lock: ExitStack) -> Iterator[None]:
         with lock:
             yield
-            write_state(path, state_of(learner, weights_only=bool(learner.spec.base_epochs)))
+            self._write(path, state_of(learner, weights_only=bool(learner.spec.base_epochs)))
+
+    def _write(self, path: Path, state: dict[str, Any]) -> None:
+        write_state(path, state | {"files_read": self.files_read.digests()})
+
+    def _read(self, path: Path, learner: Learner) -> dict[str, Any] | None:
+        """A state that was trained from a file which has since changed is as good as none."""
+        state = read_state(path, learner.network.device)
+        return state if state and self.files_read.adopt(state.get("files_read", {})) else None
 
 
 @cache
@@ -117,7 +127,6 @@ def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
 
 
 def _from_format_1(state: dict[str, Any]) -> dict[str, Any]:
-    state["steady"] = {"snapshots": 0, "is_whole": True, "mean": None}
     if "objective" in state:
         # Only regularisers had state there that is not derived now.
         state |= {"parts": {"method": state.pop("objective")}, "resting": [], "frozen": []}

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replaybench.data.scenarios import Task
 from replaybench.errors import Diverged
 from replaybench.models.progressive import Columns
 from replaybench.parts import NearestClassMean, reestimate_norm
@@ -19,59 +18,56 @@ from replaybench.training.network import SEQUENCES_IN_A_PASS, Network
 
 
 def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
-    return with_norm_of(network, model, stored_rows) if network.spec.reestimate_norm and len(stored_rows) else model
+    if not (network.spec.reestimate_norm and len(stored_rows)):
+        return model
+    count = math.ceil(len(stored_rows) / 100)
+    return reestimate_norm(model, (network.inputs.x(stored_rows[start::count]) for start in range(count)))
 
 
-def with_norm_of(network: Network, model: nn.Module, rows: np.ndarray) -> nn.Module:
-    count = math.ceil(len(rows) / 100)
-    return reestimate_norm(model, (network.inputs.x(rows[start::count]) for start in range(count)))
+class Tester:
+    """Predicts as the run's settings say, on a model that the caller has isolated. `seen` holds classes."""
+
+    def __init__(self, network: Network, model: nn.Module, stored_rows: np.ndarray, seen: np.ndarray) -> None:
+        self._network, self._model, self._seen = network, model, seen
+        by_logits = network.spec.predict == "logits"
+        self._class_scores = model if by_logits else _class_mean_scores(network, model, stored_rows)
+
+    def outputs(self, task: int, rows: np.ndarray) -> Tensor:
+        return self._predictor(task)(self._network.inputs.x(rows))
+
+    def outcomes(self, task: int, rows: np.ndarray) -> np.ndarray:
+        network, parts = self._network, []
+        allowed = {"seen": self._seen, "task": network.tasks[task].classes}.get(network.spec.test_mask)
+        for scores, wanted in _scored(network, self._predictor(task), rows):
+            if not scores.max() < torch.inf:
+                raise Diverged("the model's outputs are NaN or infinite")
+            if allowed is not None:
+                barred = ~np.isin(np.arange(scores.shape[1]), allowed)
+                scores = scores.masked_fill(network.inputs.on_device(barred), -torch.inf)
+            parts.append(network.target.outcomes(scores, wanted))
+        if not np.isfinite(outcomes := torch.cat(parts).cpu().numpy()).all():
+            raise Diverged("the test loss is infinite")
+        return outcomes
+
+    def _predictor(self, task: int) -> Callable[[Tensor], Tensor]:
+        return partial(self._model, task=task) if isinstance(self._model, Columns) else self._class_scores
 
 
-def outcomes(
-    network: Network, model: nn.Module, stored_rows: np.ndarray, tasks: list[Task], seen: np.ndarray
-) -> list[np.ndarray]:
-    """For each task, the outcome of each test item. `seen` holds the classes that have come so far."""
-    spec = network.spec
-    with isolated(model), torch.no_grad():
-        class_scores = model if spec.predict == "logits" else _class_mean_scores(network, model, stored_rows)
-        found = []
-        for number, task in enumerate(tasks):
-            scores = partial(model, task=number) if isinstance(model, Columns) else class_scores
-            allowed = {"seen": seen, "task": task.classes}.get(spec.test_mask)
-            found.append(_outcomes(network, scores, task.test, allowed))
-        return found
-
-
-def loss_and_merit(network: Network, rows: np.ndarray) -> tuple[float, float]:
+def loss_and_merit(network: Network, model: nn.Module, rows: np.ndarray) -> tuple[float, float]:
     """The merit is the accuracy, or else minus the loss."""
     target = network.target
-    with isolated(network.model), torch.no_grad():
-        chunks = _scored(network, network.model, rows)
+    with isolated(model), torch.no_grad():
+        chunks = _scored(network, model, rows)
         losses, outcomes = zip(*((target.losses(*pair), target.outcomes(*pair)) for pair in chunks), strict=True)
-    merit = torch.cat(outcomes).double().mean().item()
+    merit = torch.cat(outcomes).cpu().double().mean().item()
     return torch.cat(losses).mean().item(), -merit if target.is_loss else merit
 
 
-def _outcomes(
-    network: Network, class_scores: Callable[[Tensor], Tensor], rows: np.ndarray, allowed: np.ndarray | None
-) -> np.ndarray:
-    parts = []
-    for scores, wanted in _scored(network, class_scores, rows):
-        if not scores.max() < torch.inf:
-            raise Diverged("the model's outputs are NaN or infinite")
-        if allowed is not None:
-            scores = scores.masked_fill(torch.from_numpy(~np.isin(np.arange(scores.shape[1]), allowed)), -torch.inf)
-        parts.append(network.target.outcomes(scores, wanted))
-    if not np.isfinite(outcomes := torch.cat(parts).numpy()).all():
-        raise Diverged("the test loss is infinite")
-    return outcomes
-
-
 def _scored(network: Network, model: Callable[[Tensor], Tensor], rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
-    """Outputs and targets on the host, a few at a time, since all of them may not fit."""
-    done = 0
-    for x in _chunks(network.inputs, rows):
-        yield model(x).cpu(), torch.from_numpy(network.inputs.targets(rows[done : (done := done + len(x))]))
+    """Outputs and targets, a few at a time, since all of them may not fit."""
+    inputs, done = network.inputs, 0
+    for x in _chunks(inputs, rows):
+        yield model(x), inputs.on_device(inputs.targets(rows[done : (done := done + len(x))]))
 
 
 def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> NearestClassMean | None:

@@ -20,7 +20,7 @@ from replaybench.selection.isolation import kept_random_state, seed_global_gener
 from replaybench.training.devices import device_of
 from replaybench.training.run import Run
 
-FORMAT = 1  # Raise this with any change to AIR or its training, and RESULTS_REVISION too.
+FORMAT = 1  # Raise this with any change to AIR or its training, and give rel-air a new revision too.
 _BATCH, _RATE, _LARGEST_GRADIENT = 64, 1e-3, 100
 
 

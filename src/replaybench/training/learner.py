@@ -1,7 +1,7 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,7 +14,7 @@ from replaybench.methods.base import Batch, Loss, Method, TaskView
 from replaybench.models.building import Build
 from replaybench.part_state import UnsavableState, saved_state
 from replaybench.parts import AveragedWeights
-from replaybench.selection.isolation import seed_global_generators
+from replaybench.selection.isolation import isolated, seed_global_generators
 from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
 from replaybench.training.cost import bytes_in
@@ -23,7 +23,6 @@ from replaybench.training.network import Network
 from replaybench.training.run import Run
 from replaybench.training.schedule import EarlyStopping, Schedule, schedule_for
 from replaybench.training.source import Source
-from replaybench.training.steady import SteadyWeights
 
 _SOURCES = {"buffer": BufferSource, "generator": GeneratorSource}
 
@@ -42,6 +41,9 @@ class Progress:
     # In a blurry stream, each test item's part in the accuracy on the classes seen, summed over evaluations.
     anytime: Tensor | None = None
     anytime_points: int = 0
+    # Each test item's outcomes summed over the snapshots behind the steady metric, and the learning rates at each.
+    snapshot_sums: Tensor | None = None
+    snapshot_rates: list[list[float]] = field(default_factory=list)
 
 
 class Learner:
@@ -59,7 +61,7 @@ class Learner:
             not (method.overrides("gradients") or loss.overrides("total", "new")) and run.spec.loss_scale == "sum"
         )
         self.lends_gradient = {"incoming", "logits"} <= self.parts.strategy.needs and is_plain and run.spec.fast_paths
-        self.progress, self.stopping, self.steady = Progress(), EarlyStopping(), SteadyWeights(network)
+        self.progress, self.stopping = Progress(), EarlyStopping()
         self.seen_classes = np.zeros(len(network.dataset.class_names), bool)
         self.called: set[str] = set()  # What the method has asked of the step.
         self.start_training(is_base=bool(self.spec.base_epochs))
@@ -143,16 +145,32 @@ class Learner:
         model = self.average.model if self.average and not self.in_base_task() else self.network.model
         return evaluation.model_to_test(self.network, model, self.source.stored_rows())
 
-    def test(self, n_tasks: int, is_steady: bool = False) -> list[np.ndarray]:
-        """Each test item's outcome, by task. There is none if the steady weights are lacking."""
+    def test(self, n_tasks: int) -> list[np.ndarray]:
+        """Each test item's outcome in the first so many tasks, by task."""
+        with self._testing() as tester:
+            return [tester.outcomes(number, task.test) for number, task in enumerate(self.network.tasks[:n_tasks])]
+
+    def test_items(self, wanted: list[np.ndarray]) -> list[np.ndarray]:
+        """`wanted` holds a mask over each task's test items. A task with none is left out."""
+        rows = [task.test[mask] for task, mask in zip(self.network.tasks, wanted, strict=True)]
+        with self._testing() as tester:
+            return [tester.outcomes(number, of_task) for number, of_task in enumerate(rows) if len(of_task)]
+
+    def outputs_on_a_few_items(self) -> Tensor:
+        tasks = self.network.tasks
+        with self._testing() as tester:
+            return torch.cat([tester.outputs(number, tasks[number].test[:2]) for number in (0, len(tasks) - 1)])
+
+    @contextmanager
+    def _testing(self) -> Iterator[evaluation.Tester]:
         network = self.network
+        seen = np.concatenate([task.classes for task in network.tasks[: self.progress.task + 1]])
+        seen = np.flatnonzero(self.seen_classes) if self.spec.scenario == "blurry" else seen
         with network.cost.timing("eval_s"):
             seed_global_generators(network.streams.at("evaluation"))
-            model = self.steady.model() if is_steady else self.model_to_test()
-            tasks, stored = network.tasks[:n_tasks], self.source.stored_rows()
-            seen = np.concatenate([task.classes for task in network.tasks[: self.progress.task + 1]])
-            seen = np.flatnonzero(self.seen_classes) if self.spec.scenario == "blurry" else seen
-            return [] if model is None else evaluation.outcomes(network, model, stored, tasks, seen)
+            model = self.model_to_test()
+            with isolated(model), torch.no_grad():
+                yield evaluation.Tester(network, model, self.source.stored_rows(), seen)
 
     def add_anytime_point(self, outcomes: list[np.ndarray]) -> None:
         rows, progress = np.concatenate([task.test for task in self.network.tasks]), self.progress

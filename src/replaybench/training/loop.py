@@ -8,7 +8,7 @@ from replaybench.training.engine.graph import GraphEngine
 from replaybench.training.engine.group import Turns, alone
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule
-from replaybench.training.steady import snapshot_steps
+from replaybench.training.steady import Snapshots
 from replaybench.training.step import review, step
 
 # Looking at the loss makes the host wait for the device, so it is done once in a block. The graph engine prepares one.
@@ -19,14 +19,16 @@ def train(learner: Learner, checkpoints: Checkpoints) -> None:
     alone(training(learner, checkpoints), learner.network.device)
 
 
-def training(learner: Learner, checkpoints: Checkpoints) -> Turns[None]:
-    """Carries on from wherever the learner is. The results are in `learner.progress`."""
-    n_tasks = len(learner.network.tasks)
+def training(learner: Learner, checkpoints: Checkpoints) -> Turns[list[np.ndarray] | None]:
+    """Carries on from wherever the learner is. Returns the steady outcomes; the rest is in `learner.progress`."""
+    n_tasks, snapshots = len(learner.network.tasks), Snapshots(learner)
     engine = GraphEngine(learner) if learner.spec.engine == "graph" and not why_not_captured(learner.run) else None
     while learner.progress.task < n_tasks:
         with (yield from checkpoints.first_task_shared(learner)), learner.network.cost.timing("train_s"):
             schedule = learner.begin_task()
-            yield from _learn(learner, schedule, checkpoints, engine)
+            yield from _learn(learner, schedule, checkpoints, engine, snapshots)
+        if schedule.task + 1 == n_tasks:
+            snapshots.note_end_of_stream()
         with learner.network.cost.timing("train_s"):
             learner.end_task(schedule)
             review(learner, schedule)
@@ -37,20 +39,23 @@ def training(learner: Learner, checkpoints: Checkpoints) -> Turns[None]:
         progress.task, progress.epoch = progress.task + 1, 0
         if schedule.epochs and progress.task < n_tasks:
             checkpoints.save(learner)
+    return snapshots.outcomes(final=outcomes)
 
 
-def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engine: GraphEngine | None) -> Turns[None]:
+def _learn(
+    learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engine: GraphEngine | None, snapshots: Snapshots
+) -> Turns[None]:
     network, progress = learner.network, learner.progress
     eval_every = 0 if schedule.is_base else learner.spec.eval_every
     while progress.epoch < schedule.epochs:
         batches = schedule.batches(network, progress.epoch)
-        snapshots = snapshot_steps(schedule.epochs * len(batches)) if schedule.task + 1 == len(network.tasks) else []
+        snapshot_steps = snapshots.steps_in(schedule.task, schedule.epochs * len(batches))
         done = progress.epoch * len(batches) + progress.batch
         while progress.batch < len(batches):
             if engine:
                 # A block ends wherever the host looks at the weights.
                 pauses = [period - progress.steps % period for period in (_BLOCK, eval_every) if period]
-                block = batches[progress.batch :][: min(pauses + [at - done for at in snapshots if at > done])]
+                block = batches[progress.batch :][: min(pauses + [at - done for at in snapshot_steps if at > done])]
                 for _ in engine.steps(schedule, block):
                     with network.cost.timing(None, waits=False):
                         yield False
@@ -59,9 +64,8 @@ def _learn(learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engin
             progress.batch, done = progress.batch + len(block), done + len(block)
             if progress.steps % _BLOCK == 0:
                 learner.refuse_non_finite_loss()
-            if done in snapshots:
-                with network.cost.timing("eval_s"):
-                    learner.steady.add_snapshot(snapshots.index(done))
+            if done in snapshot_steps:
+                snapshots.take([number for number, at in enumerate(snapshot_steps) if at == done])
             share = (progress.epoch + progress.batch / len(batches)) / schedule.epochs
             if eval_every and progress.steps % eval_every == 0:
                 _test_along_the_way(learner, share)

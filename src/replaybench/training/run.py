@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
+from replaybench.analysis.identity import departures, revisions_for
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
@@ -18,10 +19,9 @@ from replaybench.part_state import has_state
 from replaybench.randomness import Streams
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.spec import Scope, Spec, settings_in
+from replaybench.training.devices import device_of
 
-# Raise this when a change makes the same settings give other numbers, so that old results are not reused.
-RESULTS_REVISION = 1
-_READING, _AFTER_BASE, _DRAWS = map(settings_in, (Scope.READING, Scope.AFTER_BASE, Scope.DRAWS))
+_AFTER_BASE, _DRAWS = map(settings_in, (Scope.AFTER_BASE, Scope.DRAWS))
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,7 @@ class UserFunction:
 
     pickled: bytes
     checksum: str
+    paths: tuple[str, ...] = ()  # The files and folders that it names, which it may read.
 
     def load(self) -> Any:
         return pickle.loads(self.pickled)
@@ -112,6 +113,16 @@ class Run:
     def code(self) -> dict[str, str]:
         return {name: function.checksum for name, function in self.functions.items()}
 
+    @property
+    def named_paths(self) -> list[str] | None:
+        """What the user's code names on disk, or None if the run has no code of the user's."""
+        functions = [function for name, function in self.functions.items() if name != "model" or not self._is_hub_model]
+        return [path for function in functions for path in function.paths] if functions else None
+
+    @property
+    def _is_hub_model(self) -> bool:
+        return self.spec.model.startswith("hf:")
+
     def with_seed(self, seed: int) -> "Run":
         return self.changed(seed=seed)
 
@@ -141,16 +152,16 @@ class Run:
         return "first-" + self._key(without=_DRAWS)
 
     def _key(self, without: Collection[str] = ()) -> str:
-        # Leaving out what is unset or at its default lets a later release add settings without renaming older runs.
-        kept = {
-            name: value
-            for name, value in self.settings.items()
-            if name not in without and name not in _READING and value not in (None, Spec.model_fields[name].default)
-        }
+        settings = {name: value for name, value in self.settings.items() if name not in without}
+        kept = departures(settings)
+        if self.spec.device == device_of("auto").type:
+            kept.pop("device")
         code = {name: checksum for name, checksum in self.code.items() if name not in without}
         # The code's checksum stands for where its file lies.
         kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
-        if self.spec.model.startswith("hf:"):  # Likewise its revision, for its name or folder.
+        if self._is_hub_model:  # Likewise its revision, for its name or folder.
             kept["model"] = "hf:"
-        identity = json.dumps([RESULTS_REVISION, self.data.checksum, kept, code], sort_keys=True)
+        if revisions := revisions_for(settings):
+            kept["revisions"] = revisions
+        identity = json.dumps([1, self.data.checksum, kept, code], sort_keys=True)  # Every stored id has that 1.
         return hashlib.sha256(identity.encode()).hexdigest()[:16]

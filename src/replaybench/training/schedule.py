@@ -84,7 +84,7 @@ class EarlyStopping:
         if spec.patience == "off":
             return False
         rows = np.concatenate([earlier.validation for earlier in network.tasks[: task + 1]])
-        loss, accuracy = loss_and_merit(network, rows)
+        loss, accuracy = loss_and_merit(network, network.model, rows)
         network.cost.count("forward", len(rows))
         self.epochs_since = 0 if loss < self.least_loss else self.epochs_since + 1
         self.least_loss = min(self.least_loss, loss)

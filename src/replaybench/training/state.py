@@ -18,7 +18,6 @@ def state_of(learner: Learner, weights_only: bool = False) -> dict[str, Any]:
         "progress": vars(learner.progress),
         "cost": dict(learner.network.cost.totals),
         "loss_total": learner.network.loss_total,
-        "steady": learner.steady.state(),
     }
     if weights_only:
         return state
@@ -86,7 +85,6 @@ def restore(learner: Learner, state: dict[str, Any]) -> None:
         state["loss_total"].to(learner.network.device),
     )
     learner.network.cost.totals.update(state["cost"])
-    learner.steady.load(state["steady"])
     if "optimizer" in state:
         learner.start_training(learner.in_base_task())
         learner.network.optimizer.load_state_dict(state["optimizer"])

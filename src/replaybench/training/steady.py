@@ -1,60 +1,85 @@
-"""The weights behind `steady_accuracy`: a mean of snapshots from the end of the last task.
+"""Steady accuracy and loss: the mean outcome of the model, as it is, at snapshots late in the last task.
 
-Snapshots are taken between steps, so they cost a step nothing and are the same under every engine.
+It estimates what the final figure estimates, with less of SGD's jitter. docs/statistics.md has the definition.
 """
 
-from typing import Any
-
 import numpy as np
-from torch import nn
+import torch
 
-from replaybench.parts import blend
-from replaybench.selection.isolation import evaluation_copy, norm_layers
-from replaybench.training.evaluation import with_norm_of
-from replaybench.training.network import Network
+from replaybench.randomness import Streams
+from replaybench.training.learner import Learner
 
-_SHARE_OF_TASK, _SNAPSHOTS, _NORM_SAMPLES = 0.4, 20, 500
+_SHARE_OF_TASK = 0.4
+_SNAPSHOTS = 20
+# A snapshot tests a slice of the items. A large test set is tested once in all, and a small one five times.
+_LARGE_TEST_SET = 5000
+_SLICES_IF_SMALL = 4
 
 
 def snapshot_steps(steps: int) -> list[int]:
-    """After which of the last task's steps, counted from 1."""
+    """After which of the last task's steps, counted from 1. In a short task, several snapshots share a step."""
     spaced = np.linspace(steps, (1 - _SHARE_OF_TASK) * steps, _SNAPSHOTS, endpoint=False)
-    return sorted(set(np.ceil(spaced - 1e-9).astype(int).tolist()))
+    return np.ceil(spaced[::-1] - 1e-9).astype(int).tolist()
 
 
-class SteadyWeights:
-    def __init__(self, network: Network) -> None:
-        self._network, self._snapshots = network, 0
-        self._mean: nn.Module | None = None
-        self._is_whole = True
-        # Early stopping has chosen its weights already, and their neighbours are not at the end. Sums do not wander.
-        self._is_the_model = network.spec.patience != "off" or network.keeps_sums
+class Snapshots:
+    """What it gathers is in the learner's progress, and so in checkpoints."""
 
-    def add_snapshot(self, number: int) -> None:
-        """A checkpoint from before this metric lacks the first ones, and its run then goes without."""
-        if self._is_the_model:
-            return
-        self._is_whole &= number == self._snapshots
-        self._snapshots += 1
-        if self._mean is None:
-            self._mean = evaluation_copy(self._network.model)
-        blend(self._mean, self._network.model, 1 / self._snapshots)
+    def __init__(self, learner: Learner) -> None:
+        self._learner = learner
+        self._sizes = [len(task.test) for task in learner.network.tasks]
+        self._slices = _SNAPSHOTS if sum(self._sizes) > _LARGE_TEST_SET else _SLICES_IF_SMALL
+        # Every arm and seed has the same slices, and each slice has its share of every task.
+        dealt = np.split(np.arange(sum(self._sizes)) % self._slices, np.cumsum(self._sizes)[:-1])
+        self._slice_of = np.concatenate([Streams(0).at("snapshot slices").permutation(task) for task in dealt])
+        self._are_taken = _only_jitters(learner)
+        self._before_the_end = torch.empty(0)
 
-    def model(self) -> nn.Module | None:
-        """Batch norm is measured on samples of the whole stream, which are the same for every arm."""
-        network = self._network
-        mean = network.model if self._is_the_model else self._mean if self._is_whole else None
-        if mean is None or not norm_layers(mean):
-            return mean
-        stream = np.sort(np.concatenate([task.train for task in network.tasks]))
-        return with_norm_of(network, mean, network.streams.at("steady norm").permutation(stream)[:_NORM_SAMPLES])
+    def steps_in(self, task: int, steps: int) -> list[int]:
+        return snapshot_steps(steps) if self._are_taken and task + 1 == len(self._sizes) else []
 
-    def state(self) -> dict[str, Any]:
-        mean = None if self._mean is None else self._mean.state_dict()
-        return {"snapshots": self._snapshots, "is_whole": self._is_whole, "mean": mean}
+    def take(self, numbers: list[int]) -> None:
+        """The snapshots with these numbers, which fall on this step."""
+        learner, progress = self._learner, self._learner.progress
+        times = np.bincount(np.array(numbers) % self._slices, minlength=self._slices)[self._slice_of]
+        outcomes = np.zeros(len(times))
+        if times.any():  # Fewer items than slices leave some slices empty.
+            outcomes[times > 0] = np.concatenate(learner.test_items(self._by_task(times > 0)))
+        weighted = torch.from_numpy(outcomes * times)
+        progress.snapshot_sums = weighted if progress.snapshot_sums is None else progress.snapshot_sums + weighted
+        rates = [float(group["lr"]) for group in learner.network.optimizer.param_groups]
+        progress.snapshot_rates += [rates] * len(numbers)
 
-    def load(self, state: dict[str, Any]) -> None:
-        self._snapshots, self._is_whole = state["snapshots"], state["is_whole"]
-        if state["mean"] is not None:
-            self._mean = evaluation_copy(self._network.model)
-            self._mean.load_state_dict(state["mean"])
+    def note_end_of_stream(self) -> None:
+        """To be called after the last step, before any part is told that the task has ended."""
+        if self._are_taken:
+            self._before_the_end = self._learner.outputs_on_a_few_items()
+
+    def outcomes(self, final: list[np.ndarray]) -> list[np.ndarray] | None:
+        """Each test item's mean outcome, by task. None if the run resumed from a checkpoint that held no snapshots."""
+        sums, rates = self._learner.progress.snapshot_sums, self._learner.progress.snapshot_rates
+        if not self._are_taken or any(rate != rates[0] for rate in rates) or self._has_changed_since_the_end():
+            return final
+        if sums is None or len(rates) < _SNAPSHOTS:
+            return None
+        return self._by_task(sums.numpy() / (_SNAPSHOTS // self._slices))
+
+    def _has_changed_since_the_end(self) -> bool:
+        """Outputs show any change, whether to weights, to a hook on the model or to the buffer's class means."""
+        return not torch.equal(self._before_the_end, self._learner.outputs_on_a_few_items())
+
+    def _by_task(self, values: np.ndarray) -> list[np.ndarray]:
+        return np.split(values, np.cumsum(self._sizes)[:-1])
+
+
+def _only_jitters(learner: Learner) -> bool:
+    """Whether the model late in the last task is the final one but for noise, as far as the settings tell."""
+    spec, network = learner.spec, learner.network
+    return not (
+        network.keeps_sums  # Class means and LDA have no SGD noise.
+        or learner.parts.method.restarts  # A new network is still learning every task, and may stop early.
+        or spec.patience != "off"
+        or spec.lr_restarts
+        or spec.order != "shuffled"  # What comes last in a sorted task is unlike what came before.
+        or (spec.base_epochs and len(network.tasks) == 1)  # Base weights are shared by runs that test differently.
+    )
