@@ -247,7 +247,7 @@ def flat_record(result: Result) -> dict[str, Any]:
     }
 
 
-def refuse_newer_format(stored: object, path: Folder, newest: int) -> None:
+def refuse_newer_format(stored: object, path: Folder, newest: int = 1) -> None:
     """A file from a later version is not damaged, so it must be neither skipped nor overwritten."""
     version = stored.get("format") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > newest:
