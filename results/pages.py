@@ -7,7 +7,7 @@ from pathlib import Path
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import percent, points
 from replaybench.selection.strategies import BOTH_WAYS
-from results import authors_forms, tables
+from results import tables
 from results.tables import arm, beside_paper, section
 
 ROOT = tables.HERE.parent

@@ -1,7 +1,8 @@
 """The one error that users are meant to see."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 
@@ -43,6 +44,20 @@ class Blame:
     def __exit__(self, kind: object, error: Any, traceback: object) -> None:
         if isinstance(error, Exception) and not isinstance(error, ReplayBenchError):
             error.add_note(f"{self.part} failed")
+
+
+class Conflict(ReplayBenchError):
+    """Settings that cannot go together in one run. In a comparison, the message gains the name of the run's arm."""
+
+
+@contextmanager
+def naming_arm(label: str | None, kind: type[ReplayBenchError] = Conflict) -> Iterator[None]:
+    try:
+        yield
+    except kind as error:
+        if label is None:
+            raise
+        raise Conflict(f"the arm {label} cannot run: {error}") from error
 
 
 class Diverged(ReplayBenchError):

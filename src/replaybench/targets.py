@@ -17,6 +17,7 @@ class Target:
     """A test item's outcome is its loss, and the metric is their mean."""
 
     is_loss = True
+    is_standardized = False
     words: str
 
     def of(self, dataset: Any) -> np.ndarray:
@@ -87,11 +88,7 @@ class Classification(Target):
 
 class Regression(Target):
     words = "squared error in units of the training variance"
-
-    def of(self, dataset: Any) -> np.ndarray:
-        trained = dataset.targets[dataset.is_training].astype(np.float64)
-        spread = trained.std(0)
-        return ((dataset.targets - trained.mean(0)) / np.where(spread > 0, spread, 1)).astype(np.float32)
+    is_standardized = True
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return (logits - targets).square().mean(1)

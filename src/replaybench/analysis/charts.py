@@ -1,7 +1,8 @@
 """Accuracy or loss along the stream, against compute and over a sweep; and old loss against new."""
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -31,14 +32,20 @@ from replaybench.analysis.tables import lost_runs
 
 _COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fb5"]
 _MARKERS = "osD^v"
-_NAMED = 2 * len(_COLOURS)
+_NAMED: list[dict[str, Any]] = [
+    {"color": colour, "marker": _MARKERS[rank % len(_MARKERS)], "linestyle": line, "zorder": 3}
+    for rank, (line, colour) in enumerate(itertools.product(["-", "--"], _COLOURS))
+]
+_OF_A_BASELINE: dict[str, Any] = {"color": INK, "marker": "X", "zorder": 4}
+_GREY: dict[str, Any] = {"color": FAINT, "marker": ".", "zorder": 2}
 _HEIGHT = 3.5
 
+Palette = Mapping[str, dict[str, Any]]
 _Looks = list[tuple[ArmSummary, dict[str, Any]]]
 
 
-def stream_figure(section: SectionSummary) -> Figure | None:
-    looks = _looks(section)
+def stream_figure(section: SectionSummary, palette: Palette) -> Figure | None:
+    looks = _looks(section, palette)
     curves = [(curve, look) for arm, look in looks if (curve := mean_curve(arm))]
     if not curves:
         return None
@@ -54,8 +61,8 @@ def stream_figure(section: SectionSummary) -> Figure | None:
     return figure
 
 
-def compute_figure(section: SectionSummary) -> Figure | None:
-    looks = _looks(section)
+def compute_figure(section: SectionSummary, palette: Palette) -> Figure | None:
+    looks = _looks(section, palette)
     if not looks:
         return None
     figure, width = _with_legend(looks, lines=False)
@@ -85,9 +92,9 @@ def compute_figure(section: SectionSummary) -> Figure | None:
     return figure
 
 
-def tradeoff_figure(section: SectionSummary) -> Figure | None:
+def tradeoff_figure(section: SectionSummary, palette: Palette) -> Figure | None:
     """A line joins one strategy's shares of replay."""
-    looks = [(arm, look) for arm, look in _looks(section) if "old_loss" in arm.estimates]
+    looks = [(arm, look) for arm, look in _looks(section, palette) if "old_loss" in arm.estimates]
     if not looks:
         return None
     figure, width = _with_legend(looks, lines=False)
@@ -124,10 +131,12 @@ def tradeoff_figure(section: SectionSummary) -> Figure | None:
     return figure
 
 
-def sweep_figure(sections: Sequence[SectionSummary]) -> Figure | None:
+def sweep_figure(sections: Sequence[SectionSummary], palette: Palette) -> Figure | None:
     """The values are evenly spaced, in the order given, as they need not be numbers."""
     sweeps, metric = [section.sweep for section in sections if section.sweep], sections[0].metric
-    looks = _looks(max(reversed(sections), key=lambda section: sum(bool(arm.finished) for arm in section.arms)))
+    looks = _looks(
+        max(reversed(sections), key=lambda section: sum(bool(arm.finished) for arm in section.arms)), palette
+    )
     if not sweeps or not looks:
         return None
     figure, width = _with_legend(looks)
@@ -180,23 +189,31 @@ def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float],
     axes.grid(axis="y")
 
 
-def _looks(section: SectionSummary) -> _Looks:
-    """Arms from best to worst. Past the number that colours can tell apart, the worst are grey."""
+def palette_of(sections: Sequence[SectionSummary]) -> Palette:
+    """One look for each label in the whole report. Labels that share no section may share a look.
+
+    Past the number that colours can tell apart, the worst arms are grey.
+    """
+    palette: dict[str, dict[str, Any]] = {}
+    labels = [{arm.label for arm in section.arms} for section in sections]
+    for section in sections:
+        for arm in sorted(_ranked(section), key=lambda arm: arm is not section.baseline):
+            beside = {label for shown in labels if arm.label in shown for label in shown}
+            taken = [palette[label] for label in beside & palette.keys()]
+            looks = [_OF_A_BASELINE] * (arm is section.baseline) + _NAMED
+            palette.setdefault(arm.label, next((look for look in looks if look not in taken), _GREY))
+    return palette
+
+
+def _ranked(section: SectionSummary) -> list[ArmSummary]:
+    """From best to worst."""
     metric = _final(section)
     arms = [arm for arm in section.arms if metric.name in arm.estimates and not section.metric.is_own]
-    arms.sort(key=lambda arm: -metric.sign * arm.estimates[metric.name].mean)
-    looks, rank = [], 0
-    for arm in arms:
-        if arm is section.baseline:
-            look = {"color": INK, "marker": "X", "zorder": 4}
-        elif rank < _NAMED:
-            colour, marker = _COLOURS[rank % len(_COLOURS)], _MARKERS[rank % len(_MARKERS)]
-            look = {"color": colour, "marker": marker, "linestyle": "-" if rank < len(_COLOURS) else "--", "zorder": 3}
-            rank += 1
-        else:
-            look = {"color": FAINT, "marker": ".", "zorder": 2}
-        looks.append((arm, look))
-    return looks
+    return sorted(arms, key=lambda arm: -metric.sign * arm.estimates[metric.name].mean)
+
+
+def _looks(section: SectionSummary, palette: Palette) -> _Looks:
+    return [(arm, palette[arm.label]) for arm in _ranked(section)]
 
 
 def _legend_label(arm: ArmSummary) -> str:

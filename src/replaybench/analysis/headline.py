@@ -47,10 +47,17 @@ def _without_baseline(section: SectionSummary) -> str:
     if not scored:
         tuned = any(trial.done for arm in section.arms if arm.search for trial in arm.search.trials)
         return "Only tuning runs finished." if tuned else "No run finished."
-    top = max(scored, key=lambda arm: metric.sign * arm.estimates[metric.name].mean)
+    # The runs that an arm lost may have been its worst.
+    top = max(
+        [arm for arm in scored if not arm.diverged] or scored,
+        key=lambda arm: metric.sign * arm.estimates[metric.name].mean,
+    )
     mean = level(top.estimates[metric.name], metric) + "%" * metric.is_share
     figure = f"{mean} over {counted(len(top.finished), 'finished seed')}"
     if len(scored) == 1:
         return f"The {metric.words} of {top.label} is {figure}."
     end = "highest" if metric.higher_is_better else "lowest"
-    return f"{top.label} has the {end} mean {metric.words}, {figure}; without a paired baseline, nothing is tested."
+    among = " of the arms that never diverged" * (not top.diverged and any(arm.diverged for arm in scored))
+    return (
+        f"{top.label} has the {end} mean {metric.words}{among}, {figure}; without a paired baseline, nothing is tested."
+    )

@@ -102,7 +102,13 @@ class Revision:
 
 # Raise a part's number when a correction makes the same settings give other results. Runs that use it get new ids,
 # and all others keep theirs. A part that is not listed is at revision 0.
-REVISIONS: dict[str, Revision] = {}
+REVISIONS = {
+    "er-ace": Revision(1, lambda settings: settings.get("loss") == "er-ace"),
+    "early stopping": Revision(1, lambda settings: settings.get("patience") not in (None, "off")),
+    "standardizing": Revision(
+        1, lambda settings: settings.get("standardize") or settings.get("target") == "regression"
+    ),
+}
 
 
 def departures(settings: Settings) -> dict[str, Any]:

@@ -101,8 +101,9 @@ class Plan(_Part):
     def _upgraded(self) -> Self:
         for section in self.sections:
             if self.format < 3 and not section.measure.is_own:
-                for judged in (section, *(arm.tuning for arm in section.arms if arm.tuning)):
-                    judged.metric = RENAMED_IN_FORMAT_3.get(judged.metric, judged.metric)
+                section.metric = RENAMED_IN_FORMAT_3.get(section.metric, section.metric)
+                for tuning in (arm.tuning for arm in section.arms if arm.tuning):
+                    tuning.metric = RENAMED_IN_FORMAT_3.get(tuning.metric, tuning.metric)
         self.format = 3
         return self
 

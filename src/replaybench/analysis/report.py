@@ -16,21 +16,19 @@ from replaybench.analysis.inferred_plan import plan_of_every_run
 from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
 from replaybench.analysis.pictures import data_uri, first_picture
 from replaybench.analysis.plan import Plan, read_plan
+from replaybench.analysis.report_files import question_of, replace_report
 from replaybench.analysis.results import flat_record, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.text import counted, percent
 from replaybench.errors import ReplayBenchError
-from replaybench.files import write_atomically
 
 _FIGURES = {
     "differences": forest.differences_figure,
-    "tradeoff": charts.tradeoff_figure,
-    "stream": charts.stream_figure,
     "matrices": heatmaps.matrices_figure,
-    "compute": charts.compute_figure,
     "classes": heatmaps.classes_figure,
     "ages": heatmaps.ages_figure,
 }
+_CHARTS = {"tradeoff": charts.tradeoff_figure, "stream": charts.stream_figure, "compute": charts.compute_figure}
 _TABLES = {
     "results": tables.section_table,
     "metrics": tables.metrics_table,
@@ -38,11 +36,6 @@ _TABLES = {
     "tuning": tables.tuning_table,
 }
 _RECORDS = {"results": exports.arm_records, "controls": exports.control_records, "replay": exports.replay_records}
-
-# Only files named like exports are cleared away, so that the user's own files in these folders are safe.
-_EXPORT_NAME = re.compile(
-    rf"\d\d+-([a-z0-9-]+-)?({'|'.join(_FIGURES | _TABLES | _RECORDS)}|sweep)\.(csv|md|tex|svg|pdf)"
-)
 
 _Files = dict[str, bytes | str]
 
@@ -74,9 +67,11 @@ def write_report(
 
     files: _Files = {"tables/runs.csv": exports.as_csv([flat_record(run) for run in runs])}
     formats, parts, number = ["svg", "pdf"] if export else ["svg"], [], 1
+    summaries = summarise_tables(plan, results)
+    palette = charts.palette_of([section for sections in summaries for section in sections])
     with house_style():
-        for sections in summarise_tables(plan, results):
-            parts.append(_table_content(sections, number, folder, formats, files))
+        for sections in summaries:
+            parts.append(_table_content(sections, number, folder, formats, palette, files))
             number += len(sections)
     files["report.html"] = _page(
         plan=plan,
@@ -86,10 +81,9 @@ def write_report(
         kinds={section.measure.kind for section in plan.sections},
         outside=len(results.keys() - planned - plan.trial_ids()),
         damaged=damaged,
+        question=question_of(plan),
     )
-    for name, content in files.items():
-        write_atomically(folder / name, content.encode(errors="replace") if isinstance(content, str) else content)
-    _remove_stale_exports(folder, files)
+    replace_report(folder, files)
     return folder / "report.html"
 
 
@@ -103,7 +97,12 @@ def _stored_plan(folder: Path, may_be_damaged: bool) -> Plan | None:
 
 
 def _table_content(
-    sections: list[SectionSummary], first_number: int, folder: Path, formats: list[str], files: _Files
+    sections: list[SectionSummary],
+    first_number: int,
+    folder: Path,
+    formats: list[str],
+    palette: charts.Palette,
+    files: _Files,
 ) -> dict[str, Any]:
     """What the page shows of a section, or of all those of a sweep. Their exports are added to `files`."""
     basis, cautions = caveats.basis(sections), caveats.cautions(sections)
@@ -132,6 +131,7 @@ def _table_content(
             if records := make_records(section):
                 files[f"tables/{stem}-{name}.csv"] = exports.as_csv(records)
         figures = {name: add_figure(f"{stem}-{name}", draw(section)) for name, draw in _FIGURES.items()}
+        figures |= {name: add_figure(f"{stem}-{name}", draw(section, palette)) for name, draw in _CHARTS.items()}
         contents.append(_section_content(section, folder) | {"tables": made, "figures": figures})
     content = {"sections": contents, "basis": basis, "cautions": cautions}
     if sweep := tables.sweep_table(sections):
@@ -141,7 +141,7 @@ def _table_content(
         return content | {
             "title": sweep.title,
             "sweep": sweep,
-            "figure": add_figure(name, charts.sweep_figure(sections)),
+            "figure": add_figure(name, charts.sweep_figure(sections, palette)),
         }
     return content | {"title": sections[0].title, "sweep": None}
 
@@ -186,12 +186,3 @@ def _page(**content: Any) -> str:
     )
     templates.filters |= {"percent": percent, "counted": counted}
     return templates.get_template("report.html").render(content)
-
-
-def _remove_stale_exports(folder: Path, current: _Files) -> None:
-    for path in [*folder.glob("tables/*"), *folder.glob("figures/*")]:
-        if _EXPORT_NAME.fullmatch(path.name) and path.relative_to(folder).as_posix() not in current:
-            try:
-                path.unlink(missing_ok=True)
-            except OSError as error:
-                raise ReplayBenchError(f"cannot remove the outdated {path}: {error.strerror}") from error

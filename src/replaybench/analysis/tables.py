@@ -6,9 +6,21 @@ from dataclasses import dataclass, replace
 
 from replaybench.analysis.measures import METRICS, Metric
 from replaybench.analysis.summary import ArmSummary, ControlSummary, SectionSummary
-from replaybench.analysis.text import NOTHING, amount, change, counted, level, p_value, settings_text, single, size
+from replaybench.analysis.text import (
+    NOTHING,
+    amount,
+    change,
+    counted,
+    level,
+    listed,
+    p_value,
+    settings_text,
+    single,
+    size,
+)
 
 _MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega", "loss", "old_loss", "new_loss", "loss_forgetting")
+_WORK = {"replay_batch": "the replay batch", "epochs": "passes over the data", "updates": "updates on each batch"}
 _MARKS = {"better": "↑", "worse": "↓", "equal": "≈", "undecided": "?"}
 
 
@@ -220,14 +232,19 @@ def _levels(section: SectionSummary, with_paper: bool) -> list[Column]:
 
 
 def _level(arms: Sequence[ArmSummary | None], metric: Metric, ranked: bool = True) -> Column:
-    """The best mean is in bold, with any that print alike. A bound is not in the running."""
+    """The best mean is in bold, with any that print alike.
+
+    A bound is not in the running, and nor is an arm that lost runs, since those may have been its worst.
+    """
     found = [arm.estimates.get(metric.name) if arm else None for arm in arms]
-    means = {
-        row: own.mean for row, (arm, own) in enumerate(zip(arms, found, strict=True)) if arm and own and not arm.bound
-    }
+    rivals = [row for row, arm in enumerate(arms) if arm and found[row] and not arm.bound]
+    whole = [row for row in rivals if (arm := arms[row]) and not lost_runs(arm)]
+    means = {row: estimate.mean for row in whole if (estimate := found[row])}
     best = max(means.values(), key=lambda mean: metric.sign * mean, default=0)
     bold = [row for row, mean in means.items() if single(mean, metric) == single(best, metric)]
-    return Column(metric.heading, [level(own, metric) for own in found], bold=bold if ranked and len(means) > 1 else ())
+    return Column(
+        metric.heading, [level(own, metric) for own in found], bold=bold if ranked and len(rivals) > 1 else ()
+    )
 
 
 def _stored(arms: Sequence[ArmSummary]) -> list[Column]:
@@ -254,7 +271,23 @@ def _difference_note(section: SectionSummary) -> str:
 
 
 def _data_note(section: SectionSummary) -> str:
-    return _loss_note(section) + " Measured on validation data." * section.on_validation
+    return _loss_note(section) + _work_note(section) + " Measured on validation data." * section.on_validation
+
+
+def _work_note(section: SectionSummary) -> str:
+    """More replay or more passes can explain a difference better than an arm's name does."""
+    specs = {arm.label: arm.runs[0]["spec"] for arm in section.arms if arm.runs and not arm.bound}
+    differences = []
+    for setting, words in _WORK.items() if not section.metric.is_own else ():
+        by_value: dict[object, list[str]] = {}
+        for label, spec in specs.items():
+            if (value := spec.get(setting)) is not None:
+                stops_early = setting == "epochs" and spec.get("patience") not in (None, "off")
+                by_value.setdefault(f"up to {value}" if stops_early else value, []).append(label)
+        if len(by_value) > 1:
+            values = "; ".join(f"{value} for {listed(labels)}" for value, labels in by_value.items())
+            differences.append(f" Arms differ in {words}: {values}.")
+    return "".join(differences)
 
 
 def _loss_note(section: SectionSummary) -> str:

@@ -7,7 +7,8 @@ from replaybench.training.run import Run
 
 def show_advice(advice: Advice) -> None:
     print()
-    say(f"Use {advice.choice}{', and test averaged weights' * advice.averages}. {advice.reason}")
+    opening = f"Use {advice.choice}." if advice.is_decided else f"Undecided. For now, start from {advice.choice}."
+    say(f"{opening} {advice.reason}")
     print(f"\n{python_lines(advice)}")
 
 
@@ -21,8 +22,9 @@ def python_lines(advice: Advice) -> str:
     ]
     if run.parts.method.replays:
         lines += ["", *(_in_a_trainer(run) if spec.model.startswith("hf:") else _in_own_loop(run))]
-    if advice.averages:
-        lines.append("# Test the model of a replaybench.parts.AveragedWeights, as the result's steady metric does.")
+    if spec.average:
+        lines.append(f"# Before training: averaged = replaybench.parts.AveragedWeights(model, {spec.average:.2g})")
+        lines.append("# Call averaged.update() after each step, and predict with averaged.model.")
     if spec.preset:
         lines.append("# The preset's other parts are in replaybench.parts. For a loop with them, see")
         lines.append("# examples/best_recipe.py in replaybench's repository.")

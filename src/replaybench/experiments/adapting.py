@@ -6,23 +6,21 @@ from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
 from replaybench.analysis.summary import summarise
 from replaybench.analysis.tuning import search_of
-from replaybench.experiments.design import Design
+from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.designer import with_control
 
 
-def adopt_tuned_settings(design: Design, results: Mapping[str, Result]) -> None:
+def adopt_tuned_settings(section: SectionDesign, arm: ArmDesign, results: Mapping[str, Result]) -> None:
     """An arm whose trials chose nothing, because they all diverged or did not finish, gets no seeds."""
-    for section in design.sections:
-        for arm in section.arms:
-            if not (tuning := section.tuning(arm)):
-                continue
-            chosen = search_of(tuning, results).chosen
-            best = next((trial for trial in arm.trials if chosen and trial.settings == chosen.settings), None)
-            for own in [arm, *(control for control in section.arms if control.explains == arm.label)]:
-                if best:
-                    own.run = best.final if own is arm else with_control(best.final, own.run.spec.control)
-                else:
-                    section.counts[own.label] = 0
+    if not (tuning := section.tuning(arm)):
+        return
+    chosen = search_of(tuning, results).chosen
+    best = next((trial for trial in arm.trials if chosen and trial.settings == chosen.settings), None)
+    for follower in [arm, *(control for control in section.arms if control.explains == arm.label)]:
+        if best:
+            follower.run = with_control(best.final, follower.run.spec.control)
+        else:
+            section.counts[follower.label] = 0
 
 
 def add_seeds(design: Design, results: Mapping[str, Result]) -> bool:

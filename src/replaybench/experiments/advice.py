@@ -15,7 +15,7 @@ class Advice:
     reason: str
     settings: dict[str, Any]
     run: Run
-    averages: bool = False  # Whether the choice holds for averaged weights only.
+    is_decided: bool = False  # If not, the choice is only where to start.
     findings: Findings | None = None
 
 

@@ -152,7 +152,7 @@ def recommend(
     dask: Any = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """What to replay, by a race on validation data: the `choice`, its `reason`, `settings` for `run`, the `arms`."""
+    """What to replay, by a race on validation data. If it is not `decided`, the `choice` is only where to start."""
     settings, procedure = settings | {"select": select}, procedure_from(metric, within, seconds_in(budget))
     call = _call("recommend", settings | {"budget": budget, "metric": metric, "within": within})
     with _folder(out) as folder:
@@ -161,7 +161,13 @@ def recommend(
         if advice.findings:
             _records(advice.findings, None if out is None else execution.out)
             arms = arm_records(*summarise(advice.findings.plan, advice.findings.results))
-    return {"choice": advice.choice, "reason": advice.reason, "settings": advice.settings, "arms": arms}
+    return {
+        "choice": advice.choice,
+        "decided": advice.is_decided,
+        "reason": advice.reason,
+        "settings": advice.settings,
+        "arms": arms,
+    }
 
 
 def _check_flags(**flags: object) -> None:

@@ -35,9 +35,7 @@ def design_comparison(
 ) -> Design[Run]:
     procedure.refuse_if_set(settings)
     swept = [{name: value} for name, values in procedure.sweep.items() for value in values]
-    sections = designer.designed(
-        lambda: [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
-    )
+    sections = [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
     name = " and ".join(dict.fromkeys(section.title for section in sections))
     for section, own in zip(sections, swept, strict=False):
         [(setting, value)] = own.items()
@@ -63,7 +61,9 @@ def _section(
     if recipe and recipe.method and not selects and not methods:
         # A recipe on its own is a contender; the baseline stays plain.
         arms = [ArmDesign("random", designer.run_for(shared | {"preset": None}))]
-        arms.append(ArmDesign(f"preset {shared['preset']}", designer.run_for(shared)))
+        arms.append(
+            ArmDesign(f"preset {shared['preset']}", designer.run_for(shared, label=f"preset {shared['preset']}"))
+        )
     else:
         methods = methods or ([recipe.method] if recipe and recipe.method else [])
         arms = _arms(designer, shared, selects, methods)
@@ -77,7 +77,7 @@ def _section(
 def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> list[ArmDesign]:
     """The baseline comes first, and is added if it was not asked for."""
     replaying = [method for method in methods if designer.maker.method(method).replays]
-    if selects and methods and not replaying:
+    if selects and methods and not any(designer.maker.method(method).takes_a_strategy for method in methods):
         raise ReplayBenchError(f"--select has no effect with method {methods[0]}")
     # Strategies that choose among generated samples are compared with a random choice of those.
     sources = {designer.maker.method(method).source for method in replaying}
@@ -113,19 +113,33 @@ def numbered_label(run: Run, runs: list[Run]) -> str:
 
 
 def _runs_of(designer: Designer, shared: dict[str, Any], method: Any, selects: list[Any]) -> list[Run]:
-    if not designer.maker.method(method).replays:
-        return [designer.run_for(shared, {"method": method})]
+    if not designer.maker.method(method).takes_a_strategy:
+        return [designer.run_for(shared, {"method": method}, arm_name(_name_of(method), None))]
     uncontrolled = shared | {"control": None}
     return [
-        designer.run_for(uncontrolled if is_control(select) else shared, {"method": method, "select": select})
+        designer.run_for(
+            uncontrolled if is_control(select) else shared,
+            {"method": method, "select": select},
+            arm_name(_name_of(method), _name_of(select)),
+        )
         for select in selects or ["random"]
     ]
 
 
+def _name_of(part: Any) -> str:
+    if isinstance(part, tuple):
+        return ":".join(map(_name_of, part))
+    return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
+
+
+def arm_name(method: str, select: str | None) -> str:
+    if method in RECIPES:  # Such as mir, which is a strategy's name too.
+        return f"method {method}"
+    return f"{method} {select or 'random'}".removeprefix("replay ").removesuffix(" random")
+
+
 def label_of(run: Run) -> str:
-    spec = run.spec
-    name = spec.select if spec.method == "replay" else f"{spec.method} {spec.select}".removesuffix(" random")
-    return ", ".join(filter(None, [name, spec.control]))
+    return ", ".join(filter(None, [arm_name(run.spec.method, run.spec.select), run.spec.control]))
 
 
 def listed_values(value: Any, name: str) -> list[Any]:

@@ -141,7 +141,7 @@ class Design(Generic[_Run]):
         needed: dict[str, frozenset[str]] = {}
         for section in self.sections:
             if section.higher_is_better is None:  # A user's own function would return the same numbers again.
-                alone = Design(self.title, "", [section])
+                alone: Design = Design(self.title, "", [section])
                 for run in (*alone.runs(), *alone.trial_runs()):
                     needed[run.id] = needed.get(run.id, frozenset()) | {section.tuning_metric}
         return needed

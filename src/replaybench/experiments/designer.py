@@ -2,23 +2,22 @@
 
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from replaybench.analysis.measures import RENAMED_IN_FORMAT_3, metric_for
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import Conflict, ReplayBenchError, naming_arm
 from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
 from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
 from replaybench.running.maker import RunMaker
 from replaybench.running.preflight import preflight
-from replaybench.settings.checks import refuse_conflicts
+from replaybench.settings.checks import refuse_conflicts, why_nothing_is_replayed
 from replaybench.settings.presets import PRESETS
 from replaybench.spec import Control
 from replaybench.training.run import Run
 
 BOUNDS = ("finetune", "offline")
-_Made = TypeVar("_Made")
 
 log = logging.getLogger("replaybench")
 
@@ -31,35 +30,21 @@ class Designer:
         self._used: set[str] = set()
         self._unused: dict[str, str] = {}
         self._excused: set[str] = set()
-        self._given: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {}
-        self._spares: Callable[[str], bool] = lambda epochs: False
-        self._shared_epochs: dict[bool, set[str]] = {True: set(), False: set()}  # By whether the arm streams.
+        self._given: dict[str, dict[str, Any]] = {}
+        self._labels: dict[str, str] = {}
 
-    def designed(self, make: Callable[[], _Made], taken_elsewhere: Iterable[Any] = ()) -> _Made:
-        """A shared `epochs` that a method without a stream takes is meant for it alone. Any other repeats streams."""
-        self._spares = lambda epochs: True
-        made = make()
-        taken = self._shared_epochs[False] | set(map(str, taken_elsewhere))
-        self._spares = taken.__contains__
-        if self._shared_epochs[True] & taken:
-            log.info("methods that stream keep their one pass here; a study file can give an arm its own epochs")
-        return make() if self._shared_epochs[True] - taken else made
-
-    def run_for(self, settings: Mapping[str, Any], own: Mapping[str, Any] | None = None) -> Run:
-        """`own` is what sets this arm apart, so all of it must have an effect."""
-        own = dict(own or {})
-        merged = {**settings, **own}
-        run, unused = self.maker.make(merged)
-        if (epochs := settings.get("epochs")) is not None and "epochs" not in own:
-            streams = run.parts.method.schedule == "stream"
-            self._shared_epochs[streams].add(str(epochs))
-            if streams and self._spares(str(epochs)):
-                run, unused = self.maker.make(merged | {"epochs": None})
-                unused["epochs"] = f"with method {run.spec.method}"
+    def run_for(
+        self, shared: Mapping[str, Any], of_arm: Mapping[str, Any] | None = None, label: str | None = None
+    ) -> Run:
+        """`of_arm` is what sets this arm apart, so all of it must have an effect. A refusal names `label`."""
+        of_arm = of_arm or {}
+        merged = {**shared, **of_arm}
+        with naming_arm(label):
+            run, unused = self.maker.make(merged)
+            _refuse({name: reason for name, reason in unused.items() if name in of_arm})
         self._used |= {name for name, value in merged.items() if value is not None} - unused.keys()
         self._unused |= unused
-        self._given[run.id] = merged, {name: own[name] for name in own.keys() & {"epochs"}}
-        _refuse({name: reason for name, reason in unused.items() if name in own})
+        self._given[run.id] = merged
         return run
 
     def excuse(self, names: Iterable[str]) -> None:
@@ -85,6 +70,8 @@ class Designer:
                 )
             if any(other.label == arm.label for other in arms[:position]):
                 raise ReplayBenchError(f"two different arms are called {arm.label}")
+            if len(arms) > 1 and (reason := why_nothing_is_replayed(arm.run.spec, arm.run.parts)):
+                raise ReplayBenchError(reason)
         measure = metric_for(procedure.metric, on_losses=arms[0].run.dataset.target != "class")
         metric, within = measure.name, measure.default_within if procedure.within is None else procedure.within
         if omega and measure.is_loss:
@@ -105,6 +92,8 @@ class Designer:
             _refuse_unmeasured(metric, arm, omega)
         section = SectionDesign(title, seed_list(seeds, first_seed), arms, baseline, is_automatic(seeds), metric)
         section.within = within
+        if len(arms) > 1:
+            self._labels |= {arm.run.with_seed(section.seeds[0]).id: arm.label for arm in arms}
         section.reference = next(arm for arm in arms if arm.run.spec.method == "offline") if omega else None
         if controls:
             section.arms += [control for arm in arms for control in _controls_of(arm)]
@@ -115,16 +104,13 @@ class Designer:
     def tuned(self, arm: ArmDesign[Run], grid: Grid) -> ArmDesign[Run]:
         """The arm with a trial for each combination of the settings that it can use."""
         trials: dict[str, TrialDesign] = {}
-        given, own = self._given[arm.run.id]
+        given = self._given[arm.run.id]
         for values in itertools.product(*grid.values()):
             tried = dict(zip(grid, values, strict=True))
-            own |= {name: tried[name] for name in own.keys() & tried}
-            final = self.run_for(given | tried, own)
-            spared = {"epochs"} if str(tried.get("epochs")) != str(final.spec.epochs) else set()
-            used = {name: value for name, value in tried.items() if name not in final.unused | spared}
-            trials[final.id] = TrialDesign(
-                used, self.run_for(given | tried | {"evaluate_on": "validation"}, own), final
-            )
+            final = self.run_for(given | tried, label=arm.label)
+            on_validation = self.run_for(given | tried | {"evaluate_on": "validation"}, label=arm.label)
+            used = {name: value for name, value in tried.items() if name not in final.unused}
+            trials.setdefault(final.id, TrialDesign(used, on_validation, final))
         first, *others = trials.values()
         if others:
             first.on_validation.tasks  # noqa: B018  Refused here if a task has nothing to hold out.
@@ -133,14 +119,19 @@ class Designer:
     def plain_run(self, shared: Mapping[str, Any], method: str) -> Run:
         """A learner without replay, on the shared problem."""
         settings = {**shared, "method": method, "select": None, "average": None}
+        if method == "offline":  # An upper bound trains for as long as it gains.
+            settings["epochs"] = None
         if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
-        return self.run_for(settings)
+            if method == "offline":  # Without the recipe's augmentation, the bound could fall below it.
+                recipe, _ = self.maker.make({**shared, "method": None, "select": None})
+                settings |= {name: value for name in ("crop", "flip") if (value := recipe.settings[name])}
+        return self.run_for(settings, label=method)
 
     def check(self, runs: Sequence[Run], runs_here: bool = True) -> None:
         """To be called once every arm is known, and before any trains."""
         _refuse({name: reason for name, reason in self._unused.items() if name not in self._used | self._excused})
-        preflight(runs, self._used, runs_here)
+        preflight(runs, self._used, runs_here, self._labels)
 
 
 def with_control(run: Run, control: Control | None) -> Run:
@@ -179,4 +170,4 @@ def _controls_of(arm: ArmDesign) -> list[ArmDesign]:
 
 def _refuse(unused: Mapping[str, str]) -> None:
     for name, reason in unused.items():
-        raise ReplayBenchError(f"the setting {name} has no effect {reason}")
+        raise Conflict(f"the setting {name} has no effect {reason}")

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -57,9 +57,13 @@ class Findings:
 
 
 Watch = Callable[[Findings], None]
+# Takes the place of tuning all arms together: given the results as they come in, it yields the runs to train next.
+Opening = Callable[[Mapping[str, Result]], Iterable[Sequence[AnyRun]]]
 
 
-def train_design(design: Design, execution: Execution, command: str, watch: Watch | None = None) -> Findings:
+def train_design(
+    design: Design, execution: Execution, command: str, watch: Watch | None = None, opening: Opening | None = None
+) -> Findings:
     """Tunes, trains, and adds seeds while the design wants them. `watch` is called whenever a run ends."""
     refuse_shards(design, execution)
     findings, folder = Findings(design.plan(command)), Folder(execution.out.absolute())
@@ -71,7 +75,7 @@ def train_design(design: Design, execution: Execution, command: str, watch: Watc
         if watch:
             watch(findings)
 
-    def train(runs: Sequence[AnyRun], is_tuning: bool = False) -> None:
+    def train(runs: Sequence[AnyRun], is_tuning: bool = False, keeps_first_tasks: bool = False) -> None:
         # Which runs are compared is not known until tuning has chosen.
         findings.plan = design.plan(command).early_look(()) if is_tuning else design.plan(command)
         folder.store_plan(findings.plan)
@@ -79,14 +83,21 @@ def train_design(design: Design, execution: Execution, command: str, watch: Watc
         findings.asked |= {run.id for run in new}
         try:
             note(runner.train(new, design.metrics_needed(), note))
+            if not keeps_first_tasks:
+                runner.forget_first_tasks()
         finally:
             _join_omega(design, findings, folder)
 
     deadline = time.monotonic() + (math.inf if design.budget is None else design.budget)
     with Runner(execution, deadline) as runner:
-        if trials := design.trial_runs():
+        if opening:
+            for runs in opening(findings.results):
+                train(runs, keeps_first_tasks=True)
+        elif trials := design.trial_runs():
             train(trials, is_tuning=True)
-            adopt_tuned_settings(design, findings.results)
+            for section in design.sections:
+                for arm in section.arms:
+                    adopt_tuned_settings(section, arm, findings.results)
         if execution.shard:
             own = execution.own_share(design.runs())
             log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(design.runs()))
@@ -119,6 +130,7 @@ def train_one(settings: dict[str, Any], execution: Execution, raises: bool) -> R
     reference = designer.plain_run(settings, "offline") if run.dataset.kind == "puzzles" else None
     with Runner(execution, raises=raises) as runner:
         ended = runner.train([run])
+        runner.forget_first_tasks()
     if ended.failures:
         raise ReplayBenchError(ended.failures[run.id])
     result = ended.results[run.id]

@@ -3,24 +3,24 @@
 import logging
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from replaybench.analysis.arms import difference, shared_seeds
-from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS
-from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
-from replaybench.analysis.text import change, counted, listed, size
+from replaybench.analysis.statistics import ALPHA
+from replaybench.analysis.summary import ArmSummary, SectionSummary
+from replaybench.analysis.text import change, size
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.advice import Advice, usable
 from replaybench.experiments.comparison import listed_values, numbered_label
 from replaybench.experiments.design import ArmDesign, Design
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.findings import Findings, Watch, train_design
+from replaybench.experiments.findings import Watch
 from replaybench.experiments.procedure import AUTO, Procedure
+from replaybench.experiments.race import run_race
 from replaybench.experiments.replay_shares import recommend_share
-from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
+from replaybench.settings.checks import why_nothing_is_replayed
+from replaybench.settings.presets import averaging_rate
 from replaybench.training.run import Run
 
 DEFAULT_BUDGET = "10m"
@@ -28,29 +28,14 @@ _LR_FACTORS = (1.0, 0.3, 3.0)
 _SEEDS_TO_TUNE = 2
 # Apart from tuning's seeds, and from those of a later `compare`.
 _FIRST_SEED = 3000
-_SEEDS_TO_AFFORD = FEWEST_SEEDS + 2
-_FEWEST_BATCHES = 5
 # Yang et al. found BALD best with 2 and 5 classes in a task, and poor with 121. The line between is ours.
 _FEW_CLASSES = 10
 _BEST = "preset best"
+_AVERAGED = "random, averaged weights"
 _WITHOUT_REPLAY = ("slda", "ncm")
 _WIDEST_FOR_LDA = 4096  # Its matrix grows with the square of the features, and solving it with the cube.
 
 log = logging.getLogger("replaybench")
-
-
-@dataclass
-class _Savings:
-    left_out: list[str] = field(default_factory=list)
-    seeds_to_tune: int = _SEEDS_TO_TUNE
-    samples: int | None = None
-
-    @property
-    def words(self) -> str:
-        cuts = [f"left out {listed(self.left_out)}"] if self.left_out else []
-        cuts += ["tuned on one seed"] * (self.seeds_to_tune < _SEEDS_TO_TUNE)
-        cuts += [f"used at most {self.samples:,} training samples per task"] if self.samples else []
-        return f"To fit the budget, the race {'; it '.join(cuts)}." if cuts else ""
 
 
 def recommend(
@@ -63,48 +48,34 @@ def recommend(
         if name in shared:
             raise ReplayBenchError(f"recommend chooses {name} itself")
     plain = designer.run_for(shared)
+    if plain.dataset.target == "next-token" and len(plain.tasks) < 2:
+        raise ReplayBenchError("recommend needs an old text and a new one, as in --data old.txt,new.txt")
+    if reason := why_nothing_is_replayed(plain.spec, plain.parts):
+        raise ReplayBenchError(reason)
     if not budget:
         if selects or procedure.metric or procedure.within is not None:
             raise ReplayBenchError("select, metric and within have no effect with a budget of 0")
         designer.check([plain])
-        return _unmeasured(designer, shared, plain, "Nothing was measured on your data; give a budget to test this.")
+        return _unmeasured(designer, shared, plain)
     deadline = start + budget
     if plain.dataset.target == "next-token":
         return recommend_share(designer, shared, selects, procedure, deadline, _FIRST_SEED, execution, command, watch)
     contenders = _contenders(designer, shared, selects or shortlist(plain), {} if selects else _recipes(plain))
-    procedure = procedure.over(
-        Procedure(metric="steady_accuracy" if plain.dataset.target == "class" else "steady_loss")
-    )
-    race = partial(_race, designer, shared, contenders, procedure)
-    # Omega's offline arm is the one that a shared `epochs` is meant for.
-    design = designer.designed(race) if procedure.metric == "omega" else race()
+    steady = "steady_accuracy" if plain.dataset.target == "class" else "steady_loss"
+    design = _design(designer, shared, contenders, procedure.over(Procedure(metric=steady)))
     designer.check(design.first_runs(), runs_here=execution.dask is None)
-    savings = _savings(design, shortlist(plain) if "ncm" in contenders else [], execution, deadline)
-    contenders = {label: own for label, own in contenders.items() if label not in savings.left_out}
-    design = _race(
-        designer, shared | ({"samples_per_task": savings.samples} if savings.samples else {}), contenders, procedure
-    )
-    design.sections[0].seeds_to_tune = savings.seeds_to_tune
-    design.description, design.budget = savings.words, max(0, deadline - time.monotonic())
-    log.info("racing %s against random", ", ".join(list(contenders)[1:]))
-    findings = train_design(design, execution, command, watch)
-    if findings.failures:
-        raise ReplayBenchError("; ".join(findings.failure_lines()))
-    [section] = summarise(findings.plan, findings.results)
-    assert section.baseline and section.baseline.search
-    if section.baseline.search.is_complete and not section.baseline.search.chosen:
+    race = run_race(design, deadline, execution, command, watch)
+    baseline = race.section.baseline
+    assert baseline and baseline.search
+    if baseline.search.is_complete and not baseline.search.chosen:
         raise ReplayBenchError("random replay diverged at every learning rate tried; give a lower one as lr")
-    best, reason = _verdict(section, findings.out_of_time)
-    reason = f"{reason} {savings.words}".strip() if findings.results else reason
-    if best is None:
-        return _unmeasured(designer, shared, plain, reason, findings)
-    tuned = best.search.chosen.settings if best.search and best.search.chosen else {}
-    # Made afresh, since a preset's settings depend on the length of the stream.
-    chosen = shared | contenders[best.label] | tuned
+    best, reason = _verdict(race.section, race.is_decided)
+    chosen = (
+        shared | contenders[best.label] | (best.search.chosen.settings if best.search and best.search.chosen else {})
+    )
     run = designer.run_for(chosen)
-    chosen |= {"epochs": run.spec.epochs} if "epochs" in chosen else {}
-    averages = section.metric.name.startswith("steady") and not run.spec.average and "lr" not in run.unused
-    return Advice(best.label, reason, usable(chosen, run), run, averages, findings)
+    reason = f"{reason} {race.what_is_lacking}".strip()
+    return Advice(best.label, reason, usable(chosen, run), run, race.is_decided, race.findings)
 
 
 def shortlist(run: Run) -> list[str]:
@@ -121,9 +92,10 @@ def _is_fine_tuned(run: Run) -> bool:
 
 
 def _recipes(run: Run) -> dict[str, dict[str, Any]]:
-    """The best preset was found for small classifiers that are trained from scratch."""
+    """The best preset was found for small classifiers that are trained from scratch. Its averaging suits any model."""
     if run.dataset.target != "class" or _is_fine_tuned(run):
-        return {}
+        updates = sum(len(task.train) for task in run.tasks) / run.spec.batch * run.spec.updates * run.spec.epochs
+        return {} if run.spec.average else {_AVERAGED: {"average": float(f"{averaging_rate(updates):.2g}")}}
     without_replay = list(_WITHOUT_REPLAY) if run.dataset.kind == "features" else []
     if without_replay and run.dataset.x.shape[1] > _WIDEST_FOR_LDA:
         without_replay.remove("slda")
@@ -133,7 +105,7 @@ def _recipes(run: Run) -> dict[str, dict[str, Any]]:
 def _contenders(
     designer: Designer, shared: Mapping[str, Any], selects: list[Any], recipes: Mapping[str, dict[str, Any]]
 ) -> dict[str, dict[str, Any]]:
-    """By label. Random replay and the likeliest winner come first, in case the budget ends early."""
+    """Each contender's settings, by label."""
     runs = [designer.run_for(shared, {"select": select}) for select in ("random", *selects)]
     own = {
         numbered_label(run, runs): {"select": select} for run, select in zip(runs, ("random", *selects), strict=True)
@@ -156,12 +128,12 @@ def _works(designer: Designer, shared: Mapping[str, Any], arm: dict[str, Any]) -
     return True
 
 
-def _race(
+def _design(
     designer: Designer, shared: Mapping[str, Any], contenders: Mapping[str, dict[str, Any]], procedure: Procedure
 ) -> Design[Run]:
     settings, arms = {**shared, "evaluate_on": "validation"}, []
     for label, own in contenders.items():
-        run = designer.run_for(settings, own)
+        run = designer.run_for(settings, own, label)
         rates = [float(f"{run.spec.lr * factor:.2g}") for factor in _LR_FACTORS]
         arms.append(
             ArmDesign(label, run) if "lr" in run.unused else designer.tuned(ArmDesign(label, run), {"lr": rates})
@@ -169,40 +141,30 @@ def _race(
     name = arms[0].run.dataset.name
     omega = procedure.metric == "omega"
     section = designer.section(name, AUTO, arms, "random", settings, False, omega, procedure, _FIRST_SEED)
+    section.seeds_to_tune = _SEEDS_TO_TUNE
     if section.reference:
         section.reference.bound = True
     return Design(f"What to replay on {name}", "", [section])
 
 
-def _verdict(section: SectionSummary, out_of_time: bool) -> tuple[ArmSummary | None, str]:
-    """The arm to use, if the runs name one, and why."""
+def _verdict(section: SectionSummary, is_decided: bool) -> tuple[ArmSummary, str]:
+    """The arm to use, and why."""
     metric, baseline = section.metric, section.baseline
     assert baseline
     gains = {label: own.times(metric.sign) for label, own in section.differences.items()}
     better = [arm for arm in section.arms if arm.comparison and arm.comparison.outcome == "better"]
-    more = " The budget ran out; repeat the command to carry on." * out_of_time
-    if found := _without_replay(section):
-        return found[0], found[1] + more
-    if better:
-        best = max(better, key=lambda arm: gains[arm.label].mean)
-        times = [best.estimates[cost].mean / baseline.estimates[cost].mean for cost in ("train_s", "flops")]
-        return best, (
-            f"It beat random by {change(gains[best.label], metric).removeprefix('+')} {metric.unit} on validation data "
-            f"({gains[best.label].n} seeds), for {times[0]:.1f} times its time and {times[1]:.1f} times its FLOPs."
-            + " It leads the others that beat random, but was not tested against them." * (len(better) > 1)
-            + more
-        )
-    if (
-        out_of_time
-        and min((gains[arm.label].n if arm.label in gains else 0) for arm in _rivals(section)) < FEWEST_SEEDS
-    ):
-        done = sum(trial.done for arm in section.arms if arm.search for trial in arm.search.trials)
-        done += sum(len(arm.runs) for arm in section.arms)
-        return (
-            None,
-            f"The budget ran out after {counted(done, 'run')}, too few to decide; repeat the command to carry on.",
-        )
-    return baseline, f"Nothing is shown to beat it in {metric.words} on validation data.{more}"
+    if is_decided and (found := _without_replay(section)):
+        return found
+    if not better:
+        return baseline, f"Nothing is shown to beat it in {metric.words} on validation data." * is_decided
+    best = max(better, key=lambda arm: gains[arm.label].mean)
+    times = [best.estimates[cost].mean / baseline.estimates[cost].mean for cost in ("train_s", "flops")]
+    return best, (
+        f"It beat random by {change(gains[best.label], metric).removeprefix('+')} {metric.unit} on validation data "
+        f"({gains[best.label].n} seeds), for {times[0]:.1f} times its time and {times[1]:.1f} times its FLOPs."
+        + " It leads the others that beat random, but was not tested against them."
+        * (len(better) > 1)
+    )
 
 
 def _without_replay(section: SectionSummary) -> tuple[ArmSummary, str] | None:
@@ -230,47 +192,19 @@ def _without_replay(section: SectionSummary) -> tuple[ArmSummary, str] | None:
     )
 
 
-def _rivals(section: SectionSummary) -> list[ArmSummary]:
-    return [arm for arm in section.arms if arm.comparison]
-
-
-def _unmeasured(
-    designer: Designer, shared: dict[str, Any], plain: Run, why: str, findings: Findings | None = None
-) -> Advice:
+def _unmeasured(designer: Designer, shared: dict[str, Any], plain: Run) -> Advice:
     """What docs/results.md supports, for want of a measurement on the user's data."""
+    choice, settings, reason = "random", {"select": "random"}, ""
     if plain.dataset.kind == "puzzles":
         reason = "On our generated puzzles, no policy is shown to beat it."
-        return Advice("random", f"{why} {reason}", shared | {"select": "random"}, plain, findings=findings)
-    if plain.spec.encoder and "slda" in _recipes(plain):
-        run = designer.run_for(settings := shared | {"method": "slda"})
-        reason = "It is a starting point: it replays nothing, and on an encoder's features it often beats replay."
-        return Advice("slda", f"{reason} {why}", usable(settings, run), run, findings=findings)
-    if _BEST not in _recipes(plain):
-        choice = f"random at {plain.spec.replay_share:.0%}" if plain.dataset.target == "next-token" else "random"
-        return Advice(choice, f"It is a starting point. {why}", shared | {"select": "random"}, plain, findings=findings)
-    settings = shared | {"preset": "best"}
-    reason = "It is a starting point, from our results on MNIST and CIFAR-10, where it is far ahead of random replay."
-    return Advice(_BEST, f"{reason} {why}", settings, designer.run_for(settings), findings=findings)
-
-
-def _savings(design: Design[Run], spare: list[str], execution: Execution, deadline: float) -> _Savings:
-    """What must go, if the whole race would leave too few seeds to decide anything. `spare` arms go first."""
-    arms, savings = design.sections[0].arms, _Savings()
-    seconds = {arm.label: estimated_seconds(arm.run) for arm in arms}
-    available = (deadline - time.monotonic()) * min(len(arms), execution.width(design.first_runs()))
-
-    def needed() -> float:
-        kept = (arm for arm in arms if arm.label not in savings.left_out)
-        return sum((len(arm.trials) * savings.seeds_to_tune + _SEEDS_TO_AFFORD) * seconds[arm.label] for arm in kept)
-
-    # Where replay may not be needed at all, a short stream would answer another question.
-    if spare and needed() > available:
-        savings.left_out = spare
-    if spare and needed() > available:
-        savings.seeds_to_tune = 1
-    # In halves, so that a repeated command is likely to find the same runs.
-    samples, cost = max(len(task.train) for task in arms[0].run.tasks), needed()
-    while cost > available and samples // 2 >= _FEWEST_BATCHES * arms[0].run.spec.batch:
-        savings.samples = samples = samples // 2
-        cost /= 2
-    return savings
+    elif plain.dataset.target == "next-token":
+        choice = f"random at {plain.spec.replay_share:.0%}"
+    elif plain.spec.encoder and "slda" in _recipes(plain):
+        choice, settings = "slda", {"method": "slda"}
+        reason = "It replays nothing, and on an encoder's features it often beats replay."
+    elif _BEST in _recipes(plain):
+        choice, settings = _BEST, {"preset": "best"}
+        reason = "On MNIST and CIFAR-10 it is far ahead of random replay."
+    run = designer.run_for(shared | settings)
+    reason = f"{reason} Nothing was measured on your data; give a budget to test this.".strip()
+    return Advice(choice, reason, usable(shared | settings, run), run)

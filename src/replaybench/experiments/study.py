@@ -46,19 +46,10 @@ class Outline:
                 return str(reason)
         return None
 
-    def has_offline_arm(self, designer: Designer) -> bool:
-        """Whether any of its methods does not stream."""
-        methods = (own.get("method", self.shared.get("method")) for own in self.arms.values())
-        omega = self.table.omega or (
-            self.table.omega is None and str(self.shared.get("data")).startswith(("raven", "pgm"))
-        )
-        is_added = omega or self.procedure.bounds or self.procedure.metric == "omega"
-        return is_added or any(designer.maker.method(method).schedule != "stream" for method in methods)
-
     def section(self, designer: Designer) -> SectionDesign:
         table = self.table
         arms = [
-            ArmDesign(label, designer.run_for(self.shared, own), table.paper.get(label, {}))
+            ArmDesign(label, designer.run_for(self.shared, own, label), table.paper.get(label, {}))
             for label, own in self.arms.items()
         ]
         random = (arm.label for arm in arms if (arm.run.spec.method, arm.run.spec.select) == ("replay", "random"))
@@ -86,10 +77,7 @@ class Study:
 
     def design(self, designer: Designer) -> Design:
         designer.excuse({name for outline in self.left_out for name in outline.shared} - self.overridden)
-        # A section must train the same with and without the others.
-        sharing = [outline for outline in self.left_out if "epochs" in outline.shared.keys() - self.overridden]
-        taken = [outline.shared["epochs"] for outline in sharing if outline.has_offline_arm(designer)]
-        sections = designer.designed(lambda: [outline.section(designer) for outline in self.outlines], taken)
+        sections = [outline.section(designer) for outline in self.outlines]
         present = {arm.label for section in sections for arm in section.arms}
         labels = {label: shown for label, shown in self.labels.items() if label in present} | {**self.procedure.labels}
         return Design(self.title, self.description, sections, self.procedure.budget, labels)
@@ -198,9 +186,9 @@ def _combinations(grid: Mapping[str, list[Any]]) -> list[dict[str, Any]]:
 
 
 def _possible(own: dict[str, Any]) -> dict[str, Any]:
-    """A method that replays nothing is one arm, however many strategies the grid lists."""
+    """A method that takes no strategy is one arm, however many strategies the grid lists."""
     method = METHODS.get(str(own.get("method")))
-    return {name: value for name, value in own.items() if name != "select" or method is None or method.replays}
+    return {name: value for name, value in own.items() if name != "select" or method is None or method.takes_a_strategy}
 
 
 def _label(own: Mapping[str, Any]) -> str:
@@ -208,6 +196,8 @@ def _label(own: Mapping[str, Any]) -> str:
     if isinstance(select, str) and not is_reference(select):
         select = strategies.parse(select).name
     method = None if select and own.get("method") == "replay" else own.get("method")
+    if method in strategies.RECIPES:  # Such as mir, which is a strategy's name too.
+        method = f"method {method}"
     words = [f"preset {own['preset']}" if "preset" in own else None, method, select]
     others = [f"{name}={value}" for name, value in own.items() if name not in _CONTENDERS]
     return ", ".join(filter(None, [" ".join(str(word) for word in words if word), *others])) or "all runs"

@@ -137,10 +137,15 @@ class Method(Part):
     schedule: Literal["stream", "epochs", "cumulative", "buffer"] = "stream"
     source: Literal["buffer", "generator"] | None = "buffer"
     restarts = False  # A new network is trained for each task.
+    defined_by: tuple[str, ...] = ()  # Settings that a user cannot change, since it would then be another method.
 
     @property
     def replays(self) -> bool:
         return self.schedule == "stream" and self.source is not None
+
+    @property
+    def takes_a_strategy(self) -> bool:
+        return self.replays and "select" not in self.defined_by
 
     def around(self, model: nn.Module, settings: Spec) -> nn.Module:
         """The network that it trains, given the run's."""

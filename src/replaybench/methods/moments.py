@@ -40,6 +40,10 @@ class ClassMeans(nn.Module):
         self.counts.index_add_(0, labels, features.new_ones(len(labels)))
         self.sums.index_add_(0, labels, features)
 
+    def rescale(self, factor: Tensor, shift: Tensor) -> None:
+        """Makes the sums those of `factor * x + shift`, for every x so far."""
+        self.sums.mul_(factor).addr_(self.counts, shift)
+
     def scores(self, features: Tensor) -> Tensor:
         return normalize(features) @ normalize(self.sums).T
 
@@ -73,6 +77,13 @@ class Discriminant(ClassMeans):
     def add(self, features: Tensor, labels: Tensor) -> None:
         super().add(features, labels)
         torch.addmm(self.products, features.T, features, out=self.products)
+
+    def rescale(self, factor: Tensor, shift: Tensor) -> None:
+        total = self.sums.sum(0) * factor
+        self.products.mul_(factor).mul_(factor[:, None])
+        self.products.addr_(total, shift).addr_(shift, total + self.counts.sum() * shift)
+        super().rescale(factor, shift)
+        self._solved_for = -1.0
 
     def scores(self, features: Tensor) -> Tensor:
         if self._solved_for != (n := self.counts.sum().item()):

@@ -11,7 +11,7 @@ from replaybench.methods.agem import AveragedGEM
 from replaybench.methods.base import Loss, Method
 from replaybench.methods.der import DarkExperience
 from replaybench.methods.distillation import Distillation
-from replaybench.methods.er_ace import Asymmetric, AsymmetricWithUnseen
+from replaybench.methods.er_ace import Asymmetric
 from replaybench.methods.ewc import ElasticWeights
 from replaybench.methods.moments import NearestMean, StreamingLDA
 from replaybench.methods.progressive import Progressive
@@ -32,8 +32,18 @@ def _learner(summary: str, schedule: str, source: str | None = None, **declared:
     return _plain(Method, summary=summary, schedule=schedule, source=source, **declared)
 
 
+def _replay_defined_by(setting: str, summary: str) -> Method:
+    """Replay with the settings that `settings/authors.py` gives it."""
+    return _learner(summary, "stream", "buffer", defined_by=(setting,))
+
+
 METHODS = {
     "replay": _learner("one pass, with samples replayed from a buffer (partial replay)", "stream", "buffer"),
+    "er-ace": _replay_defined_by("loss", "Caccia et al.: replay with an asymmetric loss and a cosine head"),
+    "der++": _replay_defined_by("loss", "Buzzega et al.: replay of labels and of stored logits"),
+    "scr": _replay_defined_by("loss", "Mai et al.: supervised contrastive replay, tested by class means"),
+    "mir": _replay_defined_by("select", "Aljundi et al.: replay of the samples that the new batch would harm most"),
+    "aser": _replay_defined_by("select", "Shim et al.: replay by adversarial Shapley value"),
     "generative": _learner(
         "one pass, with samples replayed from a VAE or a GAN",
         "stream",
@@ -49,18 +59,18 @@ METHODS = {
     "progressive": Progressive(),
     "cumulative": _learner("carries on training on all the data so far", "cumulative"),
     "offline": _learner(
-        "a new network on all the data so far; the upper bound",
+        "a new network on all the data so far, until it stops improving; the upper bound",
         "cumulative",
         restarts=True,
         reads=("patience", "min_epochs"),
     ),
     "gdumb": _learner(
-        "a new network on a class-balanced buffer alone",
+        "Prabhu et al.: a new network on a class-balanced buffer alone",
         "buffer",
         "buffer",
         restarts=True,
         needs_classes=True,
-        defaults={"keep": "class-balanced", "epochs": 20},
+        defaults={"keep": "class-balanced"},
         reads=("cutmix", "lr_restarts"),
     ),
     "ncm": NearestMean(),
@@ -69,7 +79,6 @@ METHODS = {
 LOSSES = {
     "ce": _plain(Loss, summary="cross-entropy on new and replayed samples"),
     "er-ace": Asymmetric(),
-    "er-ace-unseen": AsymmetricWithUnseen(),
     "der++": DarkExperience(),
     "scr": Contrastive(),
 }

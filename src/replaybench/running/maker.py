@@ -64,6 +64,9 @@ class RunMaker:
         if given.get("target") == "class":
             del given["target"]
         check_device_name(given.get("device", "auto"))
+        defining = method_of(given.get("method", "replay"), loaded(functions)).defined_by
+        overruled = {name: given.pop(name) for name in defining if name in given}
+        functions = {name: function for name, function in functions.items() if name not in overruled}
         own = loaded(functions)
         strategy = strategy_of(given.get("select", "random"), own)
         if "select" in given and "select" not in own:
@@ -83,7 +86,11 @@ class RunMaker:
             used_functions["model"] = UserFunction(pickle.dumps(build), revision)
         run = Run(spec, frozenset(unused), Data(dataset), used_functions)
         refuse_conflicts(spec, dataset, run.parts)
-        return run, {name: reason for name, reason in unused.items() if name in given}
+        reasons = {name: reason for name, reason in unused.items() if name in given}
+        for name, value in overruled.items():
+            if value != getattr(spec, name):
+                reasons[name] = f"with method {spec.method}, which has {name}={getattr(spec, name)}"
+        return run, reasons
 
     def method(self, value: Any) -> Method:
         name, function = self._named("method", value)

@@ -1,11 +1,11 @@
 """The last look at runs before they train, for which their streams and models must be built."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 
-from replaybench.errors import Diverged, ReplayBenchError
+from replaybench.errors import Diverged, ReplayBenchError, naming_arm
 from replaybench.models.precision import emulates_bfloat16
 from replaybench.part_state import UnsavableState
 from replaybench.running.process_state import own_process_state
@@ -22,8 +22,11 @@ from replaybench.training.run import Run
 log = logging.getLogger("replaybench")
 
 
-def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> None:
-    """Refuses what cannot run, prints the tasks, and warns of `given` settings that will change nothing."""
+def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labels: Mapping[str, str]) -> None:
+    """Refuses what cannot run, prints the tasks, and warns of `given` settings that will change nothing.
+
+    `labels` holds the arm of each run in a comparison, by its id.
+    """
     has_norm: dict[object, bool] = {}
     per_sample: dict[object, int] = {}
     scoring_norm_matters = False
@@ -31,21 +34,18 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
         strategy, spec = run.parts.strategy, run.spec
         if runs_here:
             device_of(spec.device)
-        _refuse_short_stream(run)
         key = spec.model, spec.adapter, run.dataset.checksum, spec.predict, spec.method if run.parts.keeps_sums else ""
-        if key not in has_norm:
-            with own_process_state(1):
-                model = evaluation_copy(initial_model(run))
-                if spec.predict == "ncm":
-                    final_features(model, blank_pair(run.dataset))
-                per_sample[key] = bytes_per_sample(model, blank_pair(run.dataset))
-            has_norm[key] = bool(norm_layers(model))
-        if runs_here:
-            refuse_large_batches(run, per_sample[key])
-        # A plain score function runs in workers alone, where even a crash costs only its own runs.
-        has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
-        if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):
-            _try_own_parts(run)
+        run.tasks  # noqa: B018  A stream that cannot be made is no one arm's fault.
+        with naming_arm(labels.get(run.id), ReplayBenchError):
+            _refuse_short_stream(run)
+            if key not in has_norm:
+                has_norm[key], per_sample[key] = _look_at_model(run)
+            if runs_here:
+                refuse_large_batches(run, per_sample[key])
+            # A plain score function runs in workers alone, where even a crash costs only its own runs.
+            has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
+            if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):
+                _try_own_parts(run)
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
@@ -53,13 +53,20 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool) -> N
         run.spec.precision == "bf16" and emulates_bfloat16(device_of(run.spec.device)) for run in runs
     ):
         log.warning("this device has no bf16 instructions and only emulates them, which is slower than float32")
-    if any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
+    if "scoring_norm" in given and any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
         log.warning("scoring_norm changes nothing here: nothing is scored by a model with batch norm")
-    if any(run.spec.tasks == 1 and run.settings["select"] and not run.spec.replay_first_task for run in runs):
-        log.warning("nothing is replayed, since there is one task and replay_first_task is off")
     for name in ("reestimate_norm", "freeze_norm"):
         if name in given and any(getattr(run.spec, name) for run in runs) and not any(has_norm.values()):
             log.warning("%s changes nothing here: the model has no batch norm", name)
+
+
+def _look_at_model(run: Run) -> tuple[bool, int]:
+    """Whether it has batch norm, and the bytes that a sample takes in a pass."""
+    with own_process_state(1):
+        model = evaluation_copy(initial_model(run))
+        if run.spec.predict == "ncm":
+            final_features(model, blank_pair(run.dataset))
+        return bool(norm_layers(model)), bytes_per_sample(model, blank_pair(run.dataset))
 
 
 def _refuse_short_stream(run: Run) -> None:

@@ -47,6 +47,7 @@ class Runner:
         self._executor: Executor | None = None
         self._handlers: dict[int, Any] = {}
         self._has_trained = False
+        self._first_tasks: list[tuple[str | None, bool]] = []  # Each trained run's key, and whether the run ended.
 
     def __enter__(self) -> Self:
         self.folder.check_writable()
@@ -105,7 +106,7 @@ class Runner:
             if run_id in ended.results and "omega_reference" in before:
                 ended.results[run_id] = folder.with_omega(ended.results[run_id], before["omega_reference"])
         self._stop_if_signalled()
-        self._forget_first_tasks(waiting, ended)
+        self._first_tasks += [(run.first_task_key(), run.id in ended.results) for run in waiting]
         return ended
 
     def _prepare_front_ends(self, runs: Sequence[AnyRun]) -> None:
@@ -115,13 +116,13 @@ class Runner:
                 with own_process_state(run.spec.threads):
                     front_end_files(run, self._stop_if_signalled)
 
-    def _forget_first_tasks(self, runs: Sequence[AnyRun], ended: Ended) -> None:
-        """Base weights stay: they are dear, and later methods share them."""
-        keys = {run.id: run.first_task_key() for run in runs}
-        needed = {key for run_id, key in keys.items() if run_id not in ended.results}
-        for key in set(keys.values()) - needed:
+    def forget_first_tasks(self) -> None:
+        """Those that no unfinished run needs. Base weights stay: they are dear, and later methods share them."""
+        needed = {key for key, has_ended in self._first_tasks if not has_ended}
+        for key in {key for key, _ in self._first_tasks} - needed:
             if key and key.startswith("first-"):
                 self.folder.checkpoint_path(key).unlink(missing_ok=True)
+        self._first_tasks = []
 
     def _drain(
         self, executor: Executor, queue: deque[tuple[AnyRun, Attempt]], ended: Ended, on_end: Callable[[Ended], None]

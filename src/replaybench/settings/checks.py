@@ -5,7 +5,7 @@ from itertools import chain
 from types import SimpleNamespace
 
 from replaybench.data.dataset import Dataset
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import Conflict
 from replaybench.methods.base import Loss
 from replaybench.methods.table import Parts
 from replaybench.models.building import MODELS
@@ -79,7 +79,6 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             "loss_scale" in method.ignores and loss.overrides("total"),
             f"loss {spec.loss} has no separate new and old part, which method {spec.method} needs",
         ),
-        (spec.patience != "off" and spec.average > 0, "patience and average both choose the weights to test; use one"),
         *(
             (loss.outputs is not None and needed, f"loss={spec.loss} trains no classifier, so {consequence}")
             for consequence, needed in needing_a_classifier.items()
@@ -100,7 +99,16 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
     ]
     for conflict, reason in chain(_of_target(spec, dataset, parts), _of_stream(spec, parts), conflicts):
         if conflict:
-            raise ReplayBenchError(reason)
+            raise Conflict(reason)
+
+
+def why_nothing_is_replayed(spec: Spec, parts: Parts) -> str | None:
+    if not parts.method.replays or spec.task_count > 1 or spec.replay_first_task:
+        return None
+    return (
+        "there is only one task, so nothing would be replayed; give the data tasks (task_column, or scenario=instance)"
+        + ", or set replay_first_task=true" * (parts.method.source == "buffer" and not spec.base_epochs)
+    )
 
 
 def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
@@ -127,6 +135,8 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
 
 def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
     method, from_buffer = parts.method, parts.method.replays and parts.method.source == "buffer"
+    if idle := why_nothing_is_replayed(spec, parts):  # Plain replay is then ordinary training, which one run may be.
+        yield spec.select != "random" or spec.method != "replay", idle
     if spec.pretrained_tasks:
         yield spec.pretrained_tasks >= spec.task_count, f"pretrained_tasks leaves none of {spec.task_count} to train"
         yield spec.base_epochs > 0, "base_epochs trains the first task, which pretrained_tasks says is known"

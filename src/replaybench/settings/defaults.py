@@ -11,6 +11,7 @@ from replaybench.memory.drawing import default_candidates
 from replaybench.methods.base import Loss, Method
 from replaybench.methods.moments import NearestMean
 from replaybench.methods.table import loss_of, method_of, strategy_of
+from replaybench.settings.authors import AUTHORS_SETTINGS
 from replaybench.settings.presets import PRESETS
 from replaybench.settings.traits import is_small_and_grey, usual_augmentation
 from replaybench.spec import Spec, checked
@@ -45,6 +46,10 @@ _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
 # As ReplayTrainer replays. Scoring a sequence costs a third of training on it, so candidates are few.
 _LANGUAGE = {"batch": 8, "memory": "unbounded", "replay_share": 0.25}
+# These targets default to Adam, and get these rates if SGD is asked for. No one rate of SGD suits them: a squared error
+# diverges on correlated columns, and a mean over many labels is learned slowly.
+_FOR_SGD = {"regression": 0.01, "multi-label": 0.1}
+_UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 4}
 
 
 def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> Spec:
@@ -58,7 +63,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     method = method_of(method_name, own)
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
-    settings = _for_data(dataset, given) | _for_method(method, dataset)
+    settings = _for_data(dataset, given) | _for_method(method, dataset, given)
     settings |= _BY_GENERATOR.get(given.get("generator", ""), {})
     if given.get("encoder") and isinstance(method, NearestMean):
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
@@ -67,6 +72,8 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     if (settings | given).get("replay_share", "off") != "off" and method.source == "buffer":
         settings |= _AT_A_SHARE
     settings["method"] = method_name
+    if method_name in AUTHORS_SETTINGS:
+        settings |= AUTHORS_SETTINGS[method_name](Spec(**settings | given), dataset)
     of_preset = preset.settings(Spec(**settings | given), dataset) if preset else {}
     settings |= of_preset
     # What a part asks for brings the same further defaults as what the user asks for.
@@ -75,7 +82,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         chosen |= _for_loss(loss_of(chosen["loss"], own), dataset) | given
     settings |= chosen
     spec = Spec(**settings)
-    if spec.evaluate_on == "validation" or spec.patience != "off":
+    if spec.evaluate_on == "validation":
         spec.validation = chosen.get("validation", 0.0 if dataset.has_validation else spec.validation or 0.15)
     if "base_lr" not in settings:
         spec.base_lr = spec.lr
@@ -104,6 +111,9 @@ def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     settings["model"] = "mlp" if dataset.kind == "features" or is_small_and_grey(dataset) else "resnet18"
     settings |= _BY_NAME.get(str(given.get("data")), {})
     settings |= (_BLURRY if scenario == "blurry" else {}) | (_LANGUAGE if dataset.target == "next-token" else {})
+    if dataset.target in _FOR_SGD:
+        wants_sgd = given.get("optimizer", "sgd" if "momentum" in given else "adam") == "sgd"
+        settings |= {"lr": _FOR_SGD[dataset.target]} if wants_sgd else {"optimizer": "adam", "lr": 0.001}
     if given.get("model", "").startswith("hf:"):
         lr = 1e-3 if given.get("adapter") == "lora" or given.get("optimizer") == "sgd" else 1e-4
         settings |= {"optimizer": "adamw", "lr": lr, "passes": "joint"}
@@ -114,7 +124,7 @@ def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _for_method(method: Method, dataset: Dataset) -> dict[str, Any]:
+def _for_method(method: Method, dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any]
     if dataset.kind != "puzzles":
         settings = {} if method.schedule == "stream" else {"epochs": 3}
@@ -122,6 +132,8 @@ def _for_method(method: Method, dataset: Dataset) -> dict[str, Any]:
         settings = {"batch": 1, "freeze_norm": not method.replays}
     else:
         settings = {"batch": 32, "epochs": 6}
+    if "patience" in method.reads and "epochs" not in given and given.get("patience") != "off":
+        settings |= _UNTIL_IT_STOPS_IMPROVING
     if method.source == "generator" and not is_small_and_grey(dataset):
         settings |= {"vae_latent": 32, "vae_lr": 0.001}
     return settings | checked(dict(method.defaults))

@@ -8,11 +8,10 @@ import numpy as np
 
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import make_tasks
-from replaybench.methods.table import LOSSES, METHODS
+from replaybench.methods.table import METHODS
+from replaybench.settings.authors import WHOLE_BUFFER
 from replaybench.settings.traits import is_small_and_grey, usual_augmentation
 from replaybench.spec import Spec
-
-_WHOLE_BUFFER = {"exclude_current": False, "replay_first_task": True}
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     counts = np.bincount(dataset.y[stream])
     settings: dict[str, Any]
     if dataset.kind == "puzzles":
-        settings = {"select": "min-replays"}
+        settings = {}  # No policy is shown to beat random replay on puzzles.
     elif dataset.kind == "features" or is_small_and_grey(dataset):
         # Steps are cheap here. Without augmentation, more of them only fit the buffer more closely.
         shifts = {"crop": 2, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
@@ -44,7 +43,7 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     if dataset.kind != "puzzles" and counts.max() > 2 * counts[counts > 0].min():
         settings["keep"] = "class-balanced"
     updates = spec.updates if "updates" in spec.model_fields_set else settings.get("updates", 1)
-    return settings | {"average": _averaging_rate(len(stream) / spec.batch * updates)}
+    return settings | {"average": averaging_rate(len(stream) / spec.batch * updates)}
 
 
 def _for_convolutions(spec: Spec) -> dict[str, Any]:
@@ -54,20 +53,20 @@ def _for_convolutions(spec: Spec) -> dict[str, Any]:
         "lr": 0.03,
         "passes": "joint",
         "replay_batch": replay_batch if spec.memory == "unbounded" else min(replay_batch, spec.memory),
-        **_WHOLE_BUFFER,
+        **WHOLE_BUFFER,
         "predict": "ncm",
         "reestimate_norm": True,
     }
 
 
-def _averaging_rate(updates: float) -> float:
+def averaging_rate(updates: float) -> float:
     """Averages over about the last 25th of the stream."""
     return min(0.5, 25 / updates)
 
 
 def _generative(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     stream = sum(map(len, _training_rows(spec, dataset)))
-    return {"updates": 2, "replay_batch": 3 * spec.batch, "average": _averaging_rate(2 * stream / spec.batch)}
+    return {"updates": 2, "replay_batch": 3 * spec.batch, "average": averaging_rate(2 * stream / spec.batch)}
 
 
 def _raven_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
@@ -81,46 +80,11 @@ def _raven_quick(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     return {"samples_per_task": min(200, *map(len, _training_rows(spec, dataset))), "base_epochs": 10}
 
 
-def _er_ace_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    return _WHOLE_BUFFER | {"loss": "er-ace-unseen", "head": "cosine"}
-
-
-def _mir_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    settings = {"select": "mir-least" if is_small_and_grey(dataset) else "mir", "scoring_norm": "update"}
-    return settings | ({"candidates": 25, "updates": 3} if spec.data == "miniimagenet" else {})
-
-
-def _der_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    return _WHOLE_BUFFER | {"loss": "der++"}
-
-
-def _scr_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    own = {"loss": "scr", "scr_head": "mlp", "distort": True, "flip": not is_small_and_grey(dataset), "review": 0.1}
-    return {**LOSSES["scr"].defaults, **_WHOLE_BUFFER, **own}
-
-
-def _gdumb_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    settings = {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-6, "lr_restarts": True, "batch": 16, "crop": 4}
-    return settings | ({"epochs": 128} if is_small_and_grey(dataset) else {"epochs": 256, "cutmix": 0.5, "flip": True})
-
-
-def _aser_published(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    classes = len(dataset.class_names)
-    candidates = max(classes * (9 if classes <= 10 else 2), 2 * spec.largest_draw)
-    return _WHOLE_BUFFER | {"select": "aser-even", "candidates": candidates, "loss_scale": "mean", "passes": "joint"}
-
-
 PRESETS = {
     "best": Preset("the strongest replay recipe that we found", _best, "replay"),
     "generative": Preset(
         "generative replay with two updates, more replay and averaged weights", _generative, "generative"
     ),
-    "er-ace-published": Preset("ER-ACE with its authors' masks and cosine head", _er_ace_published, "replay"),
-    "mir-published": Preset("MIR as its authors ran it on each data set", _mir_published, "replay"),
-    "der++-published": Preset("DER++ on the whole buffer, from the first step", _der_published, "replay"),
-    "scr-published": Preset("SCR with its authors' head, distortions and review", _scr_published, "replay"),
-    "gdumb-published": Preset("GDumb with its authors' long training", _gdumb_published, "gdumb"),
-    "aser-published": Preset("ASER's retrieval with its authors' candidates", _aser_published, "replay"),
     "raven-published": Preset("Hayes and Kanan's setting: Rel-Base, 50 epochs, r = 32", _raven_published),
     "raven-quick": Preset("a small stream of puzzles: 200 problems a task", _raven_quick),
 }

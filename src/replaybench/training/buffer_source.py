@@ -1,6 +1,7 @@
 """Replay from a buffer. It holds row numbers, so it stays small however large the samples are."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -35,7 +36,9 @@ class BufferSource(Source):
         super().__init__(network)
         spec, inputs, storage = self.spec, self.inputs, parts.storage
         self.usage: Usage = Usage(network.dataset, len(network.tasks))
-        self.strategy, self._parts = self._controlled(parts.strategy), parts
+        self.strategy, self._parts = self._as_run(parts.strategy), parts
+        if "keep" in network.run.functions:
+            storage = replace(storage, place=network.cost.with_its_networks(storage.place))
         self.stores_at_task_end = storage.at_task_end
         self.needs_host = self.strategy.needs_host or storage.needs_host
         self._is_blind = self.strategy.is_blind

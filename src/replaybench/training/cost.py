@@ -1,19 +1,19 @@
 """Seconds, floating-point operations and bytes spent by a run."""
 
 import itertools
-import math
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils.flop_counter import FlopCounterMode
 
-from replaybench.selection.isolation import evaluation_copy, kept_random_state
+from replaybench.training.other_networks import OtherNetworks
+
+_ROLE = "_role_in_run"  # On the run's model and its layers, and so on their copies too.
+_Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
 class Cost:
@@ -24,6 +24,8 @@ class Cost:
         self.device = device
         self.totals: dict[str, float] = {"train_s": 0.0, "select_s": 0.0, "eval_s": 0.0, "flops": 0, "select_flops": 0}
         self._flops, self._is_watching = self.totals, False
+        self._has_users_update = False
+        self._others = OtherNetworks()
         self._clock: str | None = None
         self._since = 0.0
         self.selecting = _SelectionClock(self.totals)
@@ -43,13 +45,16 @@ class Cost:
         """FLOPs counted within go to the given dict, for `add`."""
         return _Swap(self, "_flops", {"flops": 0, "select_flops": 0})
 
-    def watch(self, model: nn.Module, may_repeat_backward: bool) -> None:
+    def watch(self, model: nn.Module, has_users_update: bool) -> None:
         """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
+        self._has_users_update = has_users_update
+        for module in model.modules():
+            vars(module)[_ROLE] = "model" if module is model else "layer"
 
         def count_pass(module: nn.Module, inputs: Any, logits: torch.Tensor) -> None:
-            if self._is_watching:
+            if self._is_watching and not self._others.is_inside_one:
                 self.count("training" if logits.requires_grad else "forward", logits.shape[0])
-                if may_repeat_backward and logits.requires_grad:
+                if has_users_update and logits.requires_grad:  # It may go backward more than once.
                     logits.register_hook(partial(count_backward, itertools.count()))
 
         def count_backward(earlier: Iterator[int], gradient: torch.Tensor) -> None:
@@ -58,8 +63,31 @@ class Cost:
 
         model.register_forward_hook(count_pass)
 
-    def watching(self, is_on: bool = True) -> "_Swap":
-        return _Swap(self, "_is_watching", is_on)
+    def watching(self, is_on: bool = True) -> AbstractContextManager[object]:
+        """Counts the passes that a loss or a method makes."""
+        return self._watching_users_update() if is_on and self._has_users_update else _Swap(self, "_is_watching", is_on)
+
+    @contextmanager
+    def _watching_users_update(self) -> Iterator[None]:
+        def counts(module: nn.Module) -> bool:
+            return self._is_watching and vars(module).get(_ROLE) != "model"
+
+        with _Swap(self, "_is_watching", True), self._others.counted(counts, partial(self._add_to, ["flops"])):
+            yield
+
+    def with_its_networks(self, rule: _Rule) -> _Rule:
+        """For a user's score. The model view counts the passes through the run's own model."""
+
+        def counted(*arguments: Any) -> Any:
+            add = partial(self._add_to, ["flops", "select_flops"])
+            with self._others.counted(lambda module: _ROLE not in vars(module), add):
+                return rule(*arguments)
+
+        return cast(_Rule, counted)
+
+    def _add_to(self, totals: list[str], flops: int) -> None:
+        for name in totals:
+            self._flops[name] += flops
 
     @contextmanager
     def timing(self, clock: str | None, waits: bool = True) -> Iterator[None]:
@@ -114,34 +142,3 @@ def bytes_in(state: Any) -> int:
     if isinstance(state, Mapping | list | tuple):
         return sum(map(bytes_in, state.values() if isinstance(state, Mapping) else state))
     return getattr(state, "nbytes", 0)
-
-
-def flops_of(work: Callable[[], object]) -> int:
-    counter = FlopCounterMode(
-        display=False, custom_mapping={torch.ops.aten.convolution_backward: _convolution_backward}
-    )
-    # The counter cannot see into the fused kernels for recurrent layers and attention.
-    fuses, torch.backends.mkldnn.enabled = torch.backends.mkldnn.enabled, False  # type: ignore[assignment]
-    try:
-        with kept_random_state(), sdpa_kernel(SDPBackend.MATH), counter:
-            work()
-    finally:
-        torch.backends.mkldnn.enabled = fuses
-    return counter.get_total_flops()
-
-
-def _convolution_backward(output: torch.Size, inputs: torch.Size, weight: torch.Size, *rest: Any, **_: Any) -> int:
-    """Each gradient costs one forward pass. Torch's own formula ignores groups."""
-    is_transposed, wanted = rest[4], rest[7]
-    return 2 * math.prod(inputs if is_transposed else output) * math.prod(weight[1:]) * (wanted[0] + wanted[1])
-
-
-def prices_of(model: nn.Module, *pair: torch.Tensor) -> dict[str, int]:
-    """FLOPs per sample of each kind of pass, from the model's arguments for two samples."""
-    twin: Any = evaluation_copy(model).cpu()
-    passes = {"forward": lambda: twin(*pair)}
-    if any(weight.requires_grad for weight in twin.parameters()):
-        passes["training"] = lambda: twin(*pair).sum().backward()
-    if hasattr(twin, "replay_features"):
-        passes["embedding"] = lambda: twin.replay_features(*pair)
-    return {kind: flops_of(work) // 2 for kind, work in passes.items()}

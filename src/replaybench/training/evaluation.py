@@ -67,7 +67,8 @@ def _scored(network: Network, model: Callable[[Tensor], Tensor], rows: np.ndarra
     """Outputs and targets, a few at a time, since all of them may not fit."""
     inputs, done = network.inputs, 0
     for x in _chunks(inputs, rows):
-        yield model(x), inputs.on_device(inputs.targets(rows[done : (done := done + len(x))]))
+        wanted = inputs.on_device(inputs.targets(rows[done : (done := done + len(x))]))
+        yield inputs.in_reported_units(model(x)), inputs.in_reported_units(wanted)
 
 
 def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> NearestClassMean | None:

@@ -45,7 +45,7 @@ class FilesRead:
     def recording(self, named: Iterable[str]) -> Iterator[None]:
         _install_hook()
         self._start = Path.cwd()
-        self._ignored = [*_OF_THE_SYSTEM, cache_folder().absolute(), *filter(None, [self._out])]
+        self._ignored = [*map(Path, _OF_THE_SYSTEM), cache_folder().absolute(), *filter(None, [self._out])]
         for path in named:
             self._see(path, _TREE if Path(path).is_dir() else "")
         _RECORDING.append(self)

@@ -20,7 +20,8 @@ from replaybench.selection.access import Access
 from replaybench.selection.isolation import evaluation_copy, seed_global_generators
 from replaybench.selection.lookahead import Stepped
 from replaybench.settings.traits import is_small_and_grey
-from replaybench.training.cost import bytes_in, flops_of
+from replaybench.training.cost import bytes_in
+from replaybench.training.flops import flops_of
 from replaybench.training.network import Network
 from replaybench.training.plan import Array, StepPlan
 from replaybench.training.source import Source
@@ -43,7 +44,7 @@ class GeneratorSource(Source):
     def __init__(self, network: Network, parts: Parts) -> None:
         super().__init__(network)
         spec, dataset, device = self.spec, network.dataset, self.inputs.device
-        self.strategy = self._controlled(parts.strategy)
+        self.strategy = self._as_run(parts.strategy)
         self.usage: Usage = Usage(dataset, len(network.tasks))
         seed_global_generators(network.streams.at("generator weights"))
         classes = len(dataset.class_names) if spec.conditional else 0

@@ -14,8 +14,10 @@ from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
 from replaybench.selection.arrays import counting
 from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
+from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
 from replaybench.training.plan import Array, Augmentation
+from replaybench.training.scaling import moments_so_far
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30
@@ -23,21 +25,44 @@ _LARGEST_HOST_COPY = 1 << 30
 
 class Inputs:
     def __init__(
-        self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: np.ndarray, targets: np.ndarray
+        self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: list[np.ndarray], target: Target
     ) -> None:
+        """`training_rows` holds each task's."""
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or spec.alters_images
-        self._labels, self._targets = dataset.y.astype(np.int64), targets
-        self._learns_labels = np.array_equal(self._labels, targets)
+        self._labels, self._targets = dataset.y.astype(np.int64), target.of(dataset)
+        self._learns_labels = np.array_equal(self._labels, self._targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
         self.is_on_device = False
-        self._moments = None
+        # By task, and then those in use. Captured steps hold on to the latter, so they change in place.
+        self.feature_moments: Tensor | None = None
+        self._moments: Tensor | None = None
         if dataset.kind == "features" and spec.standardize:
-            values = dataset.take(np.sort(training_rows))
-            spread = values.std(0, dtype=np.float64)
-            moments = np.stack([values.mean(0, dtype=np.float64), np.where(spread > 0, spread, 1)])
-            self._moments = self.on_device(moments.astype(np.float32))
+            self.feature_moments = self.on_device(moments_so_far(dataset.take(np.sort(rows)) for rows in training_rows))
+            self._moments = self.feature_moments[0].clone()
+        self._quantities = self._targets
+        self._target_moments = None
+        self._target_unit: Tensor | None = None
+        if target.is_standardized:
+            self._target_moments = moments_so_far(self._quantities[rows] for rows in training_rows)
+            self._overall_spread = moments_so_far([self._quantities[dataset.is_training]])[0, 1]
+        self.standardize_for(0)
+
+    def standardize_for(self, task: int) -> None:
+        """From now on, by this task's training samples and all earlier ones."""
+        if self._moments is not None and self.feature_moments is not None:
+            self._moments.copy_(self.feature_moments[task])
+        if self._target_moments is not None:
+            mean, spread = self._target_moments[task]
+            self._targets = (self._quantities - mean) / spread
+            self._target_unit = self.on_device(spread / self._overall_spread)
+            if self.is_on_device:
+                self._resident_targets.copy_(self.on_device(self._targets))
+
+    def in_reported_units(self, outputs: Tensor) -> Tensor:
+        """Losses must compare across tasks and runs, so their unit is the spread of all training targets."""
+        return outputs if self._target_unit is None else outputs * self._target_unit
 
     def keep_on_device(self) -> None:
         """Rows may then be tensors."""

@@ -98,7 +98,7 @@ class Learner:
         if is_new and method.restarts and progress.task:
             network.new_model()
             self.start_training(is_base=False)
-        network.enter_task(progress.task)
+        network.enter_task(progress.task, is_new)
         if is_new and method.schedule == "buffer":
             self.source.absorb(progress.task, network.tasks[progress.task].train, 1)
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
@@ -114,7 +114,7 @@ class Learner:
     def end_task(self, schedule: Schedule) -> None:
         self.refuse_non_finite_loss()
         if self.stopping.best_weights:
-            self.network.model.load_state_dict(self.stopping.best_weights)
+            self.predicting_model.load_state_dict(self.stopping.best_weights)
         self.stopping = EarlyStopping()
         seed_global_generators(self.network.streams.at("task end", schedule.task))
         if schedule.is_base:
@@ -141,9 +141,12 @@ class Learner:
             for module, mode in modes.items() if not network.model.training else ():
                 module.training = mode
 
+    @property
+    def predicting_model(self) -> nn.Module:
+        return self.average.model if self.average and not self.in_base_task() else self.network.model
+
     def model_to_test(self) -> nn.Module:
-        model = self.average.model if self.average and not self.in_base_task() else self.network.model
-        return evaluation.model_to_test(self.network, model, self.source.stored_rows())
+        return evaluation.model_to_test(self.network, self.predicting_model, self.source.stored_rows())
 
     def test(self, n_tasks: int) -> list[np.ndarray]:
         """Each test item's outcome in the first so many tasks, by task."""

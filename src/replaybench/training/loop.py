@@ -74,7 +74,7 @@ def _learn(
             if not engine and learner.spec.engine == "graph":  # Its group must not wait for it.
                 with network.cost.timing(None, waits=False):
                     yield False
-        stop = learner.stopping.says_stop(network, schedule.task, progress.epoch)
+        stop = learner.stopping.says_stop(network, learner.predicting_model, schedule.task, progress.epoch)
         progress.epoch, progress.batch = schedule.epochs if stop else progress.epoch + 1, 0
 
 

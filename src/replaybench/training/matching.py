@@ -87,7 +87,7 @@ class _StandIn(nn.Module):
         self.head = nn.Linear(len(range(0, math.prod(input_shape), self.stride)), n_classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.after_head(self.head(torch.flatten(x, 1)[:, :: self.stride]))
+        return self.after_head(self.head(torch.flatten(x, 1)[:, :: self.stride].float()))
 
 
 class _EmbeddingStandIn(_StandIn):

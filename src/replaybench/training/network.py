@@ -5,13 +5,12 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
-from replaybench.methods.moments import NearestMean
+from replaybench.methods.moments import ClassMeans, NearestMean
 from replaybench.models.building import Build, built_in, checked_build, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
 from replaybench.models.lone_samples import allow_lone_samples
@@ -26,8 +25,9 @@ from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import DROPOUT_REMEDY, ModelView
 from replaybench.targets import TARGETS
-from replaybench.training.cost import Cost, prices_of
+from replaybench.training.cost import Cost
 from replaybench.training.devices import device_of
+from replaybench.training.flops import prices_of
 from replaybench.training.front_end import load_front_end
 from replaybench.training.inputs import Inputs, blank_pair
 from replaybench.training.run import Run
@@ -66,8 +66,7 @@ class Network:
         self._access = Access(loss=self._sequence_losses if self.dataset.target == "next-token" else None)
         self._build = build or _own_build(run)
         self.is_built_in = self._build is None
-        training_rows = np.concatenate([task.train for task in self.tasks])
-        self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target.of(self.dataset))
+        self.inputs = Inputs(self.dataset, run.spec, self.device, [task.train for task in self.tasks], self.target)
         self.cost = Cost(self.device)
         self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
         self.new_model()
@@ -92,7 +91,15 @@ class Network:
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
         self.cost.watch(self.model, self.run.has_own_update)
 
-    def enter_task(self, task: int) -> None:
+    def enter_task(self, task: int, is_new: bool) -> None:
+        """A task is not new if a run resumes within it."""
+        if not isinstance(self.model, ClassMeans):
+            self.inputs.standardize_for(task)
+        elif not self.spec.random_features:  # Sums of random features cannot follow a change of scale.
+            self.inputs.standardize_for(task)
+            if is_new and task and (moments := self.inputs.feature_moments) is not None:
+                (old_mean, old_spread), (mean, spread) = moments[task - 1 : task + 1].double()
+                self.model.rescale(old_spread / spread, (old_mean - mean) / spread)
         if isinstance(self.model, Columns):
             self.model.task = task
             self.cost.prices = prices_of(self.model, blank_pair(self.dataset))

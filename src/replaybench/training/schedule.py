@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from replaybench.data.scenarios import in_order
 from replaybench.methods.base import Method
@@ -46,7 +47,7 @@ class Schedule:
 
 
 def schedule_for(network: Network, method: Method, task: int, stored_rows: np.ndarray) -> Schedule:
-    spec, schedule, rows = network.spec, method.schedule, network.tasks[task].train
+    spec, schedule, rows = network.spec, method.schedule, _trained_and_held_out(network, task)[0]
     if task == 0 and spec.base_epochs:
         return Schedule(task, rows, spec.base_epochs, spec.base_batch, is_base=True, mixes_tasks=False)
     if task < spec.pretrained_tasks:
@@ -54,12 +55,22 @@ def schedule_for(network: Network, method: Method, task: int, stored_rows: np.nd
     if spec.replay_share != "off" and (task or spec.replay_first_task) and len(rows) >= spec.batch:
         return Schedule(task, rows, spec.epochs, spec.batch, False, False, spec.replay_share)
     if schedule == "cumulative":
-        rows = np.concatenate([earlier.train for earlier in network.tasks[: task + 1]])
+        rows = np.concatenate([_trained_and_held_out(network, number)[0] for number in range(task + 1)])
     elif schedule == "buffer":
         rows = stored_rows
     return Schedule(
         task, rows, spec.epochs, spec.batch, is_base=False, mixes_tasks=schedule in ("cumulative", "buffer")
     )
+
+
+def _trained_and_held_out(network: Network, number: int) -> tuple[np.ndarray, np.ndarray]:
+    """Early stopping needs samples that are neither trained on nor reported, and may take a tenth of the task's."""
+    spec, task = network.spec, network.tasks[number]
+    if spec.patience == "off" or (len(task.validation) and spec.evaluate_on == "test"):
+        return task.train, task.validation
+    shuffled = network.streams.at("early stopping", number).permutation(task.train)
+    held_out = shuffled[: math.ceil(len(shuffled) / 10)]
+    return (task.train if len(task.train) == 1 else task.train[~np.isin(task.train, held_out)]), held_out
 
 
 def share_under_restarts(epoch: int) -> float:
@@ -77,18 +88,20 @@ class EarlyStopping:
     least_loss: float = math.inf
     epochs_since: int = 0
     best_accuracy: float = -math.inf  # Or minus the loss, where the target is no class.
+    loss_at_best: float = math.inf
     best_weights: dict[str, Any] = field(default_factory=dict)
 
-    def says_stop(self, network: Network, task: int, epoch: int) -> bool:
+    def says_stop(self, network: Network, model: nn.Module, task: int, epoch: int) -> bool:
         spec = network.spec
         if spec.patience == "off":
             return False
-        rows = np.concatenate([earlier.validation for earlier in network.tasks[: task + 1]])
-        loss, accuracy = loss_and_merit(network, network.model, rows)
+        rows = np.concatenate([_trained_and_held_out(network, number)[1] for number in range(task + 1)])
+        loss, accuracy = loss_and_merit(network, model, rows)
         network.cost.count("forward", len(rows))
         self.epochs_since = 0 if loss < self.least_loss else self.epochs_since + 1
         self.least_loss = min(self.least_loss, loss)
-        if accuracy > self.best_accuracy:
-            self.best_accuracy = accuracy
-            self.best_weights = {name: value.clone() for name, value in network.model.state_dict().items()}
+        # On a few validation samples many epochs tie, and the first of them is the least trained.
+        if (accuracy, -loss) > (self.best_accuracy, -self.loss_at_best):
+            self.best_accuracy, self.loss_at_best = accuracy, loss
+            self.best_weights = {name: value.clone() for name, value in model.state_dict().items()}
         return self.epochs_since > spec.patience and epoch >= spec.min_epochs

@@ -1,5 +1,6 @@
 """What a step asks of the place that replay comes from. There is a buffer, a generator, and this one: nothing."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,5 +68,10 @@ class Source:
     def load(self, state: dict[str, Any]) -> None:
         pass
 
-    def _controlled(self, strategy: Strategy) -> Strategy:
+    def _as_run(self, strategy: Strategy) -> Strategy:
+        """With the run's control, and paying for the networks of a user's score."""
+        if "select" in self.network.run.functions:
+            counted = self.network.cost.with_its_networks
+            cached_score = strategy.cached_score and counted(strategy.cached_score)
+            strategy = replace(strategy, rule=counted(strategy.rule), cached_score=cached_score)
         return strategy.controlled(self.spec.control) if self.spec.control else strategy

@@ -6,14 +6,13 @@ It estimates what the final figure estimates, with less of SGD's jitter. docs/st
 import numpy as np
 import torch
 
+from replaybench.data.scenarios import Task
 from replaybench.randomness import Streams
 from replaybench.training.learner import Learner
 
 _SHARE_OF_TASK = 0.4
 _SNAPSHOTS = 20
-# A snapshot tests a slice of the items. A large test set is tested once in all, and a small one five times.
 _LARGE_TEST_SET = 5000
-_SLICES_IF_SMALL = 4
 
 
 def snapshot_steps(steps: int) -> list[int]:
@@ -22,13 +21,18 @@ def snapshot_steps(steps: int) -> list[int]:
     return np.ceil(spaced[::-1] - 1e-9).astype(int).tolist()
 
 
+def passes_over_test_items(tasks: list[Task]) -> int:
+    """At how many snapshots each item is tested. With few items, one would leave too much to luck."""
+    return 1 if sum(len(task.test) for task in tasks) > _LARGE_TEST_SET else 5
+
+
 class Snapshots:
     """What it gathers is in the learner's progress, and so in checkpoints."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
         self._sizes = [len(task.test) for task in learner.network.tasks]
-        self._slices = _SNAPSHOTS if sum(self._sizes) > _LARGE_TEST_SET else _SLICES_IF_SMALL
+        self._slices = _SNAPSHOTS // passes_over_test_items(learner.network.tasks)
         # Every arm and seed has the same slices, and each slice has its share of every task.
         dealt = np.split(np.arange(sum(self._sizes)) % self._slices, np.cumsum(self._sizes)[:-1])
         self._slice_of = np.concatenate([Streams(0).at("snapshot slices").permutation(task) for task in dealt])

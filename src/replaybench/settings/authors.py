@@ -1,0 +1,63 @@
+"""The settings with which each method's authors ran it. docs/settings.md says what still differs from their code."""
+
+from collections.abc import Callable
+from typing import Any
+
+from replaybench.data.dataset import Dataset
+from replaybench.methods.table import LOSSES
+from replaybench.settings.traits import is_small_and_grey
+from replaybench.spec import Spec
+
+WHOLE_BUFFER = {"exclude_current": False, "replay_first_task": True}
+
+
+def _er_ace(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return WHOLE_BUFFER | {"loss": "er-ace", "head": "cosine"}
+
+
+def _der(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return WHOLE_BUFFER | {"loss": "der++"}
+
+
+def _mir(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    settings = {"select": "mir-least" if is_small_and_grey(dataset) else "mir", "scoring_norm": "update"}
+    return settings | ({"candidates": 25, "updates": 3} if spec.data == "miniimagenet" else {})
+
+
+def _scr(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return {
+        **LOSSES["scr"].defaults,
+        **WHOLE_BUFFER,
+        "loss": "scr",
+        "scr_head": "mlp",
+        "distort": True,
+        "flip": not is_small_and_grey(dataset),
+        "review": 0.0 if spec.scenario == "blurry" else 0.1,  # A blurry stream has no end of a task to review at.
+    }
+
+
+def _aser(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    classes = len(dataset.class_names)
+    candidates = max(classes * (9 if classes <= 10 else 2), 2 * spec.largest_draw)
+    return WHOLE_BUFFER | {"select": "aser-even", "candidates": candidates, "loss_scale": "mean", "passes": "joint"}
+
+
+def _gdumb(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    settings: dict[str, Any] = {"lr_restarts": True, "batch": 16, "epochs": 128 if is_small_and_grey(dataset) else 256}
+    if spec.optimizer == "sgd" and not spec.model.startswith("hf:"):  # Their rate would ruin a pretrained network.
+        settings |= {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-6}
+    if dataset.kind == "images":
+        settings["crop"] = min(4, min(dataset.x.shape[2:]) // 4)
+        settings |= {} if is_small_and_grey(dataset) else {"cutmix": 0.5, "flip": True}
+    return settings
+
+
+# Each gets the spec as it stands without these settings.
+AUTHORS_SETTINGS: dict[str, Callable[[Spec, Dataset], dict[str, Any]]] = {
+    "er-ace": _er_ace,
+    "der++": _der,
+    "mir": _mir,
+    "scr": _scr,
+    "aser": _aser,
+    "gdumb": _gdumb,
+}
