@@ -17,7 +17,7 @@ from replaybench.pretrained.data import load
 from replaybench.pretrained.networks import builder
 from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.layers import through_head
-from replaybench.training.cost import prices_of
+from replaybench.training.flops import prices_of
 
 TOKENS = torch.tensor([[2, 5, 6, 3, -1, -1], [2, 7, 3, -1, -1, -1]])
 

@@ -19,7 +19,7 @@ from replaybench.models.raven.rel_air import FrontEnd
 from replaybench.running.result import execute
 from replaybench.training import front_end
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.cost import flops_of, prices_of
+from replaybench.training.flops import flops_of, prices_of
 from replaybench.training.network import Network
 from replaybench.training.rehearsal import in_mid_stream
 

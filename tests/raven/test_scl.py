@@ -6,7 +6,7 @@ from streams import PUZZLES, comparable, resumed_after_every_step, run_for
 from replaybench.models.raven import RelBase, ScatteringLearner
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.cost import flops_of
+from replaybench.training.flops import flops_of
 
 
 def products(model, side):

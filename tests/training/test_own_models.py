@@ -11,7 +11,7 @@ from replaybench.experiments.designer import Designer
 from replaybench.models.classifiers import MLP
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.cost import prices_of
+from replaybench.training.flops import prices_of
 from replaybench.training.network import initial_model
 
 

@@ -110,10 +110,10 @@ def _figures(run: Result) -> dict[str, float]:
 
 
 def _item_noise(name: str, tested: list[_Tested] | None, minus: Sequence[_Tested] = ()) -> ItemNoise | None:
-    """Items are matched by their row in the data set, since a seed can change their tasks and which are tested."""
+    """Items are matched by their row or group, since a seed can change their tasks and which are tested."""
     if not tested:
         return None
-    distinct = {items.rows.tobytes(): items.rows for items, _ in (*tested, *minus)}
+    distinct = {items.units.tobytes(): items.units for items, _ in (*tested, *minus)}
     rows = np.unique(np.concatenate(list(distinct.values())))
     places = {key: np.searchsorted(rows, own) for key, own in distinct.items()}
     table: Array = np.zeros((len(tested), len(rows)))
@@ -121,5 +121,5 @@ def _item_noise(name: str, tested: list[_Tested] | None, minus: Sequence[_Tested
         for line, (items, offline) in zip(table, runs, strict=False):
             if (scores := items.scores(name, offline)) is None:
                 return None
-            line[places[items.rows.tobytes()]] += sign * items.deviations(scores)
-    return item_noise(table, tested[0][0].sizes_in(name), are_counted=METRICS[name].is_share)
+            line += sign * np.bincount(places[items.units.tobytes()], items.deviations(scores), len(rows))
+    return item_noise(table, tested[0][0].units_in(name), are_counted=METRICS[name].is_share)

@@ -32,6 +32,8 @@ def basis(sections: Sequence[SectionSummary]) -> str:
         sentences = ["Intervals and tests cover seeds alone, as these results do not hold each test item's outcome."]
     else:
         sentences = [f"Intervals and tests cover both seeds and {_test_items(sections)}."]
+        if any("groups" in run.get("items", ()) for arm in first.arms for run in arm.runs):
+            sentences.append("Items of one group, and copies of an item, count as one.")
         if without:
             sentences.append(f"For {listed(without)} they cover seeds alone: some results lack each item's outcome.")
     if any(own.sequential for _, own in differences):

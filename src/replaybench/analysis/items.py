@@ -28,11 +28,13 @@ def encode(
     curve: Sequence[ByTask],
     steady: ByTask | None = None,
     anytime: Array | None = None,
+    groups: Array | None = None,
 ) -> dict[str, Any]:
     """A result's `items`. `rows[j]` names task j's test items, and the rest say which were right, or give their losses.
 
     Of the curve only what its metrics need is kept, so the size does not grow with the number of evaluations.
     `anytime` holds the items' scores for anytime accuracy, where they do not follow from the curve.
+    `groups` holds a number for each row of the data set, which rows of one entity and copies share.
     """
     on_losses = matrix[0][0].dtype != bool
 
@@ -44,6 +46,8 @@ def encode(
         "rows": _packed(np.diff(np.concatenate(rows), prepend=0).astype("<i4")),
         "matrix": outcomes([task for row in matrix for task in row]),
     }
+    if groups is not None:
+        stored["groups"] = _packed(groups[np.concatenate(rows)].astype("<i4"))
     if steady is not None and on_losses:
         stored["steady_loss"] = outcomes(steady)
     elif steady is not None:
@@ -66,6 +70,10 @@ class Items:
         self.sizes = np.array([task["test"] for task in result["tasks"]])
         self._tasks, self._count = len(self.sizes), int(self.sizes.sum())
         self.rows = np.cumsum(self._unpacked("rows", "<i4", self._count))
+        # What was sampled independently: an item, or the whole of its group.
+        self.units = self._unpacked("groups", "<i4", self._count) if "groups" in self._stored else self.rows
+        by_task = np.split(self.units, np.cumsum(self.sizes)[:-1])
+        self._unit_counts = np.array([len(set(task)) for task in by_task]) if "groups" in self._stored else self.sizes
         self._task = np.repeat(np.arange(self._tasks), self.sizes)
         self._matrix = self._outcomes("matrix", self._tasks * self._count).reshape(self._tasks, -1)
         self._means = np.array([self.task_means(row) for row in self._matrix])
@@ -81,18 +89,19 @@ class Items:
             if not np.isclose(mean, metrics.get(name, mean), rtol=1e-3, atol=1e-6):
                 raise ValueError(f"items does not agree with metrics.{name}")
 
-    def sizes_in(self, metric: str) -> Array:
-        """Of the tasks that the metric is measured on."""
-        return {"old_loss": self.sizes[:-1], "new_loss": self.sizes[-1:]}.get(metric, self.sizes)
+    def units_in(self, metric: str) -> Array:
+        """How many each task has, of the tasks that the metric is measured on."""
+        counts = self._unit_counts
+        return {"old_loss": counts[:-1], "new_loss": counts[-1:]}.get(metric, counts)
 
     def task_means(self, scores: Array) -> Array:
         return np.add.reduceat(scores, np.cumsum(self.sizes) - self.sizes, dtype=float) / self.sizes
 
     def deviations(self, scores: Array) -> Array:
-        """What each item adds to the metric beyond its task's mean. Their squares sum to the sampling variance."""
-        # A task's only item has no mean to differ from, so all of it counts.
-        means = self.task_means(scores) * (self.sizes > 1)
-        weights = 1 / (self._tasks * np.sqrt(self.sizes * np.maximum(1, self.sizes - 1)))
+        """What each item adds to the metric beyond its task's mean. Summed by unit, their squares give the variance."""
+        counts = self._unit_counts
+        means = self.task_means(scores) * (counts > 1)  # A task's only unit has no mean to differ from.
+        weights = np.sqrt(counts / np.maximum(1, counts - 1)) / (self._tasks * self.sizes)
         return (scores - means[self._task]) * weights[self._task]
 
     def scores(self, metric: str, offline: "Items | None" = None) -> Array | None:

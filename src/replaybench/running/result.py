@@ -65,7 +65,8 @@ def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
         [[target.unpacked(content, len(own)) for content, own in zip(test, rows, strict=False)] for test in tests]
         for tests in (learner.progress.matrix_items, learner.progress.curve_items)
     )
-    return items.encode(rows, matrix, curve, steady, learner.anytime_scores() if learner.spec.eval_every else None)
+    anytime = learner.anytime_scores() if learner.spec.eval_every else None
+    return items.encode(rows, matrix, curve, steady, anytime, learner.network.dataset.groups)
 
 
 def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) -> Result:
