@@ -21,11 +21,14 @@ def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c
     spec |= {"memory": 500, "lr": 0.1, "evaluate_on": "test", "root": None, "tasks": tasks} | settings
     name = json.dumps([spec, code]).encode().hex()
     return {
-        "format": 1,
+        "format": 3,
         "id": f"seed{seed}-{int(name, 16) % (2**61 - 1):x}",
         "status": "finished" if finished else "diverged",
         "spec": spec,
-        "data": {"name": spec["data"], "kind": "images", "checksum": spec["data"] * 4, "class_names": list(classes)},
+        "data": {"name": spec["data"], "kind": "images", "checksum": spec["data"] * 4, "class_names": list(classes)}
+        | {"columns": {}, "notes": []},
+        "revisions": {},
+        "files_read": {},
         "code": code or {},
         "tasks": [
             {"name": f"task {task + 1}", "classes": list(classes[task::tasks]), "train": 100, "test": 50}
@@ -65,7 +68,6 @@ def with_losses(run, before, after):
     matrix = [[float(task.mean()) for task in row] for row in items]
     rows = np.split(np.arange(np.size(after)), 2)
     return {key: value for key, value in run.items() if key != "accuracy_matrix"} | {
-        "format": 2,
         "tasks": [task | {"test": len(rows[0])} for task in run["tasks"]],
         "measure": "loss per token",
         "loss_matrix": matrix,

@@ -2,9 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from analysis.synthetic import by_id, result, with_items
 
 from replaybench import metrics
+from replaybench.analysis.arms import runs_of
 from replaybench.analysis.items import Items, encode
+from replaybench.analysis.measures import METRICS
+from replaybench.analysis.plan import Arm
 
 SIZES = [13, 40, 7]
 
@@ -65,3 +69,24 @@ def test_damaged_items_are_named(damage):
     result = run(0)
     with pytest.raises(ValueError, match=f"items.{next(iter(damage))}"):
         Items(result | {"items": result["items"] | damage})
+
+
+def test_items_of_one_group_count_as_one():
+    """Ten copies of each test item tell no more than the items alone."""
+    rng = np.random.default_rng(0)
+    skill = rng.random(40)
+
+    def margin(copies, is_grouped):
+        rows, runs = np.split(np.arange(40 * copies), 2), []
+        for seed in range(5):
+            right = np.repeat(np.random.default_rng(seed).random(40) < skill, copies)
+            run = with_items(result(seed=seed), right)
+            matrix = [[np.ones(20 * copies, bool), np.zeros(20 * copies, bool)], np.split(right, 2)]
+            groups = np.repeat(np.arange(40), copies) if is_grouped else None
+            runs.append(run | {"items": encode(rows, matrix, [matrix[0][:1], matrix[1]], groups=groups)})
+        arm = Arm(label="random", runs=[run["id"] for run in runs])
+        return runs_of(arm, by_id(runs), METRICS["accuracy"]).estimates["accuracy"].items
+
+    alone, grouped, ungrouped = margin(1, False), margin(10, True), margin(10, False)
+    assert (grouped.error, grouped.df) == pytest.approx((alone.error, alone.df))
+    assert ungrouped.error < alone.error / 2

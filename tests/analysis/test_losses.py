@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from analysis.synthetic import by_id, comparison, result, with_losses, write_folder
 
-from replaybench.analysis.charts import tradeoff_figure
+from replaybench.analysis.charts import palette_of, tradeoff_figure
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_from_results
 from replaybench.analysis.items import Items, encode
@@ -104,7 +104,8 @@ def test_impossible_losses_are_damage(tmp_path, change):
 
 def test_the_trade_off_joins_the_shares_in_order():
     results = [run for share in (0.25, 0, 0.05) for run in runs("random", 1 - 2 * share, share, replay_share=share)]
-    *_, line, before = tradeoff_figure(section(results)).axes[0].lines
+    shown = section(results)
+    *_, line, before = tradeoff_figure(shown, palette_of([shown])).axes[0].lines
     old, new = ITEMS.mean(1)
     assert line.get_xdata() == pytest.approx(new - 1 + np.array([0, 0.05, 0.25]), abs=0.005)
     assert line.get_ydata() == pytest.approx(old + np.array([1, 0.9, 0.5]), abs=0.005)

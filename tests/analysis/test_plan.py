@@ -24,7 +24,7 @@ def test_a_plan_is_read_back_or_absent(tmp_path):
     ("old", "new", "cause"),
     [
         ("{", "", "not valid JSON"),
-        ('"format":2', '"format":3', "upgrade"),
+        ('"format":3', '"format":4', "upgrade"),
         ('"baseline":"random"', '"baseline":"gone"', "no strategy is labelled 'gone'"),
         ('"label":"mir"', '"label":"random"', "two arms"),
     ],

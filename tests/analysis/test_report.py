@@ -10,6 +10,7 @@ import pytest
 from analysis.synthetic import by_id, comparison, result, summary, write_folder
 from PIL import Image
 
+from replaybench.analysis import charts
 from replaybench.analysis.forest import differences_figure
 from replaybench.analysis.pictures import first_picture
 from replaybench.analysis.report import write_report
@@ -163,3 +164,16 @@ def test_only_pictures_inside_the_folder_are_embedded(tmp_path, path):
     arm.finished[0]["files"] = {"generated.png": path.format(outside=tmp_path)}
     arm.finished[1]["files"] = {"generated.png": "own.png"}
     assert first_picture(arm, "generated.png", out).run["spec"]["seed"] == 1
+
+
+def test_an_arm_has_one_colour_in_every_figure():
+    first = summary({"random": [0.5], "mir": [0.6], "entropy": [0.7]})
+    second = summary({"random": [0.5], "mir": [0.9], "kmeans": [0.8], "entropy": [0.4]}, baseline="mir")
+    palette = charts.palette_of([first, second])
+
+    def colours(section):
+        legend = charts.stream_figure(section, palette).legends[0]
+        pairs = zip(legend.get_texts(), legend.legend_handles, strict=True)
+        return {text.get_text(): line.get_color() for text, line in pairs}
+
+    assert colours(first).items() <= colours(second).items() and len(set(colours(second).values())) == 4

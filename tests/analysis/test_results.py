@@ -35,7 +35,7 @@ from replaybench.errors import ReplayBenchError
         ({"curve": result(accuracy=0.3)["curve"]}, "curve does not agree"),
         ({"curve": result(tasks=3)["curve"]}, "curve does not follow"),
         ({"status": "diverged"}, "diverged, yet has metrics"),
-        ({"format": 2}, "format"),
+        ({"format": 0}, "format"),
     ],
 )
 def test_a_damaged_result_is_named_with_its_cause(tmp_path, content, cause):
@@ -54,7 +54,7 @@ def test_a_damaged_result_is_left_out_with_a_warning(tmp_path, caplog):
 
 
 def test_a_newer_format_is_not_mistaken_for_damage(tmp_path):
-    write_folder(tmp_path, None, by_id([result() | {"format": 3}]))
+    write_folder(tmp_path, None, by_id([result() | {"format": 4}]))
     with pytest.raises(ReplayBenchError, match="upgrade") as caught:
         read_results(tmp_path)
     assert not isinstance(caught.value, DamagedResult)

@@ -8,7 +8,7 @@ from replaybench.analysis.exports import arm_records
 from replaybench.analysis.headline import headline
 from replaybench.analysis.plan import Sweep
 from replaybench.analysis.summary import summarise
-from replaybench.analysis.tables import controls_table, section_table, sweep_table
+from replaybench.analysis.tables import controls_table, paper_table, section_table, sweep_table
 from replaybench.analysis.verdicts import seeds_needed
 from replaybench.errors import ReplayBenchError
 
@@ -257,3 +257,10 @@ def test_runs_from_different_hardware_are_not_paired_silently(changed, named):
     found = cautions(summarise(plan, results))
     assert arm_records(*summarise(plan, results))[1]["mixed_hardware"] == bool(named)
     assert [named in sentence and "rule" in sentence for sentence in found] == [True] * bool(named)
+
+
+def test_an_arm_that_diverged_is_never_in_bold_or_named_the_highest():
+    section = summary({"random": [0.5, 0.6], "mir": [0.7, 0.8], "risky": [0.99, None]}, baseline=None)
+    [accuracy] = [column for column in paper_table(section).columns if column.heading == "Accuracy %"]
+    assert list(accuracy.bold) == [1]
+    assert headline(section).startswith("mir has the highest mean accuracy of the arms that never diverged")

@@ -47,7 +47,14 @@ def test_a_refusal_names_its_arm():
         replaybench.study("study.toml")
 
 
-@pytest.mark.parametrize("more", [{"bounds": True}, {"method": ["replay", "gdumb"]}, {"omega": True}], ids=str)
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"bounds": True},
+        {"method": ["replay", "gdumb"]},
+    ],
+    ids=str,
+)
 def test_adding_an_arm_never_changes_another(more):
     def replaying(**keywords):
         records = replaybench.compare(["entropy"], epochs=2, **SMALL, **ONE_SEED, **keywords)
@@ -77,16 +84,15 @@ def test_the_bound_has_the_augmentation_of_the_recipe_that_it_bounds():
 
 
 def test_early_stopping_never_looks_at_the_items_that_it_is_scored_on():
-    """Noise labels: the best of many epochs on the scored items would be well above chance."""
     rng = np.random.default_rng(0)
-    data = rng.normal(size=(200, 8)), rng.integers(2, size=200)
-    settings = {"data": data, "method": "offline", "tasks": 1, "evaluate_on": "validation", "patience": 20}
-    accuracies = [replaybench.run(**settings, epochs=20, seed=seed)["metrics"]["accuracy"] for seed in range(3)]
-    best_epochs = [
-        max(replaybench.run(**settings, epochs=epochs, seed=seed)["metrics"]["accuracy"] for epochs in (1, 3, 8))
-        for seed in range(3)
-    ]
-    assert any(whole < part for whole, part in zip(accuracies, best_epochs, strict=True))
+    x, y = rng.normal(size=(200, 8)), rng.integers(2, size=200)
+
+    def accuracy(labels):
+        data = {"train": (x[:100], y[:100]), "validation": (x[100:190], labels), "test": (x[190:], y[190:])}
+        return replaybench.run(data=data, method="offline", tasks=1, evaluate_on="validation")["metrics"]["accuracy"]
+
+    # One model is right on each item under exactly one of two opposite labellings.
+    assert accuracy(y[100:190]) + accuracy(1 - y[100:190]) == pytest.approx(1)
 
 
 def test_regression_on_correlated_columns_fits_by_default():

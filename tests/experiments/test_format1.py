@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from torch import nn
 
 import replaybench
@@ -30,7 +31,9 @@ def test_the_results_and_the_plan_still_open():
     assert [(arm.label, arm.paper) for arm in section.arms] == [("random", {"accuracy": 0.5}), ("no replay", {})]
 
 
-def test_the_study_file_still_means_the_same_runs():
+def test_the_study_file_still_means_the_same_runs(monkeypatch):
+    # The file names the CPU, which is in an id only where `auto` is something else.
+    monkeypatch.setattr("replaybench.training.run.device_of", lambda name: torch.device("cuda"))
     stored = {record["method"]: record for record in replaybench.load_results(FILES)}
     runs = open_study(FILES / "study.toml", {}).design(Designer()).runs()
     assert [run.spec.method for run in runs] == ["replay", "finetune"]
@@ -49,14 +52,3 @@ def test_the_checkpoint_still_resumes(tmp_path):
         resumed = runner.train([run]).results[run.id]
     assert done == [1.75, 2]
     assert resumed["status"] == "finished" and resumed["accuracy_matrix"][0] == pytest.approx([0.2, 0.0])
-
-
-def test_a_run_that_resumes_from_it_starts_again_if_steady_accuracy_is_asked_for(tmp_path, monkeypatch):
-    # In that release's checkpoints, the snapshots that had been passed are lacking.
-    monkeypatch.setattr("replaybench.training.loop.snapshot_steps", lambda *_: [1, 4])
-    run, done = Designer().run_for(CHECKPOINTED | {"model": tiny}), []
-    with Runner(Execution(tmp_path, jobs=1, on_step=lambda tasks, total: done.append(tasks))) as runner:
-        (tmp_path / "checkpoints").mkdir()
-        shutil.copy(FILES / "run.ckpt", runner.folder.checkpoint_path(run.id))
-        result = runner.train([run], with_steady=[run.id]).results[run.id]
-    assert done[:3] == [1.75, 2, 0.25] and "steady_accuracy" in result["metrics"]

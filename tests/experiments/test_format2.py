@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import torch
 
 import replaybench
 from replaybench.analysis.plan import read_plan
@@ -22,7 +23,9 @@ def test_the_plan_and_the_items_still_give_the_same_interval():
     assert small.baseline.estimates["anytime_accuracy"].items.error == pytest.approx(0.0419175, rel=1e-5)
 
 
-def test_the_study_file_still_means_the_same_trials():
+def test_the_study_file_still_means_the_same_trials(monkeypatch):
+    # The file names the CPU, which is in an id only where `auto` is something else.
+    monkeypatch.setattr("replaybench.training.run.device_of", lambda name: torch.device("cuda"))
     assert open_study(FILES / "study.toml", {}).design(Designer()).plan("").trial_ids() == read_plan(FILES).trial_ids()
 
 
@@ -36,7 +39,7 @@ def test_a_result_of_judge_still_opens():
     [
         ({"accuracy_matrix": [[1, 1], [1, 1]]}, "does not agree", True),
         ({"items": {"format": 1}}, "cannot be decoded", True),
-        ({"items": {"format": 2}}, "upgrade", False),
+        ({"items": {"format": 3}}, "upgrade", False),
     ],
 )
 def test_items_that_cannot_be_trusted_are_refused(tmp_path, change, cause, is_damage):

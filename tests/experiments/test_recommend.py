@@ -1,11 +1,12 @@
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
 import pytest
-from experiments.commands import TINY, succeed
+from experiments.commands import TINY_SETTINGS, succeed
 
 import replaybench
-from replaybench.experiments import recommendation
+from replaybench.experiments import race, recommendation
 from replaybench.experiments.designer import Designer
 from replaybench.experiments.procedure import seconds_in
 from replaybench.running.runner import Runner
@@ -17,7 +18,7 @@ X = (np.random.default_rng(0).normal(size=(800, 4)) + 5 * np.eye(4)[Y]).astype(n
 
 @pytest.fixture(autouse=True)
 def untimed(monkeypatch):
-    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 0)
+    monkeypatch.setattr(race, "estimated_seconds", lambda run: 1)
     monkeypatch.setattr("replaybench.experiments.procedure.MOST_AUTOMATIC_SEEDS", 5)
 
 
@@ -50,7 +51,9 @@ def test_a_race_never_touches_test_data_and_its_settings_run():
     records = replaybench.load_results("out")
     assert len(records) == 2 * (3 * 2 + 5) and {record["evaluate_on"] for record in records} == {"validation"}
     random, rival = advice["arms"]
-    assert advice["choice"] == "random" and rival["strategy"] == "one_class" and rival["pairs"] == 5
+    assert (
+        advice["decided"] and advice["choice"] == "random" and rival["strategy"] == "one_class" and rival["pairs"] == 5
+    )
     spec = replaybench.run(**advice["settings"])["spec"]
     assert (spec["select"], spec["lr"], spec["evaluate_on"]) == ("random", random["tuned_lr"], "test")
     assert "What to replay on" in Path("out/report.html").read_text(encoding="utf-8")
@@ -62,17 +65,41 @@ def test_the_winner_is_the_arm_furthest_ahead_of_those_that_beat_random():
     random, noise = np.array([0.6, 0.7, 0.65, 0.6, 0.7]), np.array([1, -1, 0, 1, -1]) / 1000
     gains = {"random": 0, "ahead": 0.03 + noise, "furthest": 0.05 + noise, "lucky": 0.08 + 200 * noise}
     section = summary({label: (random + gain).tolist() for label, gain in gains.items()})
-    best, reason = recommendation._verdict(section, out_of_time=False)
+    best, reason = recommendation._verdict(section, is_decided=True)
     assert best.label == "furthest" and "by 5.00 ± 0.12 points" in reason and "not tested against them" in reason
 
 
-def test_a_budget_that_ends_in_tuning_shows_what_was_measured(monkeypatch, trained, no_report):
-    monkeypatch.setattr(Runner, "is_out_of_time", property(lambda _: len(list(Path("out/runs").iterdir())) >= 4))
-    ran = succeed("recommend", *TINY, "--select", "margin", "--metric", "accuracy", "--jobs", 1, "--out", "out")
-    printed = " ".join(ran.out.split())
-    for record in replaybench.load_results("out"):
-        assert f"lr={record['lr']}: {100 * record['accuracy']:.1f} (1 of 2 seeds)" in printed
-    assert "budget ran out after 4 runs" in printed and "no strategy made a difference" not in printed
+def test_a_short_budget_runs_the_cheapest_first_on_the_whole_stream_and_says_what_is_lacking(monkeypatch, no_report):
+    def seconds(run):
+        return {"slda": 0.1, "ncm": 0.2}.get(run.spec.method, 600 if run.spec.preset else 60)
+
+    monkeypatch.setattr(race, "estimated_seconds", seconds)
+    monkeypatch.setattr(Runner, "is_out_of_time", property(lambda _: len(list(Path("out/runs").iterdir())) >= 11))
+    np.savez("table.npz", x=X, y=Y)
+    printed = " ".join(
+        succeed("recommend", "--data", "table.npz", "--budget", "1m", "--jobs", 1, "--out", "out").out.split()
+    )
+    records = replaybench.load_results("out")
+    assert Counter(record["method"] for record in records) == {"slda": 5, "ncm": 5, "replay": 1}
+    assert {record["samples_per_task"] for record in records} == {"all"}
+    [random] = [record for record in records if record["select"] == "random"]
+    assert "Undecided. For now, start from random." in printed and "Use " not in printed
+    assert f"random {100 * random['steady_accuracy']:.1f}% (in tuning); slda" in printed
+    # Eleven runs of the preset, and of two scores, with a quarter added.
+    assert "No run finished for preset best, entropy:hard, bald:hard." in printed
+    assert "budget of about 3h" in printed
+
+
+def test_a_race_that_is_repeated_carries_on_to_the_advice_of_an_unbroken_one(monkeypatch, no_report):
+    def advice(out):
+        return replaybench.recommend("margin", **TINY_SETTINGS, jobs=1, out=out)
+
+    with monkeypatch.context() as short:
+        short.setattr(Runner, "is_out_of_time", property(lambda _: len(list(Path("out/runs").iterdir())) >= 13))
+        assert not advice("out")["decided"]
+    carried_on, whole = advice("out"), advice("whole")
+    assert carried_on["decided"] and carried_on["settings"] == whole["settings"]
+    assert {path.name for path in Path("out/runs").iterdir()} == {path.name for path in Path("whole/runs").iterdir()}
 
 
 def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
@@ -82,7 +109,7 @@ def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
 
     def verdict(preset):
         arms = {"random": random.tolist(), "slda": [0.9] * 5, "ncm": [0.8] * 5, "preset best": preset.tolist()}
-        best, reason = recommendation._verdict(summary(arms), out_of_time=False)
+        best, reason = recommendation._verdict(summary(arms), is_decided=True)
         return best.label, "You do not need replay" in reason
 
     assert verdict(0.85 + noise) == verdict(0.902 + noise) == ("slda", True)
@@ -92,20 +119,18 @@ def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
 
 def test_a_race_on_features_can_choose_no_replay(monkeypatch):
     monkeypatch.setattr(recommendation, "_LR_FACTORS", (1, 0.3))
-    monkeypatch.setattr(recommendation.time, "monotonic", lambda: 0)
-    monkeypatch.setattr(recommendation, "estimated_seconds", lambda run: 1e6 if ":" in run.spec.select else 18)
+    monkeypatch.setattr(recommendation, "shortlist", lambda run: ["entropy:hard"])
     classes = np.arange(600) % 20
     points = (np.random.default_rng(0).normal(size=(600, 20)) + 8 * np.eye(20)[classes]).astype(np.float32)
     advice = replaybench.recommend(data=(points, classes), tasks=2, memory=10, batch=300, lr=0.001, jobs=1)
     assert advice["choice"] in ("slda", "ncm") and "You do not need replay" in advice["reason"]
-    assert "left out entropy:hard and bald:hard; it tuned on one seed." in advice["reason"]
     assert replaybench.run(**advice["settings"])["metrics"]["accuracy"] > 0.95
 
 
 def test_regression_races_only_what_needs_no_classes():
     data = X, X[:, 0].copy(), Y % 2
     plain = Designer().run_for({"data": data, "target": "regression"})
-    assert not recommendation._recipes(plain)
+    assert list(recommendation._recipes(plain)) == ["random, averaged weights"]
     for select in recommendation.shortlist(plain):
         assert replaybench.run(data=data, target="regression", select=select, samples_per_task=20)["metrics"]["loss"]
     assert replaybench.recommend(data=data, target="regression", budget=0)["choice"] == "random"

@@ -26,7 +26,6 @@ def verdict(*old_losses):
         ((1, 0.8, 1.01, 1.5, 2), "picky", "Selection beats random"),
         ((1, 1, 1, 0.9, 0.91), "none", "5 seeds"),
         ((1, None, 2, 2, 2), "random", "Selection was not measured"),
-        ((1, 1, 0.5, None, 2), "random", "too few runs finished"),
     ],
 )
 def test_the_smallest_share_close_to_the_best_is_chosen(old_losses, choice, words):

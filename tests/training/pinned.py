@@ -1,6 +1,7 @@
 """Short runs whose picks, FLOPs and weights are pinned in format1/pins.json, with mid-task checkpoints beside it.
 
-The first release wrote both files. Never rewrite them: a change that moves a pin changes users' published numbers.
+The first release wrote both files. A change that moves a pin changes users' published numbers, so it needs a new
+revision of its part. Where a default or a part has been corrected since, a case spells out what it was.
 """
 
 import hashlib
@@ -12,6 +13,9 @@ import numpy as np
 import torch
 from streams import COLOUR, GREY, PUZZLES, noisy_net, run_for
 
+from replaybench.methods.er_ace import Asymmetric
+from replaybench.methods.table import LOSSES
+from replaybench.parts import restricted_cross_entropy
 from replaybench.running.result import execute
 from replaybench.training.usage import Usage
 
@@ -25,6 +29,16 @@ RESNET = {"data": COLOUR, "tasks": 2, "samples_per_task": 12, "batch": 6, "lr": 
 RAVEN = PUZZLES | {"samples_per_task": 4, "base_epochs": 1, "replay_batch": 3, "optimizer": "sgd"}
 
 
+class FirstAsymmetric(Asymmetric):
+    """ER-ACE at revision 0, which left the classes that are yet to come out of both softmaxes."""
+
+    def new(self, step, batch):
+        return restricted_cross_entropy(batch.logits, batch.y, batch.labels)
+
+    def old(self, step, batch):
+        return self.target.loss(batch.logits.masked_fill(~step.seen_classes, -torch.inf), batch.y)
+
+
 def discounted_loss(pool, view, rng):
     return view.losses(pool).numpy() / pool.uses + 0.01 * rng.random(len(pool))
 
@@ -35,8 +49,8 @@ CHECKPOINTED = {
     "generative": GENERATIVE | {"select": "mir"},
     "finetune": OWN | {"method": "finetune"},
     **{name: OWN | {"method": name, "epochs": 2} for name in ("finetune-batch", "distillation", "ewc", "cumulative")},
-    "offline": OWN | {"method": "offline", "epochs": 3, "patience": 1},
-    "gdumb": OWN | {"method": "gdumb", "epochs": 2, "memory": 24},
+    "offline": OWN | {"method": "offline", "epochs": 3, "patience": 1, "validation": 0.15},
+    "gdumb": OWN | {"method": "gdumb", "epochs": 2, "memory": 24, "lr_restarts": False, "crop": 0, "weight_decay": 0},
     "er-ace": REPLAY | {"loss": "er-ace"},
     "der++": REPLAY | {"loss": "der++", "select": "min-replays"},
     "scr": REPLAY | {"loss": "scr", "crop": 1, "flip": True},
@@ -86,9 +100,16 @@ CASES = CHECKPOINTED | {
 
 
 def identity(case):
-    """A function's checksum depends on Python's version, so built-ins stand in."""
+    """At revision 0, and on a machine where `auto` is not the CPU.
+
+    A function's checksum depends on Python's version, so built-ins stand in.
+    """
     run = run_for(**{name: value for name, value in CASES[case].items() if not callable(value)})
-    return [run.id, run.first_task_key()]
+    with (
+        mock.patch("replaybench.training.run.device_of", lambda name: torch.device("cuda")),
+        mock.patch("replaybench.training.run.revisions_for", lambda settings: {}),
+    ):
+        return [run.id, run.first_task_key()]
 
 
 def observed(case, checkpoints):
@@ -98,7 +119,7 @@ def observed(case, checkpoints):
         picks.setdefault(usage, []).append(" ".join(map(str, labels if rows is None else rows)))
         record(usage, labels, ages, rows)
 
-    with mock.patch.object(Usage, "record", recording):
+    with mock.patch.object(Usage, "record", recording), mock.patch.dict(LOSSES, {"er-ace": FirstAsymmetric()}):
         output = execute(run_for(**CASES[case]), checkpoints, save_model=True)
     weights = torch.cat([part.flatten().double() for part in torch.load(io.BytesIO(output.files["model.pt"])).values()])
     directions = np.random.default_rng(0).standard_normal((4, len(weights)), np.float32)

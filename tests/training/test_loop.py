@@ -216,6 +216,7 @@ def test_test_masks_limit_the_prediction():
 def test_features_are_standardised():
     x, y = GREY["train"]
     learner = learner_for(data=(x.reshape(len(x), -1) * 1000.0 + 5e4, y))
+    train(learner, Checkpoints())
     seen = learner.network.inputs.x(np.hstack([task.train for task in learner.network.tasks]))
     torch.testing.assert_close(seen.mean(0), torch.zeros(64), atol=1e-4, rtol=0)
     torch.testing.assert_close(seen.std(0, correction=0), torch.ones(64))

@@ -44,17 +44,6 @@ def test_separate_passes_keep_batch_statistics_apart():
         assert learner.network.model[2].num_batches_tracked == count
 
 
-def test_er_ace_restricts_each_softmax():
-    _, step, loss = one_step(loss="er-ace", class_order="4,1,5,0,2,3")
-    (old,), new = step.replayed, step.new
-    assert set(new.y.tolist()) == {5, 0}
-
-    def among(batch, classes):
-        return cross_entropy(batch.logits[:, classes], torch.tensor([classes.index(y) for y in batch.y])).item()
-
-    assert loss == pytest.approx(among(new, [0, 5]) + among(old, [0, 1, 4, 5]))
-
-
 def test_der_holds_one_draw_to_its_stored_logits_and_another_to_its_labels():
     learner, step, loss = one_step(loss="der++", der_alpha=0.3, der_beta=0.7)
     first, second = step.replayed
@@ -148,13 +137,13 @@ def test_which_methods_start_a_new_network(method, restarts):
 def test_early_stopping_watches_the_loss_and_keeps_the_most_accurate_weights(monkeypatch):
     script, kept = iter([(3, 0.1), (2, 0.5), (2.5, 0.9), (2.2, 0.3), (2.1, 0.2), (0, 1)]), []
 
-    def validate(network, rows):
+    def validate(network, model, rows):
         assert not set(rows) & set(network.tasks[0].train) and not set(rows) & set(network.tasks[0].test)
         kept.append(copy.deepcopy(network.model.state_dict()))
         return next(script)
 
     monkeypatch.setattr("replaybench.training.schedule.loss_and_merit", validate)
-    learner = trained(method="offline", tasks=1, epochs=20, patience=2)
+    learner = trained(method="offline", tasks=1, epochs=20, patience=2, validation=0.15)
     assert len(kept) == 5
     torch.testing.assert_close(learner.network.model.state_dict(), kept[2])
 

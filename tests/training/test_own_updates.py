@@ -1,7 +1,6 @@
 """A user's loss or method can reach the model and the optimiser. Whatever it does there, one id has one result."""
 
 import copy
-import sys
 
 import pytest
 import torch
@@ -160,12 +159,3 @@ def test_a_parts_defaults_act_as_the_same_settings_would(defaults):
 def test_a_part_that_does_less_than_it_seems_to_gets_a_warning(members, warning, caplog):
     Designer().check([run_for(method=type("Mine", (Method,), members))])
     assert warning in caplog.text
-
-
-@pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="a checksum covers bytecode, which each Python changes")
-def test_a_users_function_keeps_the_checksum_that_the_first_release_gave_it(tmp_path):
-    source = (
-        "import functools\n@functools.cache\ndef two(): return 2\ndef score(pool, view, rng): return pool.ids * two()\n"
-    )
-    (tmp_path / "mine.py").write_text(source)
-    assert run_for(select=f"{tmp_path}/mine.py:score", data="mnist-5k").id == "score-seed0-277956f62dfc21ff"

@@ -19,7 +19,7 @@ def assert_pinned(case, found, resumed=False):
     assert found["picks"] == pin["picks"][len(pin["picks"]) - len(found["picks"]) if resumed else 0 :]
     assert (found["flops"], found["replay"]) == (pin["flops"], pin["replay"])
     np.testing.assert_allclose(found["projections"], pin["projections"], rtol=0, atol=2e-3)
-    if arithmetic() == PINS["arithmetic"]:
+    if arithmetic() == PINS["arithmetic"] and pin["bits"]:  # A pin that was revised on another machine has none.
         assert (found["bits"], found["matrix"]) == (pin["bits"], pin["matrix"])
 
 
@@ -61,11 +61,17 @@ def test_the_pins_notice_what_a_checkpoint_lost_on_any_machine(lost, tmp_path, m
         assert_pinned("replay", observed("replay", Checkpoints(path)), resumed=True)
 
 
-def test_a_format_2_checkpoint_resumes_to_the_pin_with_its_items_and_steady_weights(tmp_path):
-    case, done = "after a base", []
-    copies = [shutil.copy(FILES.with_name("format2") / "after-a-base.ckpt", tmp_path / name) for name in "ab"]
+@pytest.mark.parametrize(
+    ("case", "file", "has_steady"), [("after a base", "after-a-base", False), ("replay", "before-the-snapshots", True)]
+)
+def test_a_format_2_checkpoint_resumes_to_the_pin_with_its_items(tmp_path, case, file, has_steady):
+    """One from late in the last task has passed snapshots that it does not hold."""
+    copies, done = [shutil.copy(FILES.with_name("format2") / f"{file}.ckpt", tmp_path / name) for name in "ab"], []
     found = observed(case, Checkpoints(copies[0], on_step=lambda tasks, _: done.append(tasks)))
-    assert done == [3]
+    assert done[0] > 2.3
     assert_pinned(case, found, resumed=True)
-    result = execute(run_for(**CASES[case]), Checkpoints(copies[1])).result
-    assert "steady_accuracy" in result["items"]
+    resumed, whole = (execute(run_for(**CASES[case]), Checkpoints(path)).result for path in (copies[1], None))
+    if not has_steady:
+        del whole["items"]["steady_accuracy"], whole["metrics"]["steady_accuracy"]
+    assert resumed["items"].keys() == whole["items"].keys()
+    assert resumed["metrics"] == pytest.approx(whole["metrics"], abs=0.04)

@@ -17,8 +17,8 @@ from replaybench.training.schedule import share_under_restarts
 from replaybench.training.step import review, step
 
 WHOLE_BUFFER = {"exclude_current": False, "replay_first_task": True}
-PRESETS = [
-    ("er-ace", GREY, WHOLE_BUFFER | {"loss": "er-ace-unseen", "head": "cosine"}),
+FORMS = [
+    ("er-ace", GREY, WHOLE_BUFFER | {"loss": "er-ace", "head": "cosine"}),
     ("mir", GREY, {"select": "mir-least", "candidates": 50}),
     ("mir", COLOUR, {"select": "mir", "scoring_norm": "update"}),
     ("der++", GREY, WHOLE_BUFFER | {"loss": "der++"}),
@@ -29,13 +29,13 @@ PRESETS = [
 ]
 
 
-@pytest.mark.parametrize(("name", "data", "expected"), PRESETS)
-def test_a_preset_reaches_the_run(name, data, expected):
-    assert expected.items() <= run_for(preset=f"{name}-published", data=data).settings.items()
+@pytest.mark.parametrize(("name", "data", "expected"), FORMS)
+def test_a_methods_name_gives_its_authors_settings(name, data, expected):
+    assert expected.items() <= run_for(method=name, data=data).settings.items()
 
 
-def test_naming_a_presets_own_loss_changes_nothing():
-    digits = {"data": "mnist-5k", "preset": "scr-published"}
+def test_naming_a_methods_own_loss_changes_nothing():
+    digits = {"data": "mnist-5k", "method": "scr"}
     assert run_for(**digits, loss="scr").id == run_for(**digits).id
 
 
@@ -46,15 +46,15 @@ def test_what_cannot_apply_is_said():
         run_for(scenario="blurry", review=0.1)
 
 
-def test_er_ace_with_unseen_classes_hides_only_old_ones_and_only_from_the_new_batch():
-    _, passes, loss = one_step(loss="er-ace-unseen", class_order="4,1,5,0,2,3")
+def test_er_ace_hides_only_old_ones_and_only_from_the_new_batch():
+    _, passes, loss = one_step(loss="er-ace", class_order="4,1,5,0,2,3")
     (old,), new, classes = passes.replayed, passes.new, [0, 2, 3, 5]
     of_new = cross_entropy(new.logits[:, classes], torch.tensor([classes.index(y) for y in new.y]))
     assert loss == pytest.approx((of_new + cross_entropy(old.logits, old.y)).item())
 
 
 def test_the_projection_head_has_two_layers_and_class_means_take_its_input():
-    network = learner_for(preset="scr-published").network
+    network = learner_for(method="scr").network
     model, x = network.model, network.inputs.x(np.arange(4))
     head, features = model.head, model.replay_features(x)
     hidden = (features @ head.hidden.weight.T + head.hidden.bias).relu()
@@ -85,7 +85,7 @@ def test_distortions_are_drawn_at_their_rates():
 
 
 def test_cutmix_gives_each_class_its_share_of_the_pixels():
-    inputs, rng = learner_for(method="gdumb", cutmix=0.5).network.inputs, np.random.default_rng(0)
+    inputs, rng = learner_for(method="gdumb", cutmix=0.5, crop=0).network.inputs, np.random.default_rng(0)
     batch = inputs.batch(np.arange(0, 90, 15))
     batch.x = batch.y.float().view(6, 1, 1, 1).expand(6, 1, 8, 8)  # Each pixel names its class.
     mixed = [inputs.augmented(batch, inputs.draw_augmentation(6, rng)) for _ in range(40)]
@@ -105,7 +105,7 @@ def test_restarts_follow_torchs_schedule_after_an_epoch_of_warming_up():
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_steps_under_restarts_are_those_of_an_optimiser_at_that_rate(momentum):
-    learner = learner_for(method="gdumb", lr_restarts=True, momentum=momentum)
+    learner = learner_for(method="gdumb", lr=0.1, weight_decay=0, crop=0, momentum=momentum)
     schedule, twin = learner.begin_task(), copy.deepcopy(learner.network.model)
     optimizer, rows = torch.optim.SGD(twin.parameters(), 1, momentum), schedule.rows[:10]
     x, y = learner.network.inputs.samples(rows)

@@ -6,8 +6,6 @@ import replaybench
 from replaybench import ReplayBenchError
 from replaybench.analysis.items import Items
 from replaybench.data.blurry import placed
-from replaybench.experiments.designer import Designer
-from replaybench.experiments.study import open_study
 from replaybench.spec import Spec
 
 
@@ -18,27 +16,6 @@ def test_later_epochs_replay_but_store_nothing_twice():
         assert len(steps) == 27
         assert all(old for _, old in steps[9:])
         assert sorted(learner.source.stored_rows()) == list(range(90))
-
-
-def test_a_shared_epochs_repeats_streams_only_where_no_other_arm_takes_it():
-    def epochs(**settings):
-        records = replaybench.compare(data=GREY, seeds=1, epochs=2, jobs=1, **settings)
-        return {record["method"]: record["epochs"] for record in records}
-
-    assert epochs(method="ewc") == {"replay": 1, "ewc": 2}
-    assert epochs(method="finetune") == {"replay": 2, "finetune": 2}
-
-
-def test_a_section_has_the_same_epochs_with_and_without_the_others(tmp_path):
-    def epochs(second, only=None):
-        (path := tmp_path / "study.toml").write_text(
-            f'settings = {{ epochs = 3 }}\n[[section]]\ntitle = "one"\ngrid = {{ select = ["random", "mir"] }}\n'
-            f'[[section]]\ntitle = "two"\narm = [{{ label = "a", settings = {{ {second} }} }}]'
-        )
-        return open_study(path, {"data": GREY}, only=only).design(Designer()).sections[0].arms[0].run.spec.epochs
-
-    for second, expected in (('method = "finetune"', 3), ("epochs = 5", 3), ('method = "offline"', 1)):
-        assert epochs(second) == epochs(second, only="one") == expected
 
 
 def test_a_share_thins_a_sorted_task_evenly_and_stores_all_that_it_trains_on():

@@ -72,6 +72,8 @@ def _flops_per_replayed_item(run: Run) -> float:
 
 def _stand_in_for(real: Network) -> Build:
     """Alike in what decides which passes a strategy makes: an embedding, and whether anything follows the head."""
+    if real.dataset.target == "next-token":
+        return lambda shape, n_classes: _TokenStandIn(vocabulary=int(real.dataset.x.max()) + 1)
     model, ends_with_head = real.model, False
     with isolated(model), torch.no_grad(), suppress(ReplayBenchError):  # It may have no linear layer.
         x = real.inputs.x(real.tasks[0].train[:2])
@@ -92,3 +94,12 @@ class _StandIn(nn.Module):
 
 class _EmbeddingStandIn(_StandIn):
     replay_features = _StandIn.forward
+
+
+class _TokenStandIn(nn.Module):
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(vocabulary, 1), nn.Linear(1, vocabulary)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.embedding(x))

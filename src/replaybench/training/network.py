@@ -55,6 +55,11 @@ def described(value: Any) -> str:
     return f"one shaped {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
+def _sequence_losses(model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
+    """As a method that its network holds, this would form a cycle, and keep a finished run's weights in memory."""
+    return torch.cat([TARGETS["next-token"].losses(model(x), x) for x in samples[0].split(SEQUENCES_IN_A_PASS)])
+
+
 class Network:
     optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
 
@@ -63,7 +68,7 @@ class Network:
         self.run, self.spec, self.dataset, self.tasks = run, run.spec, run.dataset, run.tasks
         self.device, self.streams = device_of(run.spec.device), Streams(run.spec.seed)
         self.target, self.keeps_sums = TARGETS[self.dataset.target], run.parts.keeps_sums
-        self._access = Access(loss=self._sequence_losses if self.dataset.target == "next-token" else None)
+        self._access = Access(loss=_sequence_losses if self.dataset.target == "next-token" else None)
         self._build = build or _own_build(run)
         self.is_built_in = self._build is None
         self.inputs = Inputs(self.dataset, run.spec, self.device, [task.train for task in self.tasks], self.target)
@@ -164,9 +169,6 @@ class Network:
         return ModelView(
             model, access, norm, incoming, self.optimizer, stepped, count, is_stateless, target, self._watch
         )
-
-    def _sequence_losses(self, model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
-        return torch.cat([self.target.losses(model(x), x) for x in samples[0].split(SEQUENCES_IN_A_PASS)])
 
     def _watch(self, values: Tensor) -> None:
         self.loss_total += (values * 0).sum()
