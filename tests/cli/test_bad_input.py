@@ -55,7 +55,7 @@ CAUSES = {
     "compare --seeds 1000000000": "at most 10,000",
     "compare --metric stedy_accuracy": "did you mean 'steady_accuracy'?",
     "compare --select mir --metric anytime": "needs --eval-every",
-    "compare --select mir --metric backward-transfer --tasks 1": "at least two tasks",
+    "compare --select mir --metric backward-transfer --tasks 1 --set replay_first_task=true": "at least two tasks",
     "compare --select mir --metric omega --no-omega": "needs the offline reference",
     "compare --within -1": "within should be",
     "compare --seeds auto --budget 10": "with its unit",

@@ -100,10 +100,10 @@ def test_a_damaged_checkpoint_is_named_and_its_run_starts_again(checkpoint, dama
 
 
 def test_a_newer_checkpoint_is_refused_and_kept(checkpoint):
-    newer = checkpoint.read_bytes().replace(b"checkpoint 2 ", b"checkpoint 3 ", 1)
+    newer = checkpoint.read_bytes().replace(b"checkpoint 3 ", b"checkpoint 4 ", 1)
     checkpoint.write_bytes(newer)
     ran = command(*RUN, "--out", "out")
-    assert ran.code == 1 and f"{checkpoint} has format 3" in ran.err
+    assert ran.code == 1 and f"{checkpoint} has format 4" in ran.err
     assert checkpoint.read_bytes() == newer
 
 
@@ -132,10 +132,10 @@ def test_a_damaged_result_is_set_aside_and_only_its_run_is_repeated(here, traine
 def test_a_newer_result_is_refused_and_kept(here):
     succeed(*RUN, "--out", "out")
     [path] = (here / "out" / "runs").iterdir()
-    path.write_text('{"format": 3}')
+    path.write_text('{"format": 4}')
     ran = command(*RUN, "--out", "out")
-    assert ran.code == 1 and "has format 3" in ran.err
-    assert path.read_text() == '{"format": 3}'
+    assert ran.code == 1 and "has format 4" in ran.err
+    assert path.read_text() == '{"format": 4}'
 
 
 def test_a_run_without_its_model_is_repeated_when_one_is_wanted(here, trained):

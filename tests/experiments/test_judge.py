@@ -105,6 +105,14 @@ def test_a_diverged_or_failed_arm_gets_no_more_seeds_and_no_win(no_report):
     assert [verdict.partition(":")[0] for verdict in verdicts().values()] == ["undecided"] * 2
 
 
+def test_the_function_may_set_cudnns_flags(no_report):
+    def seeded(seed):
+        torch.backends.cudnn.deterministic = True
+        return {"accuracy": float(torch.backends.cudnn.deterministic)}
+
+    assert replaybench.judge(seeded, {"only": {}}, seeds=1, jobs=1)[0]["accuracy"] == 1
+
+
 def test_the_function_may_start_a_run_of_its_own(no_report):
     def nested(seed):
         return replaybench.run(seed=seed, **TINY_SETTINGS)["metrics"]

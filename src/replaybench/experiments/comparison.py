@@ -101,7 +101,7 @@ def _applies(designer: Designer, shared: dict[str, Any], methods: list[Any], sel
         for method in methods:
             _runs_of(designer, shared, method, [select])
     except ReplayBenchError as reason:
-        log.info("%s is left out: %s", select, reason)
+        log.info("%s is left out: %s", select, reason.__cause__ or reason)  # The cause does not name the arm again.
         return False
     return True
 

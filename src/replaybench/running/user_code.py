@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
+from importlib import import_module
 from pathlib import Path, PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -48,6 +49,9 @@ class _Copier(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Cloudpickle may drop the file's name, which an error message needs.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, torch.backends.PropModule):
+            # Cloudpickle does not take these for modules, and code for GPUs often sets cuDNN's flags.
+            return import_module, (value.__name__,)
         if isinstance(value, _CachedFunction) and is_users(value.__module__):
             # It would be pickled by name alone.
             return _cached_again, (value.__wrapped__, value.cache_parameters())
