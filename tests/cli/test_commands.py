@@ -122,7 +122,7 @@ def test_omega_is_relative_to_the_offline_run_of_the_same_seed(here, no_report, 
     assert "Omega" in succeed(*COMPARE, "--select", "mir", "--seeds", 2, "--omega", "--memory", 20).out
     assert sum(run_id.startswith("offline") for run_id in trained) == 2
     assert_omegas()
-    other_reference = (*COMPARE, "--select", "mir", "--seeds", 2, "--omega", "--memory", 20, "--set", "patience=0")
+    other_reference = (*COMPARE, "--select", "mir", "--seeds", 2, "--omega", "--memory", 20, "--set", "patience=1")
     succeed(*other_reference, "--shard", "1/6")
     assert not any("omega" in stored("out")[run_id]["metrics"] for run_id in arms(here)["mir"]["runs"])
     succeed(*other_reference)

@@ -37,7 +37,7 @@ CASES = {
     "method progressive": {"method": "progressive", "test_mask": "task", "batch": 5},
     **{f"method {name}": {"method": name, "batch": 5} for name in ("ncm", "slda")},
     "method gdumb": OWN | {"method": "gdumb", "epochs": 1, "memory": 30},
-    "method offline": OWN | {"method": "offline", "epochs": 3, "patience": 0},
+    "method offline": OWN | {"method": "offline", "epochs": 3, "patience": 1},
     "gdumb with cutmix": OWN | {"method": "gdumb", "data": COLOUR, "epochs": 4, "memory": 10},
     "scr with its review": SMALL | {"method": "scr", "data": COLOUR, "model": "mlp", "memory": 7},
     "ewc by its gradient": OWN | {"method": "ewc", "momentum": 0.5, "epochs": 1},
