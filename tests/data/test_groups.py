@@ -106,7 +106,7 @@ def test_copies_stay_in_one_part_whatever_the_source(tmp_path):
         (texts, LABEL),
     ):
         dataset = read(source)
-        samples = np.unique(dataset.x, axis=0, return_inverse=True)[1].ravel()
+        samples = np.unique(np.nan_to_num(dataset.x), axis=0, return_inverse=True)[1].ravel()
         assert dataset.groups.max() == 39 and is_whole(samples, dataset.part) and (dataset.part == TEST).mean() == 0.2
 
 

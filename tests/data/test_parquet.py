@@ -71,10 +71,10 @@ def test_images_without_a_label_are_left_out(tmp_path):
     assert "test.parquet has no labels" in notes(dataset) and "train.parquet: row 2" in notes(dataset)
 
 
-def test_a_missing_vector_is_filled(tmp_path):
+def test_a_missing_vector_is_a_row_of_gaps(tmp_path):
     columns = {"v": [[1, 2], None, [3, 8], [9, 9]], "label": [0, 1, 0, 1], "split": ["train"] * 3 + ["test"]}
     pq.write_table(pa.table(columns), tmp_path / "data.parquet")
-    assert read(tmp_path / "data.parquet").x.tolist() == [[1, 2], [2, 5], [3, 8], [9, 9]]
+    assert np.nan_to_num(read(tmp_path / "data.parquet").x, nan=-1).tolist() == [[1, 2], [-1, -1], [3, 8], [9, 9]]
 
 
 def test_texts_with_lists_of_named_labels(tmp_path):

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from data.builders import labels, notes, read, refusal, write, write_image
+from streams import learner_for
 
-from replaybench.data.dataset import TEST, TRAIN
+from replaybench.data.dataset import TEST
 
 GAPS = "a,b,label,split\n1,10,p,train\n{0},20,q,train\n4,{0},p,train\n2,50,q,train\n900,{0},p,test\n800,70,q,test\n"
 
@@ -14,27 +15,21 @@ def lines(template, count=40):
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "?", "NaN", "null"])
-def test_gaps_are_filled_or_dropped(tmp_path, gap):
+def test_gaps_are_kept_or_dropped(tmp_path, gap):
     path = write(tmp_path / "data.csv", GAPS.format(gap) + f"5,5,{gap},train\n")
     dataset = read(path)
-    assert dataset.x.tolist() == [[1, 10], [2.5, 20], [4, 10], [2, 50], [900, 10], [800, 70]]
+    assert np.nan_to_num(dataset.x, nan=-1).tolist() == [[1, 10], [-1, 20], [4, -1], [2, 50], [900, -1], [800, 70]]
     assert dataset.class_names == ("p", "q") and "3 missing cells of 'a', 'b'" in notes(dataset)
     assert "no label are left out: 1, the first at data.csv: line 8" in notes(dataset)
     assert read(path, missing="drop").x.tolist() == [[1, 10], [2, 50], [800, 70]]
 
 
-@pytest.mark.parametrize("later", ["task", "label"])
-def test_filling_takes_nothing_from_test_rows_or_later_tasks(tmp_path, later):
-    header = "a,task,label\n" if later == "task" else "a,label,b\n"
-    path = tmp_path / "data.csv"
-    values = np.arange(20.0)
-
-    def read_values():
-        return read(write(path, header + ",0,0\n" + lines(lambda row: f"{values[row]},{row // 10},{row % 2}", 20)))
-
-    is_known = (read_values().part[1:] == TRAIN) & (values < 10)
-    values[~is_known] += 1000
-    assert read_values().x[0, 0] == np.median(values[is_known]) and not is_known[:10].all()
+@pytest.mark.parametrize(("order", "median"), [("p,q", 2.5), ("q,p", 20)])
+def test_a_gap_is_filled_from_the_first_task_of_the_run(tmp_path, order, median):
+    path = write(tmp_path / "data.csv", GAPS.format("").replace("2,50", "20,50"))
+    inputs = learner_for(data=path, class_order=order, standardize=False).network.inputs
+    assert inputs.x(np.array([1]))[0, 0] == median
+    assert learner_for(data=path, class_order=order).network.inputs.x(np.arange(6)).isfinite().all()
 
 
 def passenger(row, survived=True):

@@ -60,7 +60,7 @@ def test_every_format_gives_the_same_features(tmp_path_factory, numbers, label):
     columns = {"a": numbers, "ok": ["yes", "no"] * 3, "task": ["2024-01-05"] * 6, "label": [label, 10] * 3}
     found = [read(path, group_column="none") for path in in_every_format(tmp_path_factory.mktemp("t"), columns)]
     for dataset in found:
-        assert np.array_equal(dataset.x, found[0].x) and dataset.task_names == ("2024-01-05",)
+        assert np.array_equal(dataset.x, found[0].x, equal_nan=True) and dataset.task_names == ("2024-01-05",)
         assert all(wanted in (None, x) for wanted, x in zip(numbers, dataset.x[:, 0].tolist(), strict=True))
         assert labels(dataset) == [str(label), "10"] * 3
 
@@ -135,7 +135,10 @@ def test_a_long_text_and_half_an_emoji_in_json_are_read(tmp_path):
 def test_pythons_nan_in_json_lines_is_missing(tmp_path):
     rows = [json.dumps({"a": a, "label": 'a "NaN"' * (row % 2) + "."}) for row, a in enumerate([2, np.nan, 2, 2])]
     dataset = read(write(tmp_path / "data.jsonl", "\n".join(rows)))
-    assert dataset.x.tolist() == [[2]] * 4 and dataset.class_names == (".", 'a "NaN".')
+    assert np.isnan(dataset.x[:, 0]).tolist() == [False, True, False, False] and dataset.class_names == (
+        ".",
+        'a "NaN".',
+    )
 
 
 def test_the_sheet_that_holds_the_samples_is_read(tmp_path):

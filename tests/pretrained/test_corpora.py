@@ -115,8 +115,8 @@ def test_records_as_people_save_them(tmp_path, name, content):
         ("a.jsonl", [{"text": ["hi"]}], {}, "'text' of record 1 is not text"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', {}, "line 2 is not JSON"),
         ("a.jsonl", "[" * 100_000, {}, "nested too deeply"),
-        ("a.txt", "a\ncafé".encode("cp1252"), {}, "line 2 is not UTF-8"),
-        ("a.txt", LINES.encode("utf-16"), {}, "save it as UTF-8"),
+        ("a.txt", "a\ncafé".encode("cp1252"), {}, "is not UTF-8 text near .*--set encoding=cp1252"),
+        ("a.txt", LINES.encode("utf-16-le"), {}, "--set encoding=utf-16-le"),
         ("a.txt", " \n", {}, "holds no text"),
         ("a.txt", LINES[:50], {}, "validation part has . tokens, too few for a sequence of 9"),
         ("a.txt", LINES * 1000, {}, "over the limit"),
@@ -131,6 +131,13 @@ def test_bad_corpora_get_one_line(gpt, tmp_path, monkeypatch, name, content, opt
     monkeypatch.setattr(documents, "MAX_TABLE_BYTES", 1_000_000)
     with pytest.raises(ReplayBenchError, match=message):
         read(gpt, write(tmp_path / name, content), **options)
+
+
+def test_a_corpus_is_decoded_by_its_mark_or_by_the_setting(gpt, tmp_path):
+    text = "café\n" + LINES
+    plain = read(gpt, write(tmp_path / "1/a.txt", text)).x
+    assert np.array_equal(read(gpt, write(tmp_path / "2/a.txt", text.encode("utf-16"))).x, plain)
+    assert np.array_equal(read(gpt, write(tmp_path / "3/a.txt", text.encode("cp1252")), encoding="cp1252").x, plain)
 
 
 def test_bad_sources_get_one_line(gpt, tmp_path):

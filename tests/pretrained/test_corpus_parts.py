@@ -26,6 +26,7 @@ def files_by_part(folder):
 @pytest.mark.parametrize("pattern", ["{}.json", "data/{}.json", "wiki.{}.tokens", "{}/a.txt", "set/{}/a.txt"])
 def test_parts_are_kept_wherever_they_are_named(tmp_path, pattern):
     names = [pattern.format(part) for part in ("train", "dev", "test")]
+    write(tmp_path / "labels.json", '{"good": 0, "bad": 1}')
     assert files_by_part(write_corpus(tmp_path, [*names, "README.md"])) == [{name} for name in names]
 
 

@@ -43,7 +43,7 @@ class Dataset:
 
     `x` is uint8 (N, C, H, W) with C of 1 or 3 for images, float32 (N, D) for features, and uint8 (N, 16, H, W)
     with a white background for puzzles. Text is (N,) fixed-width UTF-8 bytes, and tokens are int32 (N, L), filled up
-    on the right with -1. `y`, `task` and `level` count from 0; level 0 is the easiest.
+    on the right with -1. `y`, `task` and `level` count from 0; level 0 is the easiest. A missing feature is NaN.
 
     Where the target is not a class, `y` and `class_names` only group the samples, and repeat `task` and `task_names`.
     """

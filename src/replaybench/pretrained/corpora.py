@@ -18,14 +18,14 @@ from replaybench.pretrained.documents import files_of, read_documents
 from replaybench.pretrained.hub import Pretrained
 from replaybench.pretrained.loading import refuse_other_input, token_limit, tokenizer_of
 
-_VERSION = 2
+_VERSION = 3
 _DEFAULT_TOKENS = 64
 _PIECE = 1 << 20  # Characters. A tokenizer needs a hundred times their memory.
 _SAY_NOTHING = (*PART_WORDS, "input", "data", "text", "corpus")
 
 
 def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, max_tokens: int | None) -> Dataset:
-    allow_only(options, "target=next-token", "text_column", "target")
+    allow_only(options, "target=next-token", "text_column", "target", "encoding")
     paths, text_column = _paths(source), options.text_column or ()
     names = _task_names(paths)
 
@@ -33,7 +33,7 @@ def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, m
         refuse_other_input(pretrained, "next-token")
         if (length := token_limit(pretrained, max_tokens, _DEFAULT_TOKENS)) < 2:
             raise ReplayBenchError("max_tokens must be 2 or more, since a sequence's first token is not predicted")
-        tasks, notes = split_corpora(paths, text_column)
+        tasks, notes = split_corpora(paths, text_column, options.encoding)
         blocks = {
             (task, part): _packed(texts, pretrained, length, f"{paths[task]}: its {PART_NAMES[part]} part")
             for task, parts in enumerate(tasks)
@@ -55,7 +55,7 @@ def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, m
         )
 
     places = [(path, path.resolve()) for path in paths]
-    identity = ("corpora", _VERSION, places, text_column, pretrained.revision, max_tokens)
+    identity = ("corpora", _VERSION, places, text_column, options.encoding, pretrained.revision, max_tokens)
     dataset = cached(identity, [file for path in paths for file in files_of(path)], build)
     if options.root is not None:
         dataset.notes += (f"--root is not used: {dataset.name} needs none",)
@@ -92,11 +92,13 @@ def _task_names(paths: Sequence[Path]) -> tuple[str, ...]:
     return tuple(names)
 
 
-def split_corpora(paths: Sequence[Path], text_column: tuple[str, ...]) -> tuple[list[Parts], tuple[str, ...]]:
+def split_corpora(
+    paths: Sequence[Path], text_column: tuple[str, ...], encoding: str | None = None
+) -> tuple[list[Parts], tuple[str, ...]]:
     """Each task's texts by part, and notes. Neither a seed nor the tokenizer has a say in it."""
     splitter, notes, fields = Splitter(), [], set()
     for path in paths:
-        found = read_documents(path, text_column)
+        found = read_documents(path, text_column, encoding)
         how = splitter.add(path, found.by_file)
         notes.append(f"{path}: {'; '.join([*found.notes, how])}")
         fields.update(found.fields)

@@ -1,5 +1,6 @@
 """The documents of a text file, a JSON Lines file, or a folder of them."""
 
+import gzip
 import json
 import re
 from collections.abc import Iterator
@@ -8,14 +9,18 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
+from replaybench.data.formats.decoding import as_text_file
 from replaybench.data.formats.listing import files_under
-from replaybench.data.formats.opening import blaming, open_data, read_at_most
+from replaybench.data.formats.opening import blaming, open_data, refuse_binary
 from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
 
 _RECORDS = (".jsonl", ".ndjson", ".json")
 _TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 _ABOUT_THE_DATA = ("readme", "license", "licence", "copying")
+_DESCRIPTIONS = re.compile(
+    r"(labels?|label_?(map|names)|id2label|label2id|classes|dataset.(infos?|metadata))\.(json|txt)"
+)
 _NOT_BLANK = re.compile(r"\S")
 
 
@@ -30,7 +35,7 @@ def files_of(path: Path) -> list[Path]:
     return list(files_under(path)) if path.is_dir() else [path]
 
 
-def read_documents(path: Path, text_column: tuple[str, ...]) -> Documents:
+def read_documents(path: Path, text_column: tuple[str, ...], encoding: str | None = None) -> Documents:
     """A JSON record is a document, and so is any other file."""
     found, left_out, size, empty = Documents(), [], 0, 0
     for file in files_of(path):
@@ -39,7 +44,7 @@ def read_documents(path: Path, text_column: tuple[str, ...]) -> Documents:
             continue
         if _suffix(file) in _TABLES:
             raise ReplayBenchError(f"{file}: target=next-token reads text and JSON Lines; save this table as .jsonl")
-        text = _text(file, path, size)
+        text = _text(file, path, size, encoding)
         size += len(text)
         texts = _of_records(file, text, text_column, found.fields) if _suffix(file) in _RECORDS else [text]
         found.by_file[file] = [text for text in texts if text.strip()]
@@ -62,25 +67,22 @@ def _suffix(file: Path) -> str:
 
 def _is_not_corpus(file: Path) -> bool:
     with blaming(file, "text"):
-        if file.name.lower().split(".")[0] in _ABOUT_THE_DATA or not file.stat().st_size:
+        name = file.name.lower()
+        if name.split(".")[0] in _ABOUT_THE_DATA or _DESCRIPTIONS.fullmatch(name) or not file.stat().st_size:
             return True
         with file.open("rb") as content:
             return _suffix(file) not in (".txt", *_RECORDS, *_TABLES) and b"\0" in content.read(4096)
 
 
-def _text(file: Path, task: Path, earlier_bytes: int) -> str:
-    advice = "; give a part of it"
+def _text(file: Path, task: Path, earlier_bytes: int, encoding: str | None) -> str:
     with open_data(file, "text") as stream:
-        check_bytes(task, earlier_bytes + file.stat().st_size, MAX_TABLE_BYTES, advice)
-        content = read_at_most(stream, MAX_TABLE_BYTES + 1)
-    check_bytes(task, earlier_bytes + len(content), MAX_TABLE_BYTES, advice)
-    if b"\0" in content:
-        raise ReplayBenchError(f"{file}: holds NUL bytes, as binary and UTF-16 files do; save it as UTF-8")
-    try:
-        return content.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise ReplayBenchError(f"{file}: line {line:,} is not UTF-8; save the file as UTF-8") from None
+        size = stream.seek(MAX_TABLE_BYTES + 1) if isinstance(stream, gzip.GzipFile) else file.stat().st_size
+        check_bytes(task, earlier_bytes + size, MAX_TABLE_BYTES, "; give a part of it")
+        stream.seek(0)
+        with as_text_file(stream, file, encoding) as content:
+            text = content.read()
+    refuse_binary(file, text)
+    return text
 
 
 def _records(file: Path, text: str) -> Iterator[Any]:
@@ -118,7 +120,8 @@ def _obvious_field(file: Path, records: list[dict[str, Any]], present: list[str]
     if "text" in present:
         return ["text"]
     with_text = [name for name in present if any(isinstance(record.get(name), str) for record in records)]
-    if len(with_text) == 1 and not any(isinstance(value, list | dict) for own in records for value in own.values()):
+    is_nested = any(isinstance(value, list | dict) for record in records for value in record.values())
+    if len(with_text) == 1 and not is_nested:
         return with_text
     if not with_text:
         raise ReplayBenchError(f"{file}: no field holds a string; write each document out as one, in a field 'text'")

@@ -9,6 +9,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.gaps import filled, gap_values
 from replaybench.methods.base import Batch
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
 from replaybench.selection.arrays import counting
@@ -38,8 +39,11 @@ class Inputs:
         # By task, and then those in use. Captured steps hold on to the latter, so they change in place.
         self.feature_moments: Tensor | None = None
         self._moments: Tensor | None = None
+        fill = gap_values(dataset, training_rows[0]) if dataset.kind == "features" else None
+        self._fill = None if fill is None else self.on_device(fill)
         if dataset.kind == "features" and spec.standardize:
-            self.feature_moments = self.on_device(moments_so_far(dataset.take(np.sort(rows)) for rows in training_rows))
+            by_task = (filled(dataset.take(np.sort(rows)), fill) for rows in training_rows)
+            self.feature_moments = self.on_device(moments_so_far(by_task))
             self._moments = self.feature_moments[0].clone()
         self._quantities = self._targets
         self._target_moments = None
@@ -99,6 +103,7 @@ class Inputs:
         if self.dataset.kind == "tokens":
             return raw.long()
         if self.dataset.kind == "features":
+            raw = raw if self._fill is None else torch.where(raw.isnan(), self._fill, raw)
             return raw if self._moments is None else (raw - self._moments[0]) / self._moments[1]
         if self.dataset.kind == "puzzles":
             return (255 - raw).float().div_(255)

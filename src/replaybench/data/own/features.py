@@ -16,7 +16,7 @@ _BLOCK_VALUES = 1 << 22
 
 
 def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> None:
-    """Copies are found among the plain cells. Gaps and categories wait until the split has chosen the training rows."""
+    """Copies are found among the plain cells. Categories wait until the split has chosen the training rows."""
     indices = sorted(roles.columns(FEATURE, ONE_HOT))
     check_bytes(reading.origin, 4 * len(table.lines) * len(indices), MAX_ARRAY_BYTES)
     cells = np.empty((len(table.lines), len(indices)), np.float32)
@@ -29,29 +29,20 @@ def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> 
             cells[:, place] = read_numbers(table, index, decimal)
 
     def finish(cells: np.ndarray) -> Iterator[np.ndarray]:
-        gaps = _fill_gaps(cells, reading)
+        train, gaps = reading.part == TRAIN, dict[int, int]()
+        for place in np.flatnonzero(np.isnan(cells.min(axis=0))).tolist():
+            is_gap = np.isnan(cells[:, place])
+            gaps[place] = int(is_gap.sum())
+            if is_gap[train].all():  # Values that training never sees could only disturb the test.
+                cells[:, place] = 0
         if gaps:
             reading.notes.append(
                 f"{sum(gaps.values()):,} missing cells of {roles.listed([indices[place] for place in gaps])} are "
                 "filled with the median of the first task's training rows; --set missing=drop leaves such rows out"
             )
-        yield from _with_one_hot(cells, categories, reading.part == TRAIN)
+        yield from _with_one_hot(cells, categories, train)
 
     reading.blocks, reading.finish = [cells], finish
-
-
-def _fill_gaps(cells: np.ndarray, reading: Reading) -> dict[int, int]:
-    """Fills in place, and counts each column's gaps. Without tasks, only the first class is sure to arrive first."""
-    train = reading.part == TRAIN
-    first = train & ((reading.y if reading.task is None else reading.task) == 0)
-    counts = {}
-    for place in np.flatnonzero(np.isnan(cells.min(axis=0))).tolist():
-        column = cells[:, place]
-        gaps = np.isnan(column)
-        counts[place], known = int(gaps.sum()), column[first & ~gaps].astype(np.float64)
-        # Where training has no value at all, the column is constant, so that it cannot disturb the test.
-        column[slice(None) if gaps[train].all() else gaps] = np.median(known) if len(known) else 0
-    return counts
 
 
 def _with_one_hot(cells: np.ndarray, categories: list[int], train: np.ndarray) -> Iterator[np.ndarray]:
