@@ -108,7 +108,7 @@ class Spec(BaseModel):
     data: str = _setting("mnist-5k", "A data set's name, or a path", _SOURCE)
     root: str | None = _setting(None, "Where named data sets are", _SOURCE | Scope.MACHINE)
     image_size: Count | None = _setting(None, "Resize images to this side", _READING)
-    label_column: str | None = _setting(None, "The label column of a table", _SOURCE)
+    label_column: str | None = _setting(None, "A table's label column; for images, folders takes their names", _SOURCE)
     channels: Literal["first", "last"] | None = _setting(
         None, "first or last, where an array's shape does not tell", _READING
     )

@@ -133,3 +133,30 @@ def test_a_second_command_keeps_the_first_ones_report():
     first = report()
     replaybench.compare(["entropy"], **SMALL, lr=0.01, **ONE_SEED, out="out")
     assert report("out/earlier/1") == first != report()
+
+
+def test_labels_with_fractions_are_classes_only_if_the_user_says_so():
+    rows = (f"{number / 7},{number % 4 / 2}" for number in range(80))
+    Path("ratings.csv").write_text("\n".join(["size,label", *rows]))
+    with pytest.raises(ReplayBenchError, match=r"fractions, such as 0\.5; --set target=regression .* target=class"):
+        replaybench.run(data="ratings.csv")
+    assert len(replaybench.run(data="ratings.csv", target="class")["data"]["class_names"]) == 4
+
+
+def test_given_parts_that_overlap_are_refused_unless_it_is_by_a_few_samples():
+    y = np.arange(600) % 4
+    x = np.random.default_rng(0).normal(size=(600, 4))
+
+    def run(copies, **settings):
+        data = {"train": (x[: 200 + copies], y[: 200 + copies]), "test": (x[200:], y[200:])}
+        return replaybench.run(data=data, samples_per_task=10, **settings)
+
+    with pytest.raises(ReplayBenchError, match=r"40 held-out samples have a copy .* group_column=none"):
+        run(40)
+    assert run(40, group_column="none")["status"] == "finished"
+    assert "though 3 held-out samples have a copy" in " ".join(run(3)["data"]["notes"])
+
+
+def test_a_call_that_plans_too_many_runs_is_refused():
+    with pytest.raises(ReplayBenchError, match="130,000 runs are planned"):
+        replaybench.compare(seeds=10_000, **SMALL)

@@ -148,14 +148,15 @@ def test_a_parts_defaults_act_as_the_same_settings_would(defaults):
     assert own.settings | {"method": "replay"} == run_for(**defaults).settings
 
 
-@pytest.mark.parametrize(
-    ("members", "warning"),
-    [
-        ({"gradient": lambda self, step: 0}, "Mine has gradient, which no step calls; did you mean gradients?"),
-        ({"on_task_end": lambda self, task: 0}, "did you mean end_task?"),
-        ({"gradients": lambda self, step: ((loss := step.new_loss()).backward(), loss)[1]}, "asked for no replay"),
-    ],
-)
-def test_a_part_that_does_less_than_it_seems_to_gets_a_warning(members, warning, caplog):
+@pytest.mark.parametrize(("name", "hook"), [("gradient", "gradients"), ("on_task_end", "end_task")])
+def test_a_misspelt_hook_is_refused_and_a_helper_is_not(name, hook):
+    members = {name: lambda self, argument: None}
+    with pytest.raises(ReplayBenchError, match=f"Mine has {name}, which no step calls; did you mean {hook}"):
+        Designer().check([run_for(method=type("Mine", (Method,), members))])
+    members["begin_task"] = eval(f"lambda self, task: self.{name}(task)")
     Designer().check([run_for(method=type("Mine", (Method,), members))])
-    assert warning in caplog.text
+
+
+def test_a_method_that_asks_for_no_replay_gets_a_warning(caplog):
+    Designer().check([run_for(method=lambda step: ((loss := step.new_loss()).backward(), loss)[1])])
+    assert "asked for no replay" in caplog.text

@@ -128,8 +128,17 @@ def _check_labels(reading: Reading) -> None:
     if untrained := _absent(names, reading.y[reading.part == TRAIN]):
         advice = _regression_advice(reading)
         raise ReplayBenchError(f"{origin}: no training samples of class {untrained}; every class needs some{advice}")
-    if (advice := _regression_advice(reading)) and not all(name.lstrip("-").isdigit() for name in names):
-        reading.notes.append(f"the labels have fractions, and are taken as {len(names):,} classes{advice}")
+
+
+def refuse_fractions_as_classes(dataset: Dataset) -> None:
+    """For a user who has not said what the target is."""
+    names = dataset.class_names
+    fractions = [name for name in names if not name.lstrip("+-").isdigit()]
+    if dataset.target == "class" and fractions and all(map(_QUANTITY.fullmatch, names)):
+        raise ReplayBenchError(
+            f"{dataset.name}: the labels have fractions, such as {fractions[0]}; --set target=regression if they are "
+            f"quantities, or target=class if they are {len(names):,} classes"
+        )
 
 
 def _regression_advice(reading: Reading) -> str:

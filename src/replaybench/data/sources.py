@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +26,9 @@ DATA_SETS: dict[str, str] = {
     "pgm": "one regime of the PGM matrices, in seven tasks made from their rules; your copy under --root",
 }
 
+# Published splits often hold a few copies. This share of the held-out samples can add at most a point of accuracy.
+_TOLERATED_OVERLAP = 0.01
+
 
 def load(source: object, options: ReadOptions | None = None) -> Dataset:
     """Read a named data set, a path, `(x, y)`, a map-style torch Dataset, or a dict of parts of either."""
@@ -38,22 +40,25 @@ def load(source: object, options: ReadOptions | None = None) -> Dataset:
     if isinstance(source, str) and source in DATA_SETS and source not in ("mnist-5k", "raven-generated"):
         return _load_named(source, options)
     dataset = _load_without_root(source, replace(options, root=None))
-    _warn_of_given_overlap(dataset)
+    _check_given_parts(dataset)
     if options.root is not None:
         dataset.notes += (f"--root is not used: {dataset.name} needs none",)
     return dataset
 
 
-def _warn_of_given_overlap(dataset: Dataset) -> None:
+def _check_given_parts(dataset: Dataset) -> None:
     """Parts that the user gave are never changed, since results on them are compared with other people's."""
     from replaybench.data.entities import shared_with_training
 
-    if dataset.groups is not None and (count := shared_with_training(dataset.groups, dataset.part).sum()):
-        logging.getLogger("replaybench").warning(
-            "%s: its parts are kept as given, though %s held-out samples have a copy or their entity in training",
-            dataset.name,
-            f"{count:,}",
+    if dataset.groups is None or not (count := shared_with_training(dataset.groups, dataset.part).sum()):
+        return
+    leak = f"{count:,} held-out samples have a copy or their entity in training"
+    if count > _TOLERATED_OVERLAP * (~dataset.is_training).sum():
+        raise ReplayBenchError(
+            f"{dataset.name}: {leak}, which would inflate every score. Give the data without parts, to have it split "
+            "by group, or --set group_column=none to keep these parts"
         )
+    dataset.notes += (f"the parts are kept as given, though {leak}",)
 
 
 def _load_without_root(source: object, options: ReadOptions) -> Dataset:

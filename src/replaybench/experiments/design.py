@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 from replaybench.analysis import plan
 from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.errors import ReplayBenchError
+from replaybench.experiments.study_file import refuse_too_many_runs
 from replaybench.running.own_training import OwnRun
 from replaybench.training.run import Run
 
@@ -107,6 +108,7 @@ class Design(Generic[_Run]):
     def __post_init__(self) -> None:
         if self.budget is not None and not all(section.automatic for section in self.sections):
             raise ReplayBenchError("budget has no effect without automatic seeds; give --seeds auto")
+        refuse_too_many_runs(sum(section.count(arm) for section in self.sections for arm in section.arms))
         self.plan("")  # Bad labels are refused before anything trains.
 
     @property

@@ -10,6 +10,7 @@ from typing import Any
 from replaybench.analysis.identity import ORIGINAL
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
+from replaybench.data.reading import refuse_fractions_as_classes
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
@@ -73,6 +74,8 @@ class RunMaker:
             given["select"] = strategy.name
         given = _with_preset_reading(given)
         dataset = self.dataset(source, given)
+        if settings.get("target") is None:
+            refuse_fractions_as_classes(dataset)
 
         spec = resolve(given, dataset, own)
         if (parts := parts_of(spec, own)).keeps_sums and spec.model.startswith(PREFIX):

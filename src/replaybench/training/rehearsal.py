@@ -1,10 +1,13 @@
 """A few steps on a throwaway learner, to time them, to price them, or to try the user's parts."""
 
+import inspect
 import itertools
 import logging
 from dataclasses import replace
+from types import CodeType
 
 from replaybench.errors import ReplayBenchError
+from replaybench.methods.base import Part
 from replaybench.spec import Spec
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
@@ -49,10 +52,7 @@ def try_own_parts(run: Run) -> None:
 def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
     spec, parts = run.spec, learner.parts
     for part in (parts.method, parts.loss):
-        for name, hook in itertools.product(vars(type(part)), _HOOKS):
-            is_alike = name != hook and set(hook.removesuffix("s").split("_")) <= set(name.removesuffix("s").split("_"))
-            if is_alike and name[0] != "_" and hasattr(part, hook) and not part.overrides(hook):
-                log.warning("%s has %s, which no step calls; did you mean %s?", type(part).__name__, name, hook)
+        _refuse_misspelt_hooks(part)
     if parts.method.replays and "replay" not in learner.called and len(learner.network.tasks) > 1:
         log.warning(
             "method %s with loss %s asked for no replay in a trial of the second task; "
@@ -65,3 +65,20 @@ def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
             raise ReplayBenchError(
                 f"the setting {setting} has no effect with method {spec.method}, which never asks for it"
             )
+
+
+def _refuse_misspelt_hooks(part: Part) -> None:
+    """The run would otherwise be plain replay under the user's name."""
+    functions = {name: member for name, member in vars(type(part)).items() if inspect.isfunction(member)}
+    called = {name for function in functions.values() for name in _names_in(function.__code__)}
+    for name, hook in itertools.product(sorted(functions.keys() - called), _HOOKS):
+        is_alike = set(hook.removesuffix("s").split("_")) <= set(name.removesuffix("s").split("_"))
+        if is_alike and name[0] != "_" and hasattr(part, hook) and not part.overrides(hook):
+            raise ReplayBenchError(
+                f"{type(part).__name__} has {name}, which no step calls; did you mean {hook}? "
+                "If not, start its name with an underscore"
+            )
+
+
+def _names_in(code: CodeType) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
