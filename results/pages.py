@@ -129,5 +129,5 @@ TABLES: dict[str, Callable[[], str]] = {
     "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),
     "language": lambda: _briefly("language", ["old_loss", "new_loss"]),
     "streams": lambda: _briefly("streams"),
-    "authors": authors_forms.table,
+    "authors": lambda: _study("authors", ["accuracy", "steady_accuracy"], "Method"),
 }

@@ -7,7 +7,7 @@ import torch
 from streams import comparable, noisy_net, result_of, run_for, trained
 from torch import nn
 
-from replaybench import Loss, Method
+from replaybench import Loss, Method, ReplayBenchError
 from replaybench.experiments.designer import Designer
 from replaybench.running.result import execute
 from replaybench.running.user_files import from_reference
