@@ -1,4 +1,7 @@
-"""A loss that stores a tensor with each item. Try: replaybench run --set loss=examples/own_loss.py:distil"""
+"""A loss that stores a tensor with each item.
+
+Try: replaybench run --set loss=examples/own_loss.py:FeatureDistillation --set weight=2
+"""
 
 from torch.nn.functional import cosine_similarity
 
@@ -10,7 +13,7 @@ class FeatureDistillation(Loss):
 
     needs_features = True
 
-    def __init__(self, weight):
+    def __init__(self, weight=1.0):
         self.weight = weight
 
     def store(self, batch):

@@ -3,6 +3,7 @@
 import copy
 import pickle
 from collections import Counter, OrderedDict
+from collections.abc import Container
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -67,8 +68,11 @@ def _restored(value: Any) -> Any:
     return type(value)(map(_restored, value)) if type(value) in _COLLECTIONS else copy.deepcopy(value)
 
 
-def unsaved_name(live: Any, restored: Any) -> str | None:
-    """An attribute or variable in which a part differs from a fresh copy that has loaded its state, if there is one."""
+def unsaved_name(live: Any, restored: Any, activations: Container[tuple[str, str]] = ()) -> str | None:
+    """An attribute or variable in which a part differs from a fresh copy that has loaded its state, if there is one.
+
+    `activations` are the attributes of a model's layers that each pass writes afresh, with their classes' names.
+    """
     waiting, compared = [("state", live, restored)], {}
     while waiting:
         name, first, second = waiting.pop()
@@ -84,7 +88,7 @@ def unsaved_name(live: Any, restored: Any) -> str | None:
                 return name
             waiting += [(name, ours[key], theirs[key]) for key in ours]
         else:
-            for key in ours | theirs:
+            for key in (key for key in ours | theirs if (type(first).__name__, key) not in activations):
                 # An attribute that an instance lacks may have a default on its class.
                 pair = ours.get(key, getattr(first, key, None)), theirs.get(key, getattr(second, key, None))
                 waiting.append((name if key[0] == "<" or key in _OF_ANY_MODULE else key, *pair))

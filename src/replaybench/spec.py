@@ -1,7 +1,7 @@
 """Every setting of one run. The defaults here are the image benchmark's; `settings/defaults.py` adapts them."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from enum import Flag, auto
 from typing import Annotated, Any, Literal
@@ -371,6 +371,14 @@ class Spec(BaseModel):
 ABOUT = {
     name: next(part for part in field.metadata if isinstance(part, About)) for name, field in Spec.model_fields.items()
 }
+
+
+READ_BY_PARTS = frozenset(name for name, about in ABOUT.items() if _A_PART_READS_IT in about.conditions)
+
+
+def without_keywords(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Any other name may be a keyword of a user's part, which is known only once that part is loaded."""
+    return {name: value for name, value in settings.items() if name in Spec.model_fields}
 
 
 def settings_in(scope: Scope) -> tuple[str, ...]:

@@ -74,6 +74,20 @@ def test_a_file_that_is_written_again_unchanged_repeats_nothing():
     assert judged(by_a_computed_name) == first
 
 
+def test_an_input_may_lie_in_the_output_folder_or_be_missing_at_first():
+    def train(seed, path):
+        try:
+            return {"value": float(Path(path + ".txt").read_text())}
+        except FileNotFoundError:
+            return {"value": 0}
+
+    first = judged(train, path="out/value")
+    assert first[0] == 0 and judged(train, path="out/value") == first
+    for value in (1, 2):
+        write_text(value, "out/value.txt")
+        assert judged(train, path="out/value")[0] == value
+
+
 def test_what_a_run_writes_is_not_its_input():
     def train(seed, weights):
         with Path("log.txt").open("a") as log:

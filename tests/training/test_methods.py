@@ -226,3 +226,14 @@ def test_colour_images_get_a_convolutional_vae_and_pictures():
 
 def test_gini_by_hand():
     assert (gini(np.array([3, 3, 3])), gini(np.array([0, 0, 0, 8]))) == (0, 0.75)
+
+
+def test_early_stopping_holds_out_whole_groups():
+    rng, patient = np.random.default_rng(0), np.arange(400) // 5
+    data = {"x": rng.normal(size=(400, 3)), "y": patient % 4, "patient_id": patient}
+    rows = [dict(zip(data, values, strict=True)) for values in zip(*data.values(), strict=True)]
+    learner = learner_for(data=rows, method="offline")
+    groups, held_out = learner.network.dataset.groups, learner.network.rows_for_stopping
+    learner.progress.task = 1
+    trained_on = learner.begin_task().rows
+    assert len(held_out) >= 20 and not set(groups[held_out]) & set(groups[trained_on])

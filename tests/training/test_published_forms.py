@@ -1,6 +1,5 @@
 """The authors' forms of methods, by worked values. test_engine and test_resume have a case of each."""
 
-import copy
 
 import numpy as np
 import pytest
@@ -105,12 +104,12 @@ def test_restarts_follow_torchs_schedule_after_an_epoch_of_warming_up():
 
 @pytest.mark.parametrize("momentum", [0, 0.9])
 def test_steps_under_restarts_are_those_of_an_optimiser_at_that_rate(momentum):
-    learner = learner_for(method="gdumb", lr=0.1, weight_decay=0, crop=0, momentum=momentum)
-    schedule, twin = learner.begin_task(), copy.deepcopy(learner.network.model)
-    optimizer, rows = torch.optim.SGD(twin.parameters(), 1, momentum), schedule.rows[:10]
-    x, y = learner.network.inputs.samples(rows)
-    for learner.progress.epoch, optimizer.param_groups[0]["lr"] in ((0, 0.01), (1, 0.1), (3, 0.0505)):
-        step(learner, schedule, rows)
+    """The buffer is one batch, so each epoch is one step."""
+    settings = {"method": "gdumb", "tasks": 1, "memory": 12, "epochs": 4, "lr": 0.1, "weight_decay": 0, "crop": 0}
+    twin, learner = learner_for(**settings).network.model, trained(**settings, momentum=momentum)
+    x, y = learner.network.inputs.samples(learner.source.stored_rows())
+    optimizer = torch.optim.SGD(twin.parameters(), 1, momentum)
+    for optimizer.param_groups[0]["lr"] in (0.01, 0.1, 0.1, 0.0505):
         optimizer.zero_grad()
         cross_entropy(twin(x), y).backward()
         optimizer.step()

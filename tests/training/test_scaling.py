@@ -24,6 +24,18 @@ def test_the_first_task_does_not_depend_on_the_second(settings):
     assert now["accuracy_matrix"][0][0] == other["accuracy_matrix"][0][0] > 0.6
 
 
+def test_a_change_of_scale_never_passes_for_forgetting():
+    x = 0.5 * np.random.default_rng(0).normal(size=(400, 4))
+    x[:, 0] += 2 * Y
+    first, last = replaybench.run(data=(x, Y), method="progressive", test_mask="task", epochs=3)["accuracy_matrix"]
+    assert first[0] == last[0] > 0.8
+
+
+def test_columns_that_hardly_varied_in_the_first_task_do_not_make_later_ones_diverge():
+    quiet = np.random.default_rng(1).normal(size=(400, 20)) * np.where(TASK == 1, 1, 1e-4)[:, None]
+    assert replaybench.run(data=(np.hstack([X, quiet]), Y, TASK))["status"] == "finished"
+
+
 def test_later_quantities_change_only_the_unit_of_the_first_tasks_loss():
     def first_loss(y):
         parts = {"train": (X[::2], y[::2], TASK[::2]), "test": (X[1::2], y[1::2], TASK[1::2])}

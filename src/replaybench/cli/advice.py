@@ -14,7 +14,7 @@ def show_advice(advice: Advice) -> None:
 
 def python_lines(advice: Advice) -> str:
     run, spec = advice.run, advice.run.spec
-    typed = {name: run.settings[name] for name in [*advice.settings, "lr"] if name not in run.unused}
+    typed = {name: run.settings[name] for name in [*advice.settings, "lr"] if run.settings.get(name) is not None}
     lines = [
         "import replaybench",
         "",

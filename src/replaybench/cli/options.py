@@ -139,9 +139,10 @@ def _refuse_absurd(settings: dict[str, str], arguments: dict[str, Any]) -> None:
     from replaybench.experiments.procedure import seed_list
     from replaybench.experiments.study_file import refuse_too_many_runs
     from replaybench.settings.limits import refuse_absurd
-    from replaybench.spec import checked
+    from replaybench.spec import checked, without_keywords
 
-    refuse_absurd(checked(settings))
+    may_have_keywords = "name" in arguments or any(".py:" in value for value in settings.values())  # A study may.
+    refuse_absurd(checked(without_keywords(settings) if may_have_keywords else settings))
     if isinstance(seeds := seed_count(arguments.get("seeds")), int):
         varied = [values for flag in ("tune", "sweep") for values in grid(flag, arguments.get(flag)).values()]
         arms = max(len(settings.get(name, "").split(",")) for name in _LISTS)

@@ -21,4 +21,6 @@ class Advice:
 
 def usable(settings: dict[str, Any], run: Run) -> dict[str, Any]:
     """Without those that were meant for other arms, which `run` would refuse."""
-    return {name: value for name, value in settings.items() if name not in run.unused}
+    return {
+        name: value for name, value in settings.items() if name not in run.unused or run.settings.get(name) is not None
+    }

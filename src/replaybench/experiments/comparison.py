@@ -76,11 +76,11 @@ def _section(
 
 def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> list[ArmDesign]:
     """The baseline comes first, and is added if it was not asked for."""
-    replaying = [method for method in methods if designer.maker.method(method).replays]
-    if selects and methods and not any(designer.maker.method(method).takes_a_strategy for method in methods):
+    replaying = [method for method in methods if designer.maker.method(method, shared).replays]
+    if selects and methods and not any(designer.maker.method(method, shared).takes_a_strategy for method in methods):
         raise ReplayBenchError(f"--select has no effect with method {methods[0]}")
     # Strategies that choose among generated samples are compared with a random choice of those.
-    sources = {designer.maker.method(method).source for method in replaying}
+    sources = {designer.maker.method(method, shared).source for method in replaying}
     base_method = replaying[0] if sources == {"generator"} else "replay"
     [baseline] = _runs_of(designer, shared, base_method, [])
     if not selects and not methods and baseline.dataset.target != "class":
@@ -113,7 +113,7 @@ def numbered_label(run: Run, runs: list[Run]) -> str:
 
 
 def _runs_of(designer: Designer, shared: dict[str, Any], method: Any, selects: list[Any]) -> list[Run]:
-    if not designer.maker.method(method).takes_a_strategy:
+    if not designer.maker.method(method, shared).takes_a_strategy:
         return [designer.run_for(shared, {"method": method}, arm_name(_name_of(method), None))]
     uncontrolled = shared | {"control": None}
     return [

@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import Any, get_args
 
 from replaybench.analysis.measures import RENAMED_IN_FORMAT_3, metric_for
-from replaybench.errors import Conflict, ReplayBenchError, naming_arm
+from replaybench.errors import Conflict, ReplayBenchError, naming_arm, unknown_name
 from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
 from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
 from replaybench.running.maker import RunMaker
 from replaybench.running.preflight import preflight
 from replaybench.settings.checks import refuse_conflicts, why_nothing_is_replayed
 from replaybench.settings.presets import PRESETS
-from replaybench.spec import Control
+from replaybench.spec import Control, Spec
 from replaybench.training.run import Run
 
 BOUNDS = ("finetune", "offline")
@@ -41,7 +41,7 @@ class Designer:
         merged = {**shared, **of_arm}
         with naming_arm(label):
             run, unused = self.maker.make(merged)
-            _refuse({name: reason for name, reason in unused.items() if name in of_arm})
+            self._refuse({name: reason for name, reason in unused.items() if name in of_arm})
         self._used |= {name for name, value in merged.items() if value is not None} - unused.keys()
         self._unused |= unused
         self._given[run.id] = merged
@@ -109,7 +109,7 @@ class Designer:
             tried = dict(zip(grid, values, strict=True))
             final = self.run_for(given | tried, label=arm.label)
             on_validation = self.run_for(given | tried | {"evaluate_on": "validation"}, label=arm.label)
-            used = {name: value for name, value in tried.items() if name not in final.unused}
+            used = {name: final.settings[name] for name in tried if final.settings.get(name) is not None}
             trials.setdefault(final.id, TrialDesign(used, on_validation, final))
         first, *others = trials.values()
         if others:
@@ -130,8 +130,14 @@ class Designer:
 
     def check(self, runs: Sequence[Run], runs_here: bool = True) -> None:
         """To be called once every arm is known, and before any trains."""
-        _refuse({name: reason for name, reason in self._unused.items() if name not in self._used | self._excused})
+        self._refuse({name: reason for name, reason in self._unused.items() if name not in self._used | self._excused})
         preflight(runs, self._used, runs_here, self._labels)
+
+    def _refuse(self, unused: Mapping[str, str]) -> None:
+        for name, reason in unused.items():
+            if name not in (known := [*Spec.model_fields, *self.maker.keyword_names]):
+                raise unknown_name("setting", name, known)
+            raise Conflict(f"the setting {name} has no effect {reason}")
 
 
 def with_control(run: Run, control: Control | None) -> Run:
@@ -166,8 +172,3 @@ def _controls_of(arm: ArmDesign) -> list[ArmDesign]:
         else:
             controls.append(ArmDesign(f"{arm.label}, {control}", controlled, explains=arm.label))
     return controls
-
-
-def _refuse(unused: Mapping[str, str]) -> None:
-    for name, reason in unused.items():
-        raise Conflict(f"the setting {name} has no effect {reason}")

@@ -10,7 +10,7 @@ from replaybench.analysis.measures import metric_named
 from replaybench.analysis.plan import checked_within
 from replaybench.errors import ReplayBenchError
 from replaybench.settings.limits import refuse_absurd
-from replaybench.spec import Scope, checked, settings_in
+from replaybench.spec import Scope, checked, settings_in, without_keywords
 
 AUTO = "auto"
 MOST_AUTOMATIC_SEEDS = 100
@@ -113,7 +113,7 @@ def _grid(kind: str, given: Any, refused: tuple[str, ...]) -> dict[str, list[Any
             raise ReplayBenchError(
                 f"cannot {kind} {name}; a study's grid can vary it" if name != "seed" else "use seeds"
             )
-        grid[name] = own = [checked({name: value}).get(name) for value in values]
+        grid[name] = own = [(checked(without_keywords({name: value})) or {name: value})[name] for value in values]
         if len(own) < 2 or None in own or any(value in own[:position] for position, value in enumerate(own)):
             raise ReplayBenchError(f"{kind} needs two or more different values of {name}")
     return grid

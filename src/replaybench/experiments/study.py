@@ -17,7 +17,7 @@ from replaybench.experiments.study_file import SectionTable, StudyFile, read_stu
 from replaybench.methods.table import METHODS
 from replaybench.running.user_files import is_reference
 from replaybench.selection import strategies
-from replaybench.spec import Scope, checked, settings_in
+from replaybench.spec import Scope, checked, settings_in, without_keywords
 
 _CONTENDERS = ("preset", "method", "select")
 _PROBLEM = settings_in(Scope.SOURCE | Scope.PROBLEM)
@@ -38,7 +38,7 @@ class Outline:
 
     def why_no_data(self, designer: Designer) -> str | None:
         """A named data set that is not here yet is no fault of the study."""
-        given = checked(self.shared)
+        given = checked(without_keywords(self.shared))
         if (data := given.get("data")) in DATA_SETS:
             try:
                 designer.maker.dataset(data, given)

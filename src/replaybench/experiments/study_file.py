@@ -13,7 +13,7 @@ from replaybench.analysis.results import first_problem, refuse_newer_format
 from replaybench.data.formats.decoding import as_text_file
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.procedure import Procedure, procedure_from, seed_list
-from replaybench.spec import Spec, checked
+from replaybench.spec import Spec, checked, without_keywords
 
 _NAMED = Path(__file__).with_name("studies")
 _FIGURES = (*METRICS, "train_s", "flops")
@@ -89,7 +89,7 @@ def read_study(path: Path) -> StudyFile:
         for table in (study, *study.section):
             if math.prod(map(len, (study.grid | table.grid).values())) > _MOST_COMBINATIONS:
                 raise ReplayBenchError(f"a grid takes at most {_MOST_COMBINATIONS:,} combinations")
-            _check_settings(table)
+            _check_settings(table, names_code=".py:" in str(stored))
             _check_paper(table)
             table.procedure.refuse_if_set(table.settings)
         refuse_too_many_runs(sum(_planned_runs(table, study) for table in study.section or [study]))
@@ -150,7 +150,8 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     return f": {lines[int(place[1]) - 1][:80]!r}" if place else ""
 
 
-def _check_settings(table: SectionTable) -> None:
+def _check_settings(table: SectionTable, names_code: bool) -> None:
+    """If the study names a user's code, an unknown name may be one of its keywords."""
     quick = table.quick.settings if table.quick else {}
     for settings in (table.settings, table.grid, quick, *(arm.settings for arm in table.arm)):
         for name in settings:
@@ -159,7 +160,7 @@ def _check_settings(table: SectionTable) -> None:
             if name in StudyFile.model_fields:
                 raise ReplayBenchError(f"{name} is not a setting; move it above the table that it is in")
             for value in settings[name] if settings is table.grid else [settings[name]]:
-                checked({name: value})
+                checked(without_keywords({name: value}) if names_code else {name: value})
     for name, values in table.grid.items():
         if name in table.settings:
             raise ReplayBenchError(f"{name} is in both [settings] and [grid]")

@@ -1,5 +1,6 @@
 """The seams that every loss and method is written against, ours and the user's. docs/own-parts.md is their manual."""
 
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -8,6 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from replaybench.models.outputs import logits_in
 from replaybench.spec import Spec
 from replaybench.targets import Target
 
@@ -20,6 +22,7 @@ class Batch:
     stored: dict[str, Tensor] = field(default_factory=dict)  # What the loss stored with them.
     logits: Tensor = None  # type: ignore[assignment]  # Set by the step's forward pass.
     features: Tensor = None  # type: ignore[assignment]  # Likewise, for a part that needs them.
+    outputs: Any = None  # Likewise, all that the model returned for these items.
     rows: Any = None  # In the data set. Generated samples have none.
     slots: Any = None  # In the buffer.
     order: Tensor | None = None  # For puzzles, which stored candidate stands at each position.
@@ -32,13 +35,16 @@ class Batch:
 class TaskView:
     number: int
     is_last: bool
-    batches: Callable[[int], Iterator[Batch]]  # The task's training samples in batches of this size, not augmented.
+    classes: Tensor  # The labels of the task's training samples.
+    batches: Callable[[int], Iterator[Batch]]  # Those samples in batches of this size, not augmented.
+    stored: Callable[[int], Iterator[Batch]]  # Likewise, the items that the buffer holds.
 
 
 class Step(Protocol):
     """One update, as a part sees it."""
 
     task: int
+    epoch: int
     new: Batch
     optimizer: torch.optim.Optimizer
     one_pass: bool  # Whether new and replayed samples go through the model together.
@@ -51,6 +57,9 @@ class Step(Protocol):
         """The batches that the strategy chooses; none while there is nothing to replay."""
 
     def unaugmented(self, batch: Batch) -> Batch: ...
+
+    def augmented(self, batch: Batch) -> Batch:
+        """The same items under a new draw of the run's augmentation."""
 
     def forward(self, *batches: Batch) -> None:
         """One training pass over all the batches, which sets their logits."""
@@ -94,9 +103,18 @@ class Part:
         """Why it cannot work with these settings."""
         return None
 
+    def hook(self, name: str) -> Callable[..., Any]:
+        """From the class, since the part may keep something else under that name, such as an `old` model."""
+        return inspect.getattr_static(type(self), name).__get__(self, type(self))
+
     def overrides(self, *hooks: str) -> bool:
         base = Loss if isinstance(self, Loss) else Method
         return any(getattr(type(self), hook) is not getattr(base, hook) for hook in hooks)
+
+    def declarations(self) -> dict[str, Any]:
+        """The members that the run reads as it goes."""
+        of_kind = ("draws", "outputs") if isinstance(self, Loss) else ("schedule", "source", "restarts")
+        return {name: getattr(self, name) for name in ("settings", "model", "target", *of_kind)}
 
 
 class Loss(Part):
@@ -159,6 +177,10 @@ class Method(Part):
 
     def apply(self, step: Step) -> None:
         step.optimizer.step()
+
+    def predict(self, model: nn.Module, x: Tensor) -> Tensor:
+        """A score for each class. `model` is the network under test, so it is the averaged one under `average`."""
+        return logits_in(model(x))
 
 
 def new_share(loss_scale: str, n_new: int, n_old: int, task: int) -> float:

@@ -116,6 +116,8 @@ def method_of(name: str, own: Mapping[str, Any]) -> Method:
     usable = (("stream", "buffer"), ("stream", None), ("epochs", None), ("cumulative", None))
     if "method" in own and (method.schedule, method.source) not in usable:
         raise ReplayBenchError(f"the schedule and source of method {name} must be one of {', '.join(map(str, usable))}")
+    if method.overrides("predict"):
+        method.ignores = (*method.ignores, "predict")
     return method
 
 
@@ -136,6 +138,10 @@ def _part(
             raise unknown_name(setting, name, table)
         return copy.deepcopy(table[name])
     part = _own_part(setting, name, own[setting], kind, hook)
+    if reserved := next((name for name in ("settings", "model", "target") if hasattr(part, name)), None):
+        raise ReplayBenchError(
+            f"the run sets self.{reserved} of the {setting} {name}; give your attribute another name"
+        )
     for declared in ("reads", "ignores"):
         if isinstance(names := getattr(part, declared), str):
             raise ReplayBenchError(
@@ -152,7 +158,7 @@ def _own_part(setting: str, name: str, given: Any, kind: type[_Part], hook: str)
             return given()
         except Exception as error:
             raise ReplayBenchError(
-                f"the {setting} {name} cannot be made without arguments: {one_line(error)}"
+                f"the {setting} {name} cannot be made; give its arguments as settings: {one_line(error)}"
             ) from error
     if isinstance(given, kind):
         return given

@@ -9,6 +9,7 @@ from torch.nn.modules.dropout import _DropoutNd
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.models.classifiers import MLP, CosineHead, ResNet18, TwoLayerHead
+from replaybench.models.outputs import LogitsOnly, logits_in
 from replaybench.models.raven import RelAIR, RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
@@ -56,7 +57,9 @@ def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None
             raise ReplayBenchError(f"it returned {type(model).__name__}, not an nn.Module")
         model.cpu().eval()
         with torch.no_grad():
-            found = getattr(model(pair), "shape", None)
+            outputs = model(pair)
+        found = getattr(logits_in(outputs), "shape", None)
+        model = model if isinstance(outputs, torch.Tensor) else LogitsOnly(model)
         if width and found != (2, width):
             raise ReplayBenchError(f"it must give logits shaped (2, {width}) for two samples, not {found}")
         if not any(weight.requires_grad for weight in model.parameters()):

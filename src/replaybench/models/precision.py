@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.errors import ReplayBenchError
+from replaybench.models.outputs import as_built, with_each_tensor
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
 
@@ -24,7 +25,11 @@ class _Cast:
     def __call__(self, x: Tensor, *others: Any, **keywords: Any) -> Tensor:
         # Cached casts of the weights would outlive a look-ahead or a capture.
         with torch.autocast(x.device.type, torch.bfloat16, self.is_low, cache_enabled=False):
-            return self.method(x, *others, **keywords).float()
+            return with_each_tensor(_as_float32, self.method(x, *others, **keywords))
+
+
+def _as_float32(output: Tensor) -> Tensor:
+    return output.float() if output.is_floating_point() else output
 
 
 def _in_float32(layer: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
@@ -39,7 +44,7 @@ def use_bfloat16(model: nn.Module, sample: Tensor) -> None:
         head.register_forward_pre_hook(_in_float32)  # In a hook, so that its features are float32 to all who look.
     for name in ("forward", "replay_features"):
         if hasattr(model, name):
-            setattr(model, name, _Cast(getattr(model, name), is_low=True))
+            setattr(as_built(model), name, _Cast(getattr(as_built(model), name), is_low=True))
 
 
 def emulates_bfloat16(device: torch.device) -> bool:

@@ -18,6 +18,7 @@ from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, stra
 from replaybench.models.building import MODELS
 from replaybench.pretrained import data as pretrained_data
 from replaybench.pretrained.networks import PREFIX, builder
+from replaybench.running.keywords import with_keywords
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
 from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
@@ -25,7 +26,7 @@ from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
 from replaybench.settings.limits import refuse_absurd
-from replaybench.spec import Scope, checked, settings_in
+from replaybench.spec import Scope, checked, settings_in, without_keywords
 from replaybench.training.devices import check_device_name
 from replaybench.training.run import Data, Run, UserFunction, loaded
 
@@ -34,6 +35,7 @@ _BUILT_IN: dict[str, Container[str]] = {"method": METHODS, "loss": LOSSES, "keep
 _BUILT_IN |= dict.fromkeys(("select", "model"), RECIPES.keys() | MODELS.keys())
 _PATHS = ("root", "encoder")
 _PREPARING = ("encoder", "per_class", "max_tokens", "device")
+UNKNOWN = "in a run with no part that takes it"
 
 log = logging.getLogger("replaybench")
 
@@ -49,13 +51,14 @@ class RunMaker:
         self._datasets: dict[object, Dataset] = {}
         self._functions: dict[object, UserFunction] = {}
         self._kept_alive: list[object] = []
+        self.keyword_names: set[str] = set()  # Of all the user's parts so far.
 
     def make(self, settings: Mapping[str, Any]) -> tuple[Run, dict[str, str]]:
         """The run, and the given settings that it cannot use, each with the reason."""
-        named = dict(settings)
+        named = without_keywords(settings)
         functions: dict[str, UserFunction] = {}
         for name in settings_in(Scope.CODE):
-            named[name], function = self._named(name, settings.get(name))
+            named[name], function = self._named(name, settings)
             functions |= {name: function} if function else {}
         source = settings.get("data")
         source = "mnist-5k" if source is None else os.fspath(source) if isinstance(source, os.PathLike) else source
@@ -87,16 +90,19 @@ class RunMaker:
             # Like a user's model, it travels as its builder. Its revision stands for the checksum.
             build, revision = builder(spec.model, dataset, spec.adapter, spec.lora_rank)
             used_functions["model"] = UserFunction(pickle.dumps(build), revision)
-        run = Run(spec, frozenset(unused), Data(dataset), used_functions)
+        taken = {name for function in used_functions.values() for name in function.keyword_names}
+        unknown = [name for name in settings.keys() - named.keys() - taken if settings[name] is not None]
+        run = Run(spec, frozenset([*unused, *unknown]), Data(dataset), used_functions)
         refuse_conflicts(spec, dataset, run.parts)
-        reasons = {name: reason for name, reason in unused.items() if name in given}
+        reasons = {name: reason for name, reason in unused.items() if name in given and name not in taken}
+        reasons |= dict.fromkeys(unknown, UNKNOWN)
         for name, value in overruled.items():
             if value != getattr(spec, name):
                 reasons[name] = f"with method {spec.method}, which has {name}={getattr(spec, name)}"
         return run, reasons
 
-    def method(self, value: Any) -> Method:
-        name, function = self._named("method", value)
+    def method(self, value: Any, settings: Mapping[str, Any]) -> Method:
+        name, function = self._named("method", {**settings, "method": value})
         return method_of(
             checked({"method": name}).get("method", "replay"), {"method": function.load()} if function else {}
         )
@@ -117,8 +123,9 @@ class RunMaker:
             self._datasets[key] = with_factors(dataset) if factors else dataset
         return self._datasets[key]
 
-    def _named(self, setting: str, value: Any) -> tuple[Any, UserFunction | None]:
+    def _named(self, setting: str, settings: Mapping[str, Any]) -> tuple[Any, UserFunction | None]:
         """A setting's text, and the function that it stands for, if any."""
+        value = settings.get(setting)
         head, *suffixes = value if isinstance(value, tuple) and value else (value,)
         if callable(head) or isinstance(head, Part):
             name, source = own_name(head, _BUILT_IN[setting]), head
@@ -133,7 +140,9 @@ class RunMaker:
                 raise unknown_name(f"suffix of {name}", suffix, SUFFIXES)
         if (key := self._identity(source)) not in self._functions:
             self._functions[key] = from_reference(source) if isinstance(source, str) else from_callable(source)
-        return ":".join([name, *suffixes]), self._functions[key]
+        function = with_keywords(self._functions[key], setting, settings)
+        self.keyword_names |= function.keyword_names
+        return ":".join([name, *suffixes]), function
 
     def _identity(self, source: object) -> str | int:
         if isinstance(source, str):

@@ -49,8 +49,9 @@ class _Copier(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, CodeType):  # Cloudpickle may drop the file's name, which an error message needs.
             return marshal.loads, (marshal.dumps(value),)
-        if isinstance(value, torch.backends.PropModule):
-            # Cloudpickle does not take these for modules, and code for GPUs often sets cuDNN's flags.
+        if isinstance(value, ModuleType) and type(value) is not ModuleType and value.__name__ in sys.modules:
+            # Cloudpickle does not take these for modules. One is torch.backends.cudnn. Another is torch.classes, which
+            # it brings in for any function that mentions torch and an attribute called `classes`.
             return import_module, (value.__name__,)
         if isinstance(value, _CachedFunction) and is_users(value.__module__):
             # It would be pickled by name alone.

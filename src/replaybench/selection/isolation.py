@@ -2,9 +2,9 @@
 
 import copy
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -28,10 +28,23 @@ def norm_layers(model: nn.Module) -> list[_NormBase]:
     return [module for module in model.modules() if isinstance(module, _NormBase)]
 
 
+def tensors_in(value: Any) -> list[torch.Tensor]:
+    if isinstance(value, Mapping | list | tuple):
+        return [
+            tensor for each in (value.values() if isinstance(value, Mapping) else value) for tensor in tensors_in(each)
+        ]
+    return [value] if isinstance(value, torch.Tensor) else []
+
+
+def computed_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
+    """What a pass left on the model's layers, such as activations or a normalised weight. deepcopy refuses these."""
+    for module in model.modules():
+        for name, value in vars(module).items():
+            yield from ((module, name, tensor) for tensor in tensors_in(value) if tensor.grad_fn)
+
+
 def evaluation_copy(model: nn.Module) -> nn.Module:
-    # Weight and spectral norm keep a computed weight on the module, which deepcopy refuses.
-    attributes = (value for module in model.modules() for value in vars(module).values())
-    computed = {id(value): value.detach().clone() for value in attributes if torch.is_tensor(value) and value.grad_fn}
+    computed = {id(tensor): tensor.detach().clone() for _, _, tensor in computed_tensors(model)}
     # New parameters around the same values, so that moving the copy to another device leaves the model in place.
     fixed = [
         weight for module in model.modules() if isinstance(module, PartlyFixed) for weight in module.fixed_weights()

@@ -85,7 +85,8 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
         ),
         (
             loss.needs_augmentation and not spec.alters_images,
-            f"loss={spec.loss} needs augmented images: set crop or flip, or distort",
+            f"loss={spec.loss} needs augmented images"
+            + (": set crop or flip, or distort" if dataset.kind == "images" else f", not {dataset.kind}"),
         ),
         (spec.crop >= min(dataset.x.shape[-2:]), f"crop ({spec.crop}) must be less than the images' side"),
         (

@@ -214,6 +214,12 @@ class BufferSource(Source):
         size = len(self.memory)
         return self.memory.contents.tensors[0].numpy()[:size] if size else super().stored_rows()
 
+    def stored_batch(self, slots: np.ndarray) -> Batch:
+        batch = self.inputs.batch(self.stored_rows()[slots])
+        batch.slots = slots
+        batch.stored = self._columns.read(batch)
+        return batch
+
     def stored_bytes(self) -> int:
         columns = self._columns.state(len(self.memory)).values()
         return self.inputs.bytes_of(self.stored_rows()) + sum(column.nbytes for column in columns)

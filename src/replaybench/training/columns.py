@@ -21,7 +21,7 @@ class StoredColumns:
 
     def write(self, slots: Array, batch: Batch) -> None:
         with self._network.cost.watching(), self._network.blame("loss"):
-            columns = self._loss.store(batch)
+            columns = self._loss.hook("store")(batch)
         self._check(columns, len(batch))
         for name, values in columns.items():
             values = in_stored_order(batch, values.detach()) if name == "logits" else values.detach()

@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
+from replaybench.models.outputs import as_built, logits_in
 from replaybench.training.other_networks import OtherNetworks
 
 _ROLE = "_role_in_run"  # On the run's model and its layers, and so on their copies too.
@@ -48,11 +49,11 @@ class Cost:
     def watch(self, model: nn.Module, has_users_update: bool) -> None:
         """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
         self._has_users_update = has_users_update
-        for module in model.modules():
-            vars(module)[_ROLE] = "model" if module is model else "layer"
+        self.mark(model)
 
-        def count_pass(module: nn.Module, inputs: Any, logits: torch.Tensor) -> None:
+        def count_pass(module: nn.Module, inputs: Any, outputs: Any) -> None:
             if self._is_watching and not self._others.is_inside_one:
+                logits = logits_in(outputs)
                 self.count("training" if logits.requires_grad else "forward", logits.shape[0])
                 if has_users_update and logits.requires_grad:  # It may go backward more than once.
                     logits.register_hook(partial(count_backward, itertools.count()))
@@ -61,7 +62,11 @@ class Cost:
             if next(earlier):
                 self._flops["flops"] += (self.prices["training"] - self.prices["forward"]) * gradient.shape[0]
 
-        model.register_forward_hook(count_pass)
+        as_built(model).register_forward_hook(count_pass)
+
+    def mark(self, model: nn.Module) -> None:
+        for module in model.modules():
+            vars(module)[_ROLE] = "model" if module in (model, as_built(model)) else "layer"
 
     def watching(self, is_on: bool = True) -> AbstractContextManager[object]:
         """Counts the passes that a loss or a method makes."""

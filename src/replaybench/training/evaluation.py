@@ -8,13 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replaybench.errors import Diverged
+from replaybench.errors import Diverged, ReplayBenchError
+from replaybench.methods.base import Method
+from replaybench.models.outputs import as_built
 from replaybench.models.progressive import Columns
 from replaybench.parts import NearestClassMean, reestimate_norm
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
 from replaybench.training.inputs import Inputs
-from replaybench.training.network import SEQUENCES_IN_A_PASS, Network
+from replaybench.training.network import SEQUENCES_IN_A_PASS, Network, described
 
 
 def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
@@ -27,10 +29,15 @@ def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -
 class Tester:
     """Predicts as the run's settings say, on a model that the caller has isolated. `seen` holds classes."""
 
-    def __init__(self, network: Network, model: nn.Module, stored_rows: np.ndarray, seen: np.ndarray) -> None:
+    def __init__(
+        self, network: Network, model: nn.Module, method: Method, stored_rows: np.ndarray, seen: np.ndarray
+    ) -> None:
         self._network, self._model, self._seen = network, model, seen
-        by_logits = network.spec.predict == "logits"
-        self._class_scores = model if by_logits else _class_mean_scores(network, model, stored_rows)
+        self._class_scores: Callable[[Tensor], Tensor] = model
+        if method.overrides("predict"):
+            self._class_scores = partial(_predicted_by, method, network, as_built(model))
+        elif network.spec.predict == "ncm":
+            self._class_scores = _class_mean_scores(network, model, stored_rows)
 
     def outputs(self, task: int, rows: np.ndarray) -> Tensor:
         return self._predictor(task)(self._network.inputs.x(rows))
@@ -51,6 +58,17 @@ class Tester:
 
     def _predictor(self, task: int) -> Callable[[Tensor], Tensor]:
         return partial(self._model, task=task) if isinstance(self._model, Columns) else self._class_scores
+
+
+def _predicted_by(method: Method, network: Network, model: nn.Module, x: Tensor) -> Tensor:
+    with network.blame("method"):
+        scores = method.hook("predict")(model, x)
+    if not (isinstance(scores, Tensor) and scores.ndim > 1 and len(scores) == len(x)):
+        raise ReplayBenchError(
+            f"the method {network.spec.method} must return a row of scores for each of {len(x)} samples "
+            f"from predict(), not {described(scores)}"
+        )
+    return scores
 
 
 def loss_and_merit(network: Network, model: nn.Module, rows: np.ndarray) -> tuple[float, float]:

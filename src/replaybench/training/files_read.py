@@ -24,6 +24,7 @@ from replaybench.files import is_installed
 _NAMES, _TREE = "/*", "/**"
 _MOST_FILES_OF_A_FOLDER = 100  # More are recorded as their folder, so that a result stays small.
 _OF_THE_SYSTEM = ("/dev", "/etc", "/proc", "/sys")
+_OUTPUT = "runs files checkpoints tables figures earlier tensorboard .locks plan.json report.html"
 _CREATES = os.O_WRONLY | os.O_TRUNC | os.O_APPEND | os.O_EXCL
 
 _RECORDING: list["FilesRead"] = []
@@ -45,7 +46,7 @@ class FilesRead:
     def recording(self, named: Iterable[str]) -> Iterator[None]:
         _install_hook()
         self._start = Path.cwd()
-        self._ignored = [*map(Path, _OF_THE_SYSTEM), cache_folder().absolute(), *filter(None, [self._out])]
+        self._ignored = [*map(Path, _OF_THE_SYSTEM), cache_folder().absolute(), *_ours_in(self._out)]
         for path in named:
             self._see(path, _TREE if Path(path).is_dir() else "")
         _RECORDING.append(self)
@@ -90,9 +91,12 @@ class FilesRead:
         """Whether it is a file or folder of the user's."""
         if (key := self._key(path) + suffix) not in self._first_seen:
             whole = Path(path).absolute()
-            if is_installed(whole) or any(map(whole.is_relative_to, self._ignored)) or _stamp(key, self._out) is None:
+            if is_installed(whole) or any(map(whole.is_relative_to, self._ignored)):
                 return False
-            self._first_seen[key] = _stamp(key, self._out)
+            # A file that is missing counts too, since the code may do something else once it is there.
+            if (stamp := _stamp(key, self._out)) is None and (suffix or whole.exists()):
+                return False
+            self._first_seen[key] = stamp
         return True
 
     def _key(self, path: str) -> str:
@@ -115,7 +119,8 @@ def _stamp(path: str, out: Path | None) -> tuple[int, ...] | str | None:
     with suppress(OSError):
         if path.endswith((_NAMES, _TREE)):
             folder = Path(path).parent
-            entries = _tree(folder, out) if path.endswith(_TREE) else (entry.name for entry in folder.iterdir())
+            names = (entry.name for entry in folder.iterdir() if entry.absolute() not in _ours_in(out))
+            entries = _tree(folder, out) if path.endswith(_TREE) else names
             return hashlib.sha256(repr(sorted(entries)).encode(errors="replace")).hexdigest()
         if Path(path).is_file():
             status = Path(path).stat()
@@ -123,9 +128,15 @@ def _stamp(path: str, out: Path | None) -> tuple[int, ...] | str | None:
     return None
 
 
+def _ours_in(out: Path | None) -> list[Path]:
+    """The output folder may hold the user's own files too."""
+    return [out / name for name in _OUTPUT.split()] if out else []
+
+
 def _tree(folder: Path, out: Path | None) -> Iterator[tuple[str, int, int]]:
+    ours = _ours_in(out)
     for file in folder.rglob("*"):
-        if file.is_file() and not (out and file.absolute().is_relative_to(out)):
+        if file.is_file() and not any(map(file.absolute().is_relative_to, ours)):
             status = file.stat()
             yield file.relative_to(folder).as_posix(), status.st_size, status.st_mtime_ns
 
@@ -167,7 +178,7 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
             if event != "open":
                 if not _is_called_by("importlib"):  # Imports list every folder on the module path.
                     files.note_listing(path)
-            elif path.endswith(".pyc"):
+            elif "__pycache__" in path:
                 files.note_open(importlib.util.source_from_cache(path), os.O_RDONLY)
             elif not (path.endswith(".py") and _is_called_by("linecache")):  # A warning shows a line of the script.
                 files.note_open(path, arguments[2])

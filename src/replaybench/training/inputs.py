@@ -18,7 +18,7 @@ from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
 from replaybench.training.plan import Array, Augmentation
-from replaybench.training.scaling import moments_so_far
+from replaybench.training.scaling import moments_so_far, tamed
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30
@@ -26,9 +26,16 @@ _LARGEST_HOST_COPY = 1 << 30
 
 class Inputs:
     def __init__(
-        self, dataset: Dataset, spec: Spec, device: torch.device, training_rows: list[np.ndarray], target: Target
+        self,
+        dataset: Dataset,
+        spec: Spec,
+        device: torch.device,
+        training_rows: list[np.ndarray],
+        target: Target,
+        is_linear: bool,
     ) -> None:
-        """`training_rows` holds each task's."""
+        """`training_rows` holds each task's. A learner that `is_linear` gets far-out values as they are."""
+        self._is_linear = is_linear
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or spec.alters_images
@@ -54,7 +61,10 @@ class Inputs:
         self.standardize_for(0)
 
     def standardize_for(self, task: int) -> None:
-        """From now on, by this task's training samples and all earlier ones."""
+        """From now on, by this task's training samples and all earlier ones.
+
+        A network that carries on must keep the first task's scale, since a new one would pass for forgetting.
+        """
         if self._moments is not None and self.feature_moments is not None:
             self._moments.copy_(self.feature_moments[task])
         if self._target_moments is not None:
@@ -104,7 +114,10 @@ class Inputs:
             return raw.long()
         if self.dataset.kind == "features":
             raw = raw if self._fill is None else torch.where(raw.isnan(), self._fill, raw)
-            return raw if self._moments is None else (raw - self._moments[0]) / self._moments[1]
+            if self._moments is None:
+                return raw
+            standard = (raw - self._moments[0]) / self._moments[1]
+            return standard if self._is_linear else tamed(standard)
         if self.dataset.kind == "puzzles":
             return (255 - raw).float().div_(255)
         return self.from_pixels(raw.float().div_(255))

@@ -1,7 +1,7 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.errors import Diverged
-from replaybench.methods.base import Batch, Loss, Method, TaskView
+from replaybench.methods.base import Loss, Method
 from replaybench.models.building import Build
+from replaybench.models.outputs import as_built
 from replaybench.part_state import UnsavableState, saved_state
 from replaybench.parts import AveragedWeights
 from replaybench.selection.isolation import isolated, seed_global_generators
@@ -19,6 +20,7 @@ from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
 from replaybench.training.cost import bytes_in
 from replaybench.training.generative import GeneratorSource
+from replaybench.training.hooks import tell_parts
 from replaybench.training.network import Network
 from replaybench.training.run import Run
 from replaybench.training.schedule import EarlyStopping, Schedule, schedule_for
@@ -44,6 +46,8 @@ class Progress:
     # Each test item's outcomes summed over the snapshots behind the steady metric, and the learning rates at each.
     snapshot_sums: Tensor | None = None
     snapshot_rates: list[list[float]] = field(default_factory=list)
+    # Each hook in which the user's parts added layers, with its task. Resuming calls these again to get them back.
+    growth: list[tuple[str, int]] = field(default_factory=list)
 
 
 class Learner:
@@ -97,6 +101,7 @@ class Learner:
         is_new = not (progress.epoch or progress.batch)
         if is_new and method.restarts and progress.task:
             network.new_model()
+            progress.growth.clear()
             self.start_training(is_base=False)
         network.enter_task(progress.task, is_new)
         if is_new and method.schedule == "buffer":
@@ -104,7 +109,7 @@ class Learner:
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
         if is_new and not schedule.is_base:
             seed_global_generators(network.streams.at("task start", schedule.task))
-            self._tell_parts("begin_task", schedule)
+            tell_parts(self, "begin_task", schedule.task, schedule.rows)
         # Derived, so that a checkpoint need not hold it.
         arrived = [schedule.rows] if progress.epoch else schedule.batches(network, 0)[: progress.batch]
         for rows in (*(task.train for task in network.tasks[: progress.task]), *arrived):
@@ -122,24 +127,8 @@ class Learner:
         is_known = not schedule.epochs and self.parts.method.replays
         if schedule.is_base or is_known or self.source.stores_at_task_end:
             self.source.absorb(schedule.task, schedule.rows, schedule.epochs or 1)
-        self._tell_parts("end_task", schedule)
+        tell_parts(self, "end_task", schedule.task, schedule.rows)
         self.source.end_task(schedule.task)
-
-    def _tell_parts(self, hook: str, schedule: Schedule) -> None:
-        network, rows = self.network, schedule.rows
-
-        def batches(size: int) -> Iterator[Batch]:
-            return (network.inputs.batch(rows[start : start + size]) for start in range(0, len(rows), size))
-
-        for setting in ("method", "loss"):
-            modes = {module: module.training for module in network.model.modules()}
-            with network.cost.watching(), network.blame(setting):
-                task = TaskView(schedule.task, schedule.task + 1 == len(network.tasks), batches)
-                getattr(getattr(self.parts, setting), hook)(task)
-            # What a Fisher estimate usually leaves behind must not reach the next step.
-            network.clear_gradients()
-            for module, mode in modes.items() if not network.model.training else ():
-                module.training = mode
 
     @property
     def predicting_model(self) -> nn.Module:
@@ -172,8 +161,9 @@ class Learner:
         with network.cost.timing("eval_s"):
             seed_global_generators(network.streams.at("evaluation"))
             model = self.model_to_test()
-            with isolated(model), torch.no_grad():
-                yield evaluation.Tester(network, model, self.source.stored_rows(), seen)
+            method = self.parts.method
+            with isolated(model), isolated(method) if isinstance(method, nn.Module) else nullcontext(), torch.no_grad():
+                yield evaluation.Tester(network, model, method, self.source.stored_rows(), seen)
 
     def add_anytime_point(self, outcomes: list[np.ndarray]) -> None:
         rows, progress = np.concatenate([task.test for task in self.network.tasks]), self.progress
@@ -211,7 +201,7 @@ class Learner:
         weights: list[Tensor] = []
         for part in (self.parts.method, self.parts.loss, self._streaming[0], *self._base[:2]):
             # Not by setattr, which would make the model a layer of a part that is a module.
-            vars(part).update(settings=self.spec, model=network.model, target=network.target)
+            vars(part).update(settings=self.spec, model=as_built(network.model), target=network.target)
             if isinstance(part, nn.Module) and not is_base:
                 weights += part.to(network.device).parameters()
         network.new_optimizer(is_base, list(dict.fromkeys(weights)))

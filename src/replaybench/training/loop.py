@@ -7,7 +7,7 @@ from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.engine.graph import GraphEngine
 from replaybench.training.engine.group import Turns, alone
 from replaybench.training.learner import Learner
-from replaybench.training.schedule import Schedule
+from replaybench.training.schedule import Schedule, share_under_restarts
 from replaybench.training.steady import Snapshots
 from replaybench.training.step import review, step
 
@@ -49,6 +49,10 @@ def _learn(
     eval_every = 0 if schedule.is_base else learner.spec.eval_every
     while progress.epoch < schedule.epochs:
         batches = schedule.batches(network, progress.epoch)
+        if learner.spec.lr_restarts:
+            network.set_rates(
+                [learner.spec.lr * share_under_restarts(progress.epoch)] * len(network.optimizer.param_groups)
+            )
         snapshot_steps = snapshots.steps_in(schedule.task, schedule.epochs * len(batches))
         done = progress.epoch * len(batches) + progress.batch
         while progress.batch < len(batches):

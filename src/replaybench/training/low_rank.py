@@ -64,15 +64,19 @@ class LowRankDescent(Method):
             else:
                 weight.data = stepped
         for layer, errors, inputs in self._pending:
-            layer.weight.addmm_(errors.t(), inputs, alpha=-self.settings.lr)
-            layer.bias.sub_(errors.sum(0), alpha=self.settings.lr)
+            layer.weight.addmm_(errors.t(), inputs, alpha=-self._rate)
+            layer.bias.sub_(errors.sum(0), alpha=self._rate)
+
+    @property
+    def _rate(self) -> float:
+        return self._network.optimizer.param_groups[0]["lr"]
 
     def _step_ahead(self) -> dict[Tensor, Tensor]:
         """The weights after the new batch's part of the update. `apply` carries on from them."""
         if not self._ahead:
             for layer, errors, inputs in self._pending:
-                self._ahead[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self.settings.lr)
-                self._ahead[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self.settings.lr)
+                self._ahead[layer.weight] = layer.weight.addmm(errors.T, inputs, alpha=-self._rate)
+                self._ahead[layer.bias] = layer.bias.sub(errors.sum(0), alpha=self._rate)
             self._pending = []
         return self._ahead
 

@@ -1,25 +1,37 @@
 """The model in training, with its optimiser, inputs and cost."""
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from replaybench.data.holding_out import held_out
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
 from replaybench.methods.moments import ClassMeans, NearestMean
 from replaybench.models.building import Build, built_in, checked_build, treats_samples_alike
 from replaybench.models.classifiers import ResNet18
 from replaybench.models.lone_samples import allow_lone_samples
+from replaybench.models.outputs import as_built, logits_in, with_each_tensor
 from replaybench.models.precision import use_bfloat16
 from replaybench.models.progressive import Columns
 from replaybench.models.raven import RelAIR
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
-from replaybench.selection.isolation import Norm, isolated, norm_layers, seed_global_generators
+from replaybench.selection.isolation import (
+    Norm,
+    computed_tensors,
+    evaluation_copy,
+    isolated,
+    kept_random_state,
+    norm_layers,
+    seed_global_generators,
+)
 from replaybench.selection.layers import through_head
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
@@ -60,6 +72,11 @@ def _sequence_losses(model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor
     return torch.cat([TARGETS["next-token"].losses(model(x), x) for x in samples[0].split(SEQUENCES_IN_A_PASS)])
 
 
+def _rows_of(rows: slice, samples: int, output: Tensor) -> Tensor:
+    """An output without a row for each sample, such as a penalty, goes to every batch whole."""
+    return output[rows] if output.shape[:1] == (samples,) else output
+
+
 class Network:
     optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
 
@@ -71,7 +88,8 @@ class Network:
         self._access = Access(loss=_sequence_losses if self.dataset.target == "next-token" else None)
         self._build = build or _own_build(run)
         self.is_built_in = self._build is None
-        self.inputs = Inputs(self.dataset, run.spec, self.device, [task.train for task in self.tasks], self.target)
+        self._restarts, training_rows = run.parts.method.restarts, [task.train for task in self.tasks]
+        self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target, is_linear=self.keeps_sums)
         self.cost = Cost(self.device)
         self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
         self.new_model()
@@ -98,10 +116,10 @@ class Network:
 
     def enter_task(self, task: int, is_new: bool) -> None:
         """A task is not new if a run resumes within it."""
-        if not isinstance(self.model, ClassMeans):
+        if self._restarts:
             self.inputs.standardize_for(task)
-        elif not self.spec.random_features:  # Sums of random features cannot follow a change of scale.
-            self.inputs.standardize_for(task)
+        elif isinstance(self.model, ClassMeans) and not self.spec.random_features:
+            self.inputs.standardize_for(task)  # Sums of the features themselves can follow a change of scale exactly.
             if is_new and task and (moments := self.inputs.feature_moments) is not None:
                 (old_mean, old_spread), (mean, spread) = moments[task - 1 : task + 1].double()
                 self.model.rescale(old_spread / spread, (old_mean - mean) / spread)
@@ -136,6 +154,36 @@ class Network:
             }
             self.optimizer = kind(weights, lr, weight_decay=spec.weight_decay, **options)
 
+    def set_rates(self, rates: Sequence[float]) -> None:
+        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
+
+    def untrained(self, weights: Iterable[Tensor]) -> list[Tensor]:
+        """Those that ask for gradients, but that the optimiser does not hold."""
+        held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
+        return [weight for weight in weights if weight.requires_grad and weight not in held]
+
+    def follow_new_layers(self, weights: Sequence[Tensor]) -> None:
+        """`weights` are all that there now are. Those that stay keep the optimiser's momentum."""
+        added, present = self.untrained(weights), set(weights)
+        for group in self.optimizer.param_groups:
+            for gone in (weight for weight in group["params"] if weight not in present):
+                self.optimizer.state.pop(gone, None)
+            group["params"] = [weight for weight in group["params"] if weight in present]
+        self.optimizer.param_groups[0]["params"] += added
+        self.cost.mark(self.model)
+        self.cost.prices |= prices_of(self.model, blank_pair(self.dataset))
+        self.treats_samples_alike &= treats_samples_alike(self.model)
+        vars(self).pop("head_width", None)
+
+    @cached_property
+    def activations(self) -> set[tuple[str, str]]:
+        """The attributes on which the model leaves what a pass computed, each with its class's name."""
+        twin = evaluation_copy(self.model)
+        with kept_random_state(), torch.enable_grad(), self.cost.watching(False):
+            twin(self.inputs.x(self.tasks[0].train[:2]))
+        return {(type(module).__name__, name) for module, name, _ in computed_tensors(twin)}
+
     def clear_gradients(self) -> None:
         """The optimiser's own zero_grad would take a twentieth of a small network's step."""
         for group in self.optimizer.param_groups:
@@ -146,14 +194,33 @@ class Network:
         """One training pass over all the batches, which sets their logits."""
         sizes = [len(batch) for batch in batches]
         x = batches[0].x if len(batches) == 1 else torch.cat([batch.x for batch in batches])
+        outputs = None
+
+        def logits_of_all() -> Tensor:
+            nonlocal outputs
+            return logits_in(outputs := as_built(self.model)(x))
+
         if with_features:
-            seen = through_head(self.model, partial(self.model, x), "needs_features takes that layer's input")
-            outputs = {"logits": seen.logits, "features": seen.features.reshape(len(x), -1)}
+            seen = through_head(self.model, logits_of_all, "needs_features takes that layer's input")
+            for batch, features in zip(batches, seen.features.reshape(len(x), -1).split_with_sizes(sizes), strict=True):
+                batch.features = features
         else:
-            outputs = {"logits": self.model(x)}
-        for name, output in outputs.items():
-            for batch, own in zip(batches, output.split_with_sizes(sizes) if sizes[1:] else [output], strict=True):
-                setattr(batch, name, own)
+            logits_of_all()
+        if isinstance(outputs, Tensor):
+            for batch, logits in zip(batches, outputs.split_with_sizes(sizes) if sizes[1:] else [outputs], strict=True):
+                batch.logits = batch.outputs = logits
+            return
+        for batch, end in zip(batches, itertools.accumulate(sizes), strict=True):
+            batch.outputs = with_each_tensor(partial(_rows_of, slice(end - len(batch), end), len(x)), outputs)
+            batch.logits = logits_in(batch.outputs)
+
+    @cached_property
+    def rows_for_stopping(self) -> np.ndarray:
+        """A tenth of each task's training rows, in whole groups, for early stopping where there are no others."""
+        rows, groups = np.concatenate([task.train for task in self.tasks]), self.dataset.groups
+        strata = np.repeat(np.arange(len(self.tasks)), [len(task.train) for task in self.tasks])
+        draws = self.streams.at("early stopping").random(len(rows))
+        return rows[held_out(strata, rows if groups is None else groups[rows], 0.1, draws)]
 
     @cached_property
     def head_width(self) -> int:

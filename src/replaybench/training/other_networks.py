@@ -1,17 +1,17 @@
 """The FLOPs of networks that a user's part runs by itself, such as a teacher or a projection head."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
-from replaybench.selection.isolation import evaluation_copy
+from replaybench.selection.isolation import evaluation_copy, tensors_in
 from replaybench.training.flops import flops_of
 
 
@@ -42,7 +42,7 @@ class OtherNetworks:
             try:
                 if self.is_inside_one and output is not None:  # After an error there is no output.
                     add(price := self._price(module, arguments, keywords))
-                    for tensor in [tensor for tensor in _tensors_in(output) if tensor.requires_grad][:1]:
+                    for tensor in [tensor for tensor in tensors_in(output) if tensor.requires_grad][:1]:
                         tensor.register_hook(lambda gradient: add(2 * price))
             finally:
                 outermost, self.is_inside_one = None, False
@@ -52,15 +52,7 @@ class OtherNetworks:
 
     def _price(self, module: nn.Module, arguments: Any, keywords: Any) -> int:
         prices = self._prices.setdefault(module, {})
-        if (shapes := tuple(tensor.shape for tensor in _tensors_in([arguments, keywords]))) not in prices:
+        if (shapes := tuple(tensor.shape for tensor in tensors_in([arguments, keywords]))) not in prices:
             with torch.no_grad():
                 prices[shapes] = flops_of(partial(evaluation_copy(module), *arguments, **keywords))
         return prices[shapes]
-
-
-def _tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Mapping | list | tuple):
-        return [
-            tensor for each in (value.values() if isinstance(value, Mapping) else value) for tensor in _tensors_in(each)
-        ]
-    return [value] if isinstance(value, Tensor) else []

@@ -1,9 +1,10 @@
 """The `Step` that a method and a loss work through. It checks what a user's parts give back."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
+from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
@@ -19,7 +20,7 @@ class Passes:
         self._network, self._plan, self._learner = learner.network, plan, learner
         self._method, self._loss, self.source = learner.parts_in_use(plan.is_base)
         self._needs_features = self._method.needs_features or self._loss.needs_features
-        self.task, self.optimizer = plan.task, learner.network.optimizer
+        self.task, self.epoch, self.optimizer = plan.task, learner.progress.epoch, learner.network.optimizer
         self.new = learner.network.inputs.batch(plan.rows, plan.augmentation)
         self.lends_gradient = learner.lends_gradient
         self.one_pass = learner.spec.passes == "joint" or (
@@ -33,7 +34,7 @@ class Passes:
 
     def gradients(self) -> Tensor:
         with self._network.cost.watching(), self._network.blame("method"):
-            loss = self._checked(self._method.gradients(self), "method", "gradients")
+            loss = self._checked(self._method.hook("gradients")(self), "method", "gradients")
         has_own_rule = self._network.run.has_own_update and not self._method.overrides("apply")
         if has_own_rule and all(weight.grad is None for weight in trained_parameters(self.optimizer)):
             raise ReplayBenchError(
@@ -43,7 +44,7 @@ class Passes:
 
     def apply(self) -> None:
         with self._network.cost.watching(), self._network.blame("method"):
-            self._method.apply(self)
+            self._method.hook("apply")(self)
 
     @property
     def seen_classes(self) -> Tensor:
@@ -59,6 +60,18 @@ class Passes:
 
     def unaugmented(self, batch: Batch) -> Batch:
         return self._network.inputs.batch(batch.rows)
+
+    def augmented(self, batch: Batch) -> Batch:
+        inputs = self._network.inputs
+        if not inputs.augments:
+            raise ReplayBenchError("step.augmented needs augmented images: set crop or flip, or distort")
+        plain = Batch(batch.x, batch.y, batch.labels) if batch.rows is None else self.unaugmented(batch)
+        return inputs.augmented(plain, inputs.draw_augmentation(len(batch), self._rng_of_views))
+
+    @cached_property
+    def _rng_of_views(self) -> Generator:
+        """A stream of their own, so that further views change no other arm's pairing."""
+        return self._network.streams.at("further views", self._plan.number)
 
     def forward(self, *batches: Batch) -> None:
         self._network.forward(batches, self._needs_features)
@@ -105,7 +118,7 @@ class Passes:
             self._unused_logits.remove(id(batch))
         self._learner.called.add(hook)
         with self._network.blame("loss"):
-            return self._checked(getattr(self._loss, hook)(self, *batches), "loss", hook)
+            return self._checked(self._loss.hook(hook)(self, *batches), "loss", hook)
 
     def _checked(self, loss: Any, setting: str, hook: str) -> Tensor:
         if not isinstance(loss, Tensor) or loss.ndim:

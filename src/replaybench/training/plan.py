@@ -40,9 +40,9 @@ class StepPlan:
     draws: list[PlannedDraw]
     slots: Array | None  # Where the new items go.
     average_share: Array | None
-    rate_share: Array | None  # Of the learning rate.
     # For a source that needs the model on the host, and so draws during `update`.
     rng: Generator | None = field(compare=False)
+    number: int = field(compare=False)  # Of the update, counted over the whole run.
 
 
 @dataclass

@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import CodeType
 
 from replaybench.errors import ReplayBenchError
-from replaybench.methods.base import Part
+from replaybench.methods.base import Loss, Method, Part
 from replaybench.spec import Spec
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
@@ -15,7 +15,7 @@ from replaybench.training.schedule import Schedule
 from replaybench.training.state import checked_state
 from replaybench.training.step import step
 
-_HOOKS = ("gradients", "apply", "total", "new", "old", "store", "begin_task", "end_task")
+_HOOKS = ("gradients", "apply", "total", "new", "old", "store", "predict", "begin_task", "end_task")
 
 log = logging.getLogger("replaybench")
 
@@ -46,6 +46,8 @@ def try_own_parts(run: Run) -> None:
         step(learner, schedule, rows)
     if run.has_own_update and not schedule.is_base:
         _check_what_is_asked_for(run, learner)
+    if run.parts.method.overrides("predict"):
+        learner.outputs_on_a_few_items()
     checked_state(learner)
 
 
@@ -71,9 +73,11 @@ def _refuse_misspelt_hooks(part: Part) -> None:
     """The run would otherwise be plain replay under the user's name."""
     functions = {name: member for name, member in vars(type(part)).items() if inspect.isfunction(member)}
     called = {name for function in functions.values() for name in _names_in(function.__code__)}
-    for name, hook in itertools.product(sorted(functions.keys() - called), _HOOKS):
+    unused = sorted(name for name in functions.keys() - called - set(_HOOKS) if not name.startswith("_"))
+    hooks = [hook for hook in _HOOKS if hasattr(Loss if isinstance(part, Loss) else Method, hook)]
+    for name, hook in itertools.product(unused, hooks):
         is_alike = set(hook.removesuffix("s").split("_")) <= set(name.removesuffix("s").split("_"))
-        if is_alike and name[0] != "_" and hasattr(part, hook) and not part.overrides(hook):
+        if is_alike and not part.overrides(hook):
             raise ReplayBenchError(
                 f"{type(part).__name__} has {name}, which no step calls; did you mean {hook}? "
                 "If not, start its name with an underscore"

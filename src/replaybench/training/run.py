@@ -5,8 +5,8 @@ import json
 import pickle
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from replaybench.analysis.identity import departures, revisions_for
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
+from replaybench.errors import ReplayBenchError, one_line
 from replaybench.methods.table import Parts, parts_of
 from replaybench.part_state import has_state
 from replaybench.randomness import Streams
@@ -32,8 +33,21 @@ class UserFunction:
     checksum: str
     paths: tuple[str, ...] = ()  # The files and folders that it names, which it may read.
 
+    # Its hyperparameters: all their names, the defaults that are plain values, and the values that differ from those.
+    keyword_names: frozenset[str] = frozenset()
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+
     def load(self) -> Any:
-        return pickle.loads(self.pickled)
+        part = pickle.loads(self.pickled)
+        if not self.keywords:
+            return part
+        if not isinstance(part, type):
+            return update_wrapper(partial(part, **self.keywords), part)
+        try:
+            return part(**self.keywords)
+        except Exception as error:
+            raise ReplayBenchError(f"{part.__name__} cannot be made with {self.keywords}: {one_line(error)}") from error
 
 
 def loaded(functions: Mapping[str, UserFunction]) -> dict[str, Any]:
@@ -100,8 +114,12 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Every setting, with None for those that do not apply."""
-        return {name: None if name in self.unused else value for name, value in self.spec.model_dump().items()}
+        """Every setting, with None for those that do not apply, and the keywords of the user's parts."""
+        settings = {name: None if name in self.unused else value for name, value in self.spec.model_dump().items()}
+        for function in self.functions.values():
+            keywords = {**function.defaults, **function.keywords}
+            settings |= {name: value for name, value in keywords.items() if settings.get(name) is None}
+        return settings
 
     @cached_property
     def id(self) -> str:
@@ -161,6 +179,8 @@ class Run:
         kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
         if self._is_hub_model:  # Likewise its revision, for its name or folder.
             kept["model"] = "hf:"
+        if keywords := {name: self.functions[name].keywords for name in code if self.functions[name].keywords}:
+            kept["keywords"] = keywords
         if revisions := revisions_for(settings):
             kept["revisions"] = revisions
         identity = json.dumps([1, self.data.checksum, kept, code], sort_keys=True)  # Every stored id has that 1.

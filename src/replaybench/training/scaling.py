@@ -3,6 +3,9 @@
 from collections.abc import Iterable
 
 import numpy as np
+from torch import Tensor
+
+_USUAL_SPREADS = 4
 
 
 def moments_so_far(tasks: Iterable[np.ndarray]) -> np.ndarray:
@@ -15,3 +18,12 @@ def moments_so_far(tasks: Iterable[np.ndarray]) -> np.ndarray:
         spread = np.sqrt(squares / count)
         moments.append([mean, np.where(spread > 0, spread, 1)])
     return np.array(moments, np.float32)
+
+
+def tamed(standard: Tensor) -> Tensor:
+    """Beyond four spreads, values grow only by their logarithm.
+
+    A column that hardly varied in the first task would otherwise make later ones diverge.
+    """
+    usual = standard.clamp(-_USUAL_SPREADS, _USUAL_SPREADS)
+    return usual + standard.sign() * (standard - usual).abs().log1p()

@@ -68,9 +68,8 @@ def _trained_and_held_out(network: Network, number: int) -> tuple[np.ndarray, np
     spec, task = network.spec, network.tasks[number]
     if spec.patience == "off" or (len(task.validation) and spec.evaluate_on == "test"):
         return task.train, task.validation
-    shuffled = network.streams.at("early stopping", number).permutation(task.train)
-    held_out = shuffled[: math.ceil(len(shuffled) / 10)]
-    return (task.train if len(task.train) == 1 else task.train[~np.isin(task.train, held_out)]), held_out
+    is_held_out = np.isin(task.train, network.rows_for_stopping)
+    return task.train[~is_held_out], task.train[is_held_out] if is_held_out.any() else task.train
 
 
 def share_under_restarts(epoch: int) -> float:

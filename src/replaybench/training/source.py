@@ -55,6 +55,9 @@ class Source:
     def stored_rows(self) -> np.ndarray:
         return np.empty(0, np.int64)
 
+    def stored_batch(self, slots: np.ndarray) -> Batch:
+        raise NotImplementedError
+
     def stored_bytes(self) -> int:
         return 0
 

@@ -1,12 +1,14 @@
 """A learner as plain data, and back."""
 
 import copy
+from dataclasses import replace
 from typing import Any
 
 from replaybench.errors import one_line
 from replaybench.methods.table import Parts
 from replaybench.part_state import UnsavableState, load_state, saved_state, unsaved_name
 from replaybench.selection.isolation import kept_random_state
+from replaybench.training.hooks import tell_parts
 from replaybench.training.learner import Learner, Progress
 from replaybench.training.schedule import EarlyStopping
 
@@ -62,7 +64,9 @@ def checked_state(learner: Learner) -> dict[str, Any]:
         else:
             _load_parts(learner, fresh := learner.run.parts, state["parts"])
     for setting in own:
-        if name := unsaved_name(learner.parts.by_setting()[setting], fresh.by_setting()[setting]):
+        if name := unsaved_name(
+            learner.parts.by_setting()[setting], fresh.by_setting()[setting], learner.network.activations
+        ):
             raise _unsavable(learner, [setting], f"{name} changes, and no state_dict() and load_state_dict() keep it")
     return state
 
@@ -79,21 +83,23 @@ def _load_parts(learner: Learner, parts: Parts, states: dict[str, Any]) -> None:
 
 
 def restore(learner: Learner, state: dict[str, Any]) -> None:
-    learner.network.model.load_state_dict(state["model"])
-    learner.progress, learner.network.loss_total = (
-        Progress(**state["progress"]),
-        state["loss_total"].to(learner.network.device),
-    )
-    learner.network.cost.totals.update(state["cost"])
+    progress = Progress(**state["progress"])
+    learner.progress = replace(progress, growth=[])
     if "optimizer" in state:
         learner.start_training(learner.in_base_task())
+        learner.source.load(state["source"])
+    for hook, task in progress.growth:
+        tell_parts(learner, hook, task, learner.network.tasks[task].train)
+    learner.network.model.load_state_dict(state["model"])
+    learner.progress, learner.network.loss_total = progress, state["loss_total"].to(learner.network.device)
+    learner.network.cost.totals.update(state["cost"])
+    if "optimizer" in state:
         learner.network.optimizer.load_state_dict(state["optimizer"])
         _load_parts(learner, learner.parts, state["parts"])
         for name, module in learner.network.model.named_modules():
             module.training &= name not in state["resting"]
         for name, weight in learner.network.model.named_parameters():
             weight.requires_grad &= name not in state["frozen"]
-        learner.source.load(state["source"])
         learner.stopping = EarlyStopping(**state["stopping"])
         if learner.average:
             learner.average.load_state_dict(state["average"])

@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 
 import numpy as np
-import torch
 
 from replaybench.parts import blend
 from replaybench.selection.isolation import seed_global_generators
-from replaybench.selection.lookahead import trained_parameters
 from replaybench.training.learner import Learner
 from replaybench.training.passes import Passes
 from replaybench.training.plan import StepOutcome, StepPlan
-from replaybench.training.schedule import Schedule, share_under_restarts
+from replaybench.training.schedule import Schedule
 
 
 def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:
@@ -28,12 +26,28 @@ def review(learner: Learner, schedule: Schedule) -> None:
     if not (spec.review and schedule.epochs and len(stored)) or schedule.is_base:
         return
     rng, size = learner.network.streams.at("review", schedule.task), min(max(1, spec.largest_draw), len(stored))
-    seen, rate = learner.seen_classes, np.array(spec.review, np.float32)
-    for rows in rng.permutation(stored)[len(stored) % size :].reshape(-1, size):
+    batches = rng.permutation(stored)[len(stored) % size :].reshape(-1, size)
+    rates = [group["lr"] for group in learner.network.optimizer.param_groups]
+    learner.network.set_rates([spec.review * rate for rate in rates])
+    for number, rows in enumerate(batches, start=learner.progress.steps * spec.updates):
         augmentation = inputs.draw_augmentation(size, rng if inputs.augments else None)
-        share = np.array(learner.average.next_share()) if learner.average else None
-        plan = StepPlan(schedule.task, False, True, False, 0, rows, augmentation, seen, [], None, share, rate, None)
+        plan = StepPlan(
+            task=schedule.task,
+            is_base=False,
+            is_last_update=True,
+            stores=False,
+            wanted=0,
+            rows=rows,
+            augmentation=augmentation,
+            seen_classes=learner.seen_classes,
+            draws=[],
+            slots=None,
+            average_share=np.array(learner.average.next_share()) if learner.average else None,
+            rng=None,
+            number=number,
+        )
         account(learner, plan, update(learner, plan))
+    learner.network.set_rates(rates)
 
 
 def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[StepPlan]:
@@ -44,17 +58,27 @@ def prepare(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[
     updates, steps = 1 if is_base else learner.spec.updates, learner.progress.steps
     learner.progress.steps += 1
     learner.note_classes(rows)
-    rate = np.array(share_under_restarts(learner.progress.epoch), np.float32) if learner.spec.lr_restarts else None
     for number in range(updates):
         is_last = number == updates - 1
         stores = is_last and not learner.progress.epoch
         rng = learner.network.streams.at("augmentation", steps * updates + number) if inputs.augments else None
         augmentation = inputs.draw_augmentation(len(rows), rng)
         draws = source.prepare_draws(task, loss.draws, wanted, rng)
-        slots = source.prepare_storage(task, rows) if stores else None
-        share = np.array(learner.average.next_share()) if learner.average and not is_base else None
-        seen = learner.seen_classes
-        yield StepPlan(task, is_base, is_last, stores, wanted, rows, augmentation, seen, draws, slots, share, rate, rng)
+        yield StepPlan(
+            task=task,
+            is_base=is_base,
+            is_last_update=is_last,
+            stores=stores,
+            wanted=wanted,
+            rows=rows,
+            augmentation=augmentation,
+            seen_classes=learner.seen_classes,
+            draws=draws,
+            slots=source.prepare_storage(task, rows) if stores else None,
+            average_share=np.array(learner.average.next_share()) if learner.average and not is_base else None,
+            rng=rng,
+            number=steps * updates + number,
+        )
 
 
 def update(learner: Learner, plan: StepPlan) -> StepOutcome:
@@ -64,23 +88,11 @@ def update(learner: Learner, plan: StepPlan) -> StepOutcome:
         network.loss_total += passes.gradients().detach()
         # Stored scores and columns are those of the weights that the batch was trained with.
         passes.source.learn(plan, passes.new, passes.replayed)
-        if plan.rate_share is None:
-            passes.apply()
-        else:
-            _apply_in_part(passes, network.inputs.on_device(plan.rate_share))
+        passes.apply()
         network.clear_gradients()
         if learner.average and plan.average_share is not None:
             blend(learner.average.model, network.model, plan.average_share)
     return StepOutcome(passes.chosen, flops)
-
-
-def _apply_in_part(passes: Passes, share: torch.Tensor) -> None:
-    """An optimiser's step is in proportion to its rate, which a graph would freeze. So the step is shortened."""
-    weights = trained_parameters(passes.optimizer)
-    before, undone = [weight.detach().clone() for weight in weights], 1 - share
-    passes.apply()
-    for weight, start in zip(weights, before, strict=True):
-        weight.detach().lerp_(start, undone)
 
 
 def account(learner: Learner, plan: StepPlan, outcome: StepOutcome) -> None:

@@ -40,6 +40,8 @@ def why_not_captured(run: Run) -> str | None:
     for setting, needs_host in declared.items():
         if needs_host:
             return f"{setting}={getattr(run.spec, setting)} needs the host during a step"
+    if run.spec.lr_restarts:
+        return "a graph would freeze the learning rate, which lr_restarts changes"
     if run.dataset.kind == "tokens":
         return "a batch of texts is as wide as its longest one"
     if device.type == "mps":
