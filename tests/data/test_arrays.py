@@ -157,7 +157,8 @@ class Named(list):
 
 
 def test_a_dict_of_parts():
-    dataset = read({"test": (X[4:], Y[4:]), "validation": (X[:1], Y[:1]), "train": Named("cat", "dog")})
+    parts = {"test": (X[4:], Y[4:]), "validation": (X[:1], Y[:1]), "train": Named("cat", "dog")}
+    dataset = read(parts, group_column="none")
     assert dataset.part.tolist() == [TRAIN] * 6 + [VALIDATION] + [TEST] * 2
     assert np.array_equal(dataset.x[7:], X[4:]) and dataset.class_names == ("cat", "dog")
 
@@ -215,7 +216,7 @@ def test_forms_with_tasks_agree():
 
 
 def test_three_pairs_are_not_taken_for_three_columns():
-    dataset = read({"train": (X, Y), "test": list(zip(X[:3], Y[:3], strict=True))})
+    dataset = read({"train": (X, Y), "test": list(zip(X[:3], Y[:3], strict=True))}, group_column="none")
     assert dataset.task is None and np.array_equal(dataset.x[6:], X[:3])
 
 

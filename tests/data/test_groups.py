@@ -15,6 +15,8 @@ from replaybench.spec import Spec
 ROWS = np.arange(400)
 PATIENT, LABEL = ROWS % 40, ROWS % 2
 X = np.random.default_rng(0).normal(size=(400, 3)).round(4)
+FIRST_NAMES = ["anna", "george", "jackson", "lena", "lucas", "maria", "nicolas", "theo"]
+FULL_NAMES = [f"{first} {last}" for first in FIRST_NAMES for last in ("Kim", "Rossi", "Sato", "Smith", "Weber")]
 
 
 def table(tmp_path, x=X, **columns):
@@ -27,12 +29,65 @@ def is_whole(groups, sides):
     return len(set(zip(groups.tolist(), sides.tolist(), strict=True))) == len(set(groups.tolist()))
 
 
-@pytest.mark.parametrize("name", ["patient_id", "PatientID", "patientid", "Subject", "lesion_id", "user no"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("patient_id", "PatientID", "patientid", "Subject", "lesion_id", "user no", "patient_idx", "lesion_idx"),
+        *("subject_index", "patient_ref", "patient_hash", "patient_identifier", "name"),
+    ],
+)
 @pytest.mark.parametrize("form", ["{}", "P{}"])
 def test_an_entity_stays_in_one_part(tmp_path, name, form):
     dataset = read(table(tmp_path, **{name: map(form.format, PATIENT)}))
     assert dataset.groups.tolist() == PATIENT.tolist() and is_whole(PATIENT, dataset.part)
     assert np.bincount(dataset.y[dataset.part == TEST]).tolist() == [40, 40] and dataset.x.shape == (400, 3)
+
+
+@pytest.mark.parametrize(
+    ("name", "people"),
+    [("speaker", FIRST_NAMES), ("patient", "ABCDEFGH"), ("subject", "ABCDEFGH"), ("Name", FULL_NAMES)],
+)
+def test_people_without_numbers_are_entities(tmp_path, name, people):
+    who = ROWS % len(people)
+    records = [{"x": X[row], "label": LABEL[row], name: people[who[row]]} for row in ROWS]
+    for dataset in (read(records), read(table(tmp_path, **{name: [people[each] for each in who]}))):
+        assert dataset.groups.tolist() == who.tolist() and dataset.x.shape == (400, 3)
+
+
+def test_numbered_animals_are_entities_and_species_are_not(tmp_path):
+    assert read(table(tmp_path, animal=PATIENT)).groups.tolist() == PATIENT.tolist()
+    assert read(table(tmp_path, animal=np.array(["cat", "dog", "fox"])[ROWS % 3])).x.shape == (400, 6)
+
+
+def test_an_entity_that_is_named_as_a_feature_still_stays_whole(tmp_path):
+    dataset = read(table(tmp_path, patient_id=PATIENT), feature_columns=("patient_id",))
+    assert dataset.groups.tolist() == dataset.x[:, 3].tolist() == PATIENT.tolist()
+
+
+def test_a_few_subjects_may_be_people_or_topics(tmp_path):
+    subjects = np.array(FIRST_NAMES)[ROWS % 8]
+    path = table(tmp_path, subject=subjects)
+    assert "group_column='subject'" in refusal(path) and "feature_columns='subject'" in refusal(path)
+    assert is_whole(subjects, read(path, group_column="subject").part)
+    assert read(path, feature_columns=("subject",)).groups is None
+    assert read(table(tmp_path, subject=subjects, student_id=PATIENT)).x.shape == (400, 11)
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "width"),
+    [
+        ("region_id", ROWS // 100, 3),
+        ("idx", ROWS % 100, 3),
+        ("frame_idx", ROWS % 100, 3),
+        ("surname", np.array(FULL_NAMES)[PATIENT], 3),
+        ("name", [f"Ann {row % 390}th" for row in ROWS], 3),
+        ("Customers", PATIENT, 4),
+        ("patient", np.where(ROWS % 3, "yes", "no"), 5),
+    ],
+)
+def test_recurring_values_that_join_no_rows(tmp_path, name, values, width):
+    dataset = read(table(tmp_path, **{name: values}))
+    assert dataset.groups is None and dataset.x.shape == (400, width)
 
 
 @pytest.mark.parametrize("scenario", ["class", "instance"])
@@ -56,7 +111,12 @@ def test_entities_in_python_records_and_npz_files(tmp_path):
 
 def test_fields_and_arrays_that_only_sound_like_entities(tmp_path):
     records = [
-        {"x": X[row], "label": LABEL[row], "subject": "abc"[row % 3], "id": f"r{row}" if row % 3 else None}
+        {
+            "x": X[row],
+            "label": LABEL[row],
+            "subject": ("art", "law", "maths")[row % 3],
+            "id": f"r{row}" if row % 3 else None,
+        }
         for row in ROWS
     ]
     names = np.array(list(map(str, ROWS)), object)
@@ -71,7 +131,7 @@ def test_the_widest_of_nested_entities_counts_and_a_dropped_one_too(tmp_path):
     assert read(path).groups.tolist() == read(path, drop_columns=("patient_id",)).groups.tolist() == PATIENT.tolist()
 
 
-@pytest.mark.parametrize("columns", [{"shop_id": ROWS % 5}, {"shop_id": ROWS % 25, "item_id": ROWS % 31}])
+@pytest.mark.parametrize("columns", [{"shop_id": ROWS % 8}, {"shop_id": ROWS % 25, "item_id": ROWS % 31}])
 def test_doubt_is_settled_by_group_column(tmp_path, columns):
     path = table(tmp_path, **columns)
     assert "--set group_column='shop_id'" in refusal(path)
@@ -122,6 +182,19 @@ def test_twins_among_a_few_categories_are_separate_observations(tmp_path):
         assert dataset.groups is None and set(dataset.y[dataset.part == TEST]) == set(dataset.y)
 
 
+@pytest.mark.parametrize("variables", [5, 6, 7, 8])
+@pytest.mark.parametrize("coding", [np.arange(4), np.eye(4), np.eye(4)[:, 1:], 2.3 * np.eye(4) - 0.6])
+def test_chance_twins_are_no_copies_however_categories_are_coded(variables, coding):
+    rng = np.random.default_rng(0)
+    x, y = coding[rng.integers(4, size=(2000, variables))].reshape(2000, -1), rng.integers(4, size=2000)
+    assert read({"train": (x[:1600], y[:1600]), "test": (x[1600:], y[1600:])}).groups is None
+
+
+def test_copied_rows_of_one_hot_categories_are_copies():
+    x = np.eye(4)[np.random.default_rng(0).integers(4, size=(200, 8))].reshape(200, -1)
+    assert is_whole(ROWS % 200, read((x[ROWS % 200], LABEL)).part)
+
+
 def test_a_copy_joins_two_entities_but_a_commonplace_does_not_join_all():
     texts = [f"text {row}" for row in ROWS]
 
@@ -134,10 +207,17 @@ def test_a_copy_joins_two_entities_but_a_commonplace_does_not_join_all():
     assert groups().max() >= 38
 
 
-def test_given_parts_are_kept_and_their_overlap_is_told(caplog):
-    dataset = read({"train": (X, LABEL), "test": (X[:6], LABEL[:6])})
-    assert dataset.part.tolist() == [TRAIN] * 400 + [TEST] * 6 and dataset.groups[400:].tolist() == [*range(6)]
-    assert "6 held-out samples have a copy" in caplog.text and "together" not in notes(dataset)
+@pytest.mark.parametrize(("held", "tolerated"), [(30, 2), (300, 3)])
+def test_given_parts_may_share_a_few_samples(held, tolerated):
+    def parts(copies):
+        rows = np.r_[:copies, 100 : 100 + held - copies]
+        return {"train": (X[:100], LABEL[:100]), "test": (X[rows], LABEL[rows])}
+
+    dataset = read(parts(tolerated))
+    assert dataset.part.tolist() == [TRAIN] * 100 + [TEST] * held
+    assert f"{tolerated} held-out samples have a copy" in notes(dataset) and "together" not in notes(dataset)
+    assert "group_column=none" in refusal(parts(tolerated + 1))
+    assert read(parts(held), group_column="none").groups is None
 
 
 def test_named_data_sets_are_never_grouped():

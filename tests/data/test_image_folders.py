@@ -37,7 +37,7 @@ def test_three_samples_a_class_are_split_two_to_one(tmp_path):
 def test_part_folders_inside_a_wrapper(tmp_path):
     for name, count in (("Training", 3), ("val", 1), ("seg_test", 2)):
         write_classes(tmp_path / "pets" / name, count=count)
-    dataset = read(tmp_path)
+    dataset = read(tmp_path, group_column="none")
     assert dataset.part.tolist() == [TRAIN] * 6 + [VALIDATION] * 2 + [TEST] * 4 and not dataset.notes
     assert dataset.x[dataset.part == TEST, 0, 0, 0].tolist() == [0, 1, 10, 11]
 
@@ -56,7 +56,7 @@ def test_litter_is_skipped_and_accents_match_across_systems(tmp_path, packing):
     for litter in (".DS_Store", "__MACOSX/train/猫/._0.png", "train/猫/._0.png", "train/猫/Thumbs.db"):
         write(source / litter, b"litter")
     write(source / "train/猫/0.heic", b"the same photo")
-    dataset = read(shutil.make_archive(source, packing, tmp_path, "set") if packing else source)
+    dataset = read(shutil.make_archive(source, packing, tmp_path, "set") if packing else source, group_column="none")
     assert dataset.class_names == ("café", "猫") and dataset.x[:, 0, 0, 0].tolist() == [0, 1, 2, 10, 11, 12] * 2
     assert dataset.notes == ("files that are not readable images are not used: 1 .heic",)
 

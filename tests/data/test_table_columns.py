@@ -74,7 +74,7 @@ def test_adult(tmp_path):
 
     write(tmp_path / "adult.data", lines(person))
     write(tmp_path / "adult.test", "|1x3 Cross validator\n" + lines(lambda row: person(row + 1) + ".", 10))
-    dataset = read(tmp_path, label_column="last")
+    dataset = read(tmp_path, label_column="last", group_column="none")
     assert dataset.x[[0, 40]].tolist() == [[30, 1, 0, 0, 1, 0, 0, 0, 0], [31, 0, 1, 0, 0, 0, 1, 0, 1]]
     assert dataset.class_names == ("<=50K", ">50K") and np.bincount(dataset.part).tolist() == [40, 0, 10]
 
@@ -87,7 +87,7 @@ def test_adult(tmp_path):
             lambda n: f"A1{n % 3} {n % 9} A3{n % 5} A4{n % 4} {n % 7} A6{n % 6} {1 + n % 2}",
             20,
         ),
-        ("1000025,5,?,1,2", lambda n: f"{1002945 + n * n},{n % 9},{n % 4},{n % 3},{2 + n % 2 * 2}", 3),
+        ("1000025,5,?,1,2", lambda n: f"{1000026 + n + n // 9},{n % 9},{n % 4},{n % 3},{2 + n % 2 * 2}", 3),
         (",,3,,p", lambda n: f"{n % 7},{n % 3},{n % 4},{n % 5},{'pq'[n % 2]}", 4),
         ("x,s,n,1.5,p", lambda n: f"{'xb'[n % 2]},{'sy'[n % 3 == 2]},n,{n}.5,{'pe'[n % 5 == 0]}", 5),
         ("high,more,1.5,p", lambda n: f"{('high', 'low')[n % 2]},{(2, 'more')[n % 2]},{n}.5,{'pq'[n % 3 == 0]}", 5),
@@ -133,18 +133,35 @@ ISSUED = 1000 + np.cumsum(RNG.integers(1, 6, 400))
     [
         (ISSUED, False),
         (RNG.permutation(ISSUED), False),
-        (RNG.integers(10**8, 10**9, 400), False),
         ([f"M-{row % 40:03}" for row in range(400)], False),
         ([f"2024-01-{1 + row // 20:02}" for row in range(400)], False),
         (RNG.lognormal(10.5, 0.7, 400).astype(int), True),
         (RNG.integers(1000, 4000, 400), True),
         ([f"town {'abcdefgh'[row % 8]}{'abcdefg'[row % 7]}" for row in range(400)], True),
     ],
-    ids=["sorted", "shuffled", "accounts", "codes", "days", "incomes", "prices", "towns"],
+    ids=["sorted", "shuffled", "codes", "days", "incomes", "prices", "towns"],
 )
 def test_a_column_without_a_telling_name_is_judged_by_its_values(tmp_path, values, is_used):
     rows = lines(lambda row: f"{values[row]},{row}.5,{row // 200}", 400)
     assert (read(write(tmp_path / "data.csv", "ref,a,label\n" + rows)).x.shape[1] > 1) == is_used
+
+
+@pytest.mark.parametrize(
+    "values",
+    [RNG.integers(1_200_000, 9_000_000, 400), np.sort(RNG.lognormal(11, 0.6, 400).astype(int))],
+    ids=["of one length", "sorted"],
+)
+def test_numbers_that_may_identify_or_measure_go_by_their_name_or_are_refused(tmp_path, values):
+    def table(name):
+        rows = lines(lambda row: f"{values[row]},{row}.5,{row // 200}", 400)
+        return write(tmp_path / f"{name}.csv", f"{name},a,label\n{rows}")
+
+    for name in ("SalePrice", "income"):
+        assert read(table(name)).x[:, 0].tolist() == values.tolist()
+    path = table("ref")
+    assert "--set drop_columns='ref', or use them with --set feature_columns='ref'" in refusal(path)
+    assert read(path, feature_columns=("ref",)).x[:, 0].tolist() == values.tolist()
+    assert read(path, drop_columns=("ref",)).x.shape == read(table("timestamp")).x.shape == (400, 1)
 
 
 def test_the_label_under_another_name_is_no_feature(tmp_path):

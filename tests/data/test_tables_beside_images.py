@@ -44,7 +44,7 @@ def test_the_labels_in_metadata_win(tmp_path, name):
 def test_each_part_has_its_own_metadata(tmp_path):
     for part in ("train", "test"):
         write_table(tmp_path / part / "metadata.jsonl", file_name=uploads(tmp_path / part), label=ANIMALS)
-    dataset = read(tmp_path)
+    dataset = read(tmp_path, group_column="none")
     assert labels(dataset) == 2 * ANIMALS and dataset.part.tolist() == [TRAIN] * 12 + [TEST] * 12
 
 

@@ -16,7 +16,7 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.limits import GIB
 from replaybench.errors import ReplayBenchError
 
-FORMAT = 4
+FORMAT = 5
 _COLUMNS = ("y", "part", "task", "level", "targets", "groups")
 
 Store = Callable[[Iterable[np.ndarray]], np.ndarray]

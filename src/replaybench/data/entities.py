@@ -11,12 +11,14 @@ from replaybench.errors import ReplayBenchError
 # The values of `group_column` that name no column: every row stands alone, or only copies stay together.
 NO_GROUPS, ONLY_COPIES = "none", "copies"
 _FEWEST_ENTITIES = 10  # An identifier with fewer values may as well be a category.
-_PERSONS = "patient|subject|participant|speaker|user|writer"  # A study may have only a few of these.
-_ENTITIES = f"{_PERSONS}|person|customer|client|student|author|account|household|session|recording|group"
-_ENDING = r"_?(id|uuid|no|nr|nbr|num|number|code|key|name|#)\.?"
-_PERSON_NAME = re.compile(f"({_PERSONS})({_ENDING})?|groups")  # The last is scikit-learn's.
-_ENTITY_NAME = re.compile(f"(.*[_.])?({_ENTITIES}){_ENDING}|({_ENTITIES})s?")
-_ID_NAME = re.compile(f"(.*[_.])?({_ENTITIES})?(id|uuid)")
+_PERSONS = "patient|subj|subject|participant|person|speaker|user|writer"  # A study may have only a few of these.
+_ENTITIES = f"{_PERSONS}|customer|client|student|author|account|household|session|recording|group"
+_ENDING = r"_?(id|uuid|identifier|idx|index|ref|hash|no|nr|nbr|num|number|code|key|name|#)\.?"
+_PERSON_NAME = re.compile(f"(.*[_.])?({_PERSONS}){_ENDING}|{_PERSONS}|groups")  # The last is scikit-learn's.
+_ENTITY_NAME = re.compile(f"(.*[_.])?({_ENTITIES}){_ENDING}|({_ENTITIES})s?|mrn")
+_ID_NAME = re.compile(f"(.*[_.])?({_ENTITIES})?(id|uuid|identifier)")
+_PERSON_OR_CATEGORY = ("subject", "user", "name")  # Ann and Bob, but also maths and history, or guest and member.
+WHOLE_NAMES = ("name", "full_name", "fullname")  # Unlike a first or last name, which strangers share.
 
 Identifiers = dict[str, np.ndarray]  # By name: a number for each row's value, and -1 where it is missing.
 
@@ -41,8 +43,19 @@ def holds_entities(name: str, cells: Sequence[str], kinds: int) -> bool:
     """
     if sum(len(cell.split()) for cell in cells) > 3 * len(cells):
         return False
-    is_numbered = all(re.search(r"\d", cell) for cell in cells)
-    return kinds >= _FEWEST_ENTITIES or (kinds > 2 and is_numbered and _names_person(name))
+    are_codes = all(len(cell) <= 2 or re.search(r"\d", cell) for cell in cells)
+    are_persons = _names_person(name) and (are_codes or not may_be_persons(name, kinds))
+    return kinds >= _FEWEST_ENTITIES or (kinds > 2 and are_persons)
+
+
+def may_be_persons(name: str, kinds: int) -> bool:
+    """For a field of a few words, which may as well be a category."""
+    return name_in_words(name) in _PERSON_OR_CATEGORY and kinds > 2
+
+
+def holds_recurring_names(name: str, kinds: int, rows: int) -> bool:
+    """A few namesakes do not make the rows of a table belong together."""
+    return name_in_words(name) in WHOLE_NAMES and _FEWEST_ENTITIES <= kinds <= rows / 2
 
 
 def _names_person(name: str) -> bool:
@@ -58,7 +71,8 @@ def choose_entity(origin: object, identifiers: Identifiers, part: np.ndarray, la
     for name in likely:  # Patients hold their visits, so keeping patients whole keeps visits whole.
         if all(_decides(identifiers[other], identifiers[name]) for other in likely):
             return name
-    doubtful = likely or names
+    # An id of few values is usually a category, such as a region. One that gives the label away may be a lab's mice.
+    doubtful = likely or [name for name in names if names_entity(name) or _gives_away(identifiers[name], labels[0])]
     if (part == TEST).any():  # The user's own split shows what is meant to be kept apart.
         return next((name for name in doubtful if not shared_with_training(identifiers[name], part).any()), None)
     if doubtful:
@@ -79,6 +93,10 @@ def _links_rows(codes: np.ndarray, part: np.ndarray, labels: list[np.ndarray]) -
     """False for ids that start again in each part, and for those that only number the classes or the tasks."""
     repeats = any(_count(codes[part == which]) < np.sum(codes[part == which] >= 0) for which in np.unique(part))
     return repeats and not any(_decides(label, codes) for label in labels)
+
+
+def _gives_away(codes: np.ndarray, label: np.ndarray) -> bool:
+    return _count(label) > 1 and _decides(codes, label)
 
 
 def _count(codes: np.ndarray) -> int:

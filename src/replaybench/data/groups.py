@@ -28,32 +28,57 @@ class Copies:
     def numbers(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
         """One number for the copies of a sample, and -1 for a sample without any. `x` holds what was watched."""
         digests = np.frombuffer(self._digests, f"V{_DIGEST_BYTES}")
-        _, first, numbers, counts = np.unique(digests, return_index=True, return_inverse=True, return_counts=True)
-        is_copied = counts > 1
+        _, numbers, counts = np.unique(digests, return_inverse=True, return_counts=True)
+        twins = counts[numbers] - 1
+        is_copy = twins > 0
         if len(counts) <= len(np.unique(y)) and counts.min() >= _FEWEST_TWINS_OF_A_CLASS:
-            is_copied[:] = False  # With one sample for each class, as in "yes" and "no", the samples are categories.
-        if x.ndim == 2 and is_copied.any():
-            is_copied[is_copied] = ~_are_natural(x, first[is_copied], counts[is_copied])
-        return np.where(is_copied[numbers], numbers, -1)
+            is_copy[:] = False  # With one sample for each class, as in "yes" and "no", the samples are categories.
+        if x.ndim == 2 and is_copy.any():
+            is_copy &= ~_are_natural(x, twins)
+        return np.where(is_copy, numbers, -1)
 
 
-def _are_natural(x: np.ndarray, rows: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """Whether these vectors occur `counts` times only because their columns have few values.
+def _are_natural(x: np.ndarray, twins: np.ndarray) -> np.ndarray:
+    """Whether each vector has its number of `twins` only because the columns have few values.
 
     Such rows are separate observations, and new data will repeat them too. Keeping them together would test only
     combinations that training never saw, and a class of one combination could not be split at all.
     """
-    twins_by_chance = np.full(len(rows), len(x) - 1.0)
-    is_discrete = counts >= _FEWEST_NATURAL_TWINS  # Columns may depend on each other, which chance does not foresee.
+    is_common = twins + 1 >= _FEWEST_NATURAL_TWINS  # Columns may depend on each other, which chance does not foresee.
     for column in x.T:
-        values, frequencies = np.unique(column, return_counts=True)
-        cells = column[rows]
-        twins_by_chance *= frequencies[np.searchsorted(values, cells)] / len(x)
-        is_discrete &= np.isnan(cells) | (cells == np.round(cells))
-        natural = is_discrete | (counts - 1 <= _MARGIN_OVER_CHANCE * twins_by_chance)
-        if not natural.any():
+        if not is_common.any():
             break
-    return natural
+        is_common &= np.isnan(column) | (column == np.round(column))
+    allowed = _MARGIN_OVER_CHANCE * _twins_by_chance(x)
+    # Where chance gives one row in ten a twin, it explains no single pair. So equally likely rows are also pooled.
+    pools = np.unique(np.floor(np.log10(allowed + np.finfo(float).tiny)), return_inverse=True)[1]
+    is_explained = np.bincount(pools, twins) <= np.bincount(pools, allowed)
+    return is_common | (twins <= allowed) | is_explained[pools]
+
+
+def _twins_by_chance(x: np.ndarray) -> np.ndarray:
+    """How many twins each row would have if the variables were independent."""
+    expected = np.full(len(x), len(x) - 1.0)
+    for codes in _variables(x):
+        expected *= np.bincount(codes)[codes] / len(x)
+        if _MARGIN_OVER_CHANCE * expected.sum() < 1:  # Not one twin is explained, whatever the other columns hold.
+            break
+    return expected
+
+
+def _variables(x: np.ndarray) -> Iterator[np.ndarray]:
+    """Each column's values, numbered. Neighbouring flags that exclude each other are one variable, written one-hot."""
+    one_hot = np.zeros(len(x), np.int64)
+    for place, column in enumerate(x.T, 1):
+        values, codes = np.unique(column, return_inverse=True)
+        if len(values) > 2:
+            yield codes
+            continue
+        if one_hot[codes == 1].any():
+            yield one_hot
+            one_hot = np.zeros(len(x), np.int64)
+        one_hot[codes == 1] = place
+    yield one_hot
 
 
 def joined_groups(copies: np.ndarray, entities: np.ndarray | None) -> np.ndarray | None:

@@ -28,6 +28,7 @@ DATA_SETS: dict[str, str] = {
 
 # Published splits often hold a few copies. This share of the held-out samples can add at most a point of accuracy.
 _TOLERATED_OVERLAP = 0.01
+_TOLERATED_SAMPLES = 2  # In a part of any size. Even Iris repeats a row.
 
 
 def load(source: object, options: ReadOptions | None = None) -> Dataset:
@@ -53,7 +54,7 @@ def _check_given_parts(dataset: Dataset) -> None:
     if dataset.groups is None or not (count := shared_with_training(dataset.groups, dataset.part).sum()):
         return
     leak = f"{count:,} held-out samples have a copy or their entity in training"
-    if count > _TOLERATED_OVERLAP * (~dataset.is_training).sum():
+    if count > max(_TOLERATED_SAMPLES, _TOLERATED_OVERLAP * (~dataset.is_training).sum()):
         raise ReplayBenchError(
             f"{dataset.name}: {leak}, which would inflate every score. Give the data without parts, to have it split "
             "by group, or --set group_column=none to keep these parts"

@@ -7,7 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.dataset import TRAIN, ReadOptions
-from replaybench.data.entities import Identifiers, holds_entities, name_in_words, names_entity, names_id
+from replaybench.data.entities import (
+    Identifiers,
+    holds_entities,
+    holds_recurring_names,
+    name_in_words,
+    names_entity,
+    names_id,
+)
 from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
@@ -153,7 +160,8 @@ def _identifiers(columns: dict[str, list[str]], is_named: bool) -> Identifiers:
     for role, texts in columns.items():
         name, (codes, values) = role.removeprefix(IDENTIFIER), numbered(texts)
         present = [value for value in values if value not in MISSING]
-        if is_named or names_id(name) or holds_entities(name, present, len(present)):
+        is_entity = names_entity(name) and holds_entities(name, present, len(present))
+        if is_named or is_entity or names_id(name) or holds_recurring_names(name, len(present), len(texts)):
             found[name] = np.where(np.array([value in MISSING for value in values])[codes], -1, codes)
     return found
 

@@ -102,6 +102,9 @@ class Roles:
             raise self.fault(f"has no column {name!r} among {everything}; choose with --set {setting}=NAME")
         return found
 
+    def named_features(self) -> set[int]:
+        return {index for name in self.options.feature_columns or () for index in self.found("feature_columns", name)}
+
     def _give_named(self, setting: str, names: Sequence[str], role: str) -> None:
         for name in names:
             found = self.found(setting, name)

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from replaybench.data.dataset import ReadOptions
-from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, name_in_words, names_entity, names_id
+from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, WHOLE_NAMES, name_in_words, names_entity, names_id
 from replaybench.errors import ReplayBenchError, unknown_name
 
 IDENTIFIER = "identifier "  # With its name after it, the role of a field or array that may group the samples.
@@ -57,7 +57,7 @@ def may_group(name: str, options: ReadOptions) -> bool:
     """Whether a field or an array of this name may tell which samples belong together."""
     if options.group_column is not None:
         return name_in_words(name) == name_in_words(options.group_column)
-    return names_entity(name) or names_id(name)
+    return names_entity(name) or names_id(name) or name_in_words(name) in WHOLE_NAMES
 
 
 def _is_one_value(value: Any) -> bool:

@@ -5,24 +5,41 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from replaybench.data.entities import holds_entities, name_in_words, names_entity, names_id
+from replaybench.data.entities import (
+    WHOLE_NAMES,
+    holds_entities,
+    holds_recurring_names,
+    name_in_words,
+    names_entity,
+    names_id,
+)
 from replaybench.data.formats.numbers import as_numbers, holds_numbers
 from replaybench.data.formats.table import Column, Table, Texts
 from replaybench.data.own.column_kinds import count_kinds, sampled_cells
 
-_ROW_NUMBER_NAME = re.compile(r"(.*[_.])?idx|unnamed:_\d+|row_?(id|num|number|no)|#")
+_ROW_NUMBER_NAME = re.compile(
+    r"((.*_)?(row|sample|time|step|frame|window|trial)_)?idx|unnamed:_\d+|row_?(id|num|number|no)|#"
+)
 _ROW_NUMBER_UNLESS_MEASURED = re.compile(r"index|row|no\.?|nr\.?")  # NO is a gas too.
-_HINT_OF_ID = re.compile(r".*(id|(?<![a-z])(no|nr|key)\.?|number|serial)|id_.*")
+_HINT_OF_ID = re.compile(r".*(id|(?<![a-z])(no|nr|key)\.?|number|serial|hash)|id_.*")
 _ORDINARY_WORD = re.compile(
     r".*(paid|acid|grid|valid|humid|lipid|fluid|liquid|solid|rapid|hybrid|covid|[^n]oid)|(.*_)?(bid|aid|mid|kid)"
 )
+_ID_IF_NUMBERS = re.compile(r".*code|case|animal|device")  # As words, these are categories.
+_COUNT_NAME = re.compile(r"(?!groups|subjects).*s")  # A shop's `customers` are how many it had.
+_MEASUREMENT_NAME = re.compile(
+    r"(.*_)?(price|cost|income|salary|wage|revenue|sale|profit|budget|amount|balance|value|total|count|population"
+    r"|area|size|volume|weight|length|distance|duration)s?(_.*)?"
+)
+_MOMENT_NAME = re.compile(r"(.*_)?(timestamp|date|datetime)|.*ed_at")
 _FEWEST_COUNTED_ROWS = 6
 _FEWEST_JUDGED_ROWS = 30
 _MOST_PLAIN_VALUES = 20
 
 
 def has_id_name(table: Table, index: int) -> bool:
-    return has_row_number_name(table, index) or names_id(table.names[index])
+    name = table.names[index]
+    return has_row_number_name(table, index) or names_id(name) or name_in_words(name).endswith(("_idx", ".idx"))
 
 
 def has_row_number_name(table: Table, index: int) -> bool:
@@ -58,13 +75,22 @@ def may_identify(name: str, column: Column) -> bool:
     numbers = as_numbers(column, "point") if holds_numbers(column) else None
     if numbers is not None and _has_fractions(numbers):
         return False
-    if names_entity(name):
+    if name in WHOLE_NAMES and holds_recurring_names(name, count_kinds(column), len(column)):
+        return True
+    if names_entity(name) and (numbers is None or not _COUNT_NAME.fullmatch(name)):
         return holds_entities(name, sampled_cells(column), count_kinds(column))
     if numbers is None:
         return (has_hint or _are_numbered(sampled_cells(column))) and count_kinds(column) > _MOST_PLAIN_VALUES
-    if has_hint or name.endswith("code"):
+    if has_hint or _ID_IF_NUMBERS.fullmatch(name):
         return count_kinds(column) > min(_MOST_PLAIN_VALUES, len(column) / 2)
-    return _were_issued(numbers[np.isfinite(numbers)].astype(np.float64))
+    return _were_issued(numbers) or (bool(_MOMENT_NAME.fullmatch(name)) and _may_be_issued(numbers))
+
+
+def may_identify_or_measure(name: str, column: Column) -> bool:
+    """For a column of numbers. Account numbers look like this, but so do incomes in a table that is sorted by them."""
+    if _has_fractions(as_numbers(column[:8], "point")) or _MEASUREMENT_NAME.fullmatch(name_in_words(name)):
+        return False
+    return _may_be_issued(as_numbers(column, "point"))
 
 
 def _are_numbered(cells: list[str]) -> bool:
@@ -74,16 +100,25 @@ def _are_numbered(cells: list[str]) -> bool:
 
 
 def _were_issued(numbers: np.ndarray) -> bool:
-    """Whether whole numbers that hardly repeat were handed out one by one, unlike prices, incomes or counts."""
-    count, kinds = len(numbers), len(np.unique(numbers))
-    if count < _FEWEST_JUDGED_ROWS or kinds < 0.9 * count:
+    """Whether numbers were handed out one by one. Measurements that lie as close together would often coincide."""
+    numbers = numbers[np.isfinite(numbers)].astype(np.float64)
+    values = np.unique(numbers)
+    repeats_by_chance = np.sum(np.diff(values) == 1) / 2
+    return _hardly_repeat(numbers) and bool(repeats_by_chance >= 5 * (1 + len(numbers) - len(values)))
+
+
+def _may_be_issued(numbers: np.ndarray) -> bool:
+    numbers = numbers[np.isfinite(numbers)].astype(np.float64)
+    if _has_fractions(numbers) or not _hardly_repeat(numbers):
         return False
     steps = np.diff(numbers)
     is_in_order = max((steps >= 0).mean(), (steps <= 0).mean()) >= 0.8
     is_of_one_length = numbers.min() >= 1e6 and len(np.unique(np.floor(np.log10(numbers)))) == 1
-    # Measurements that lie as close together as these would often coincide.
-    repeats_by_chance = np.sum(np.diff(np.unique(numbers)) == 1) / 2
-    return bool(is_in_order or is_of_one_length or repeats_by_chance >= 5 * (1 + count - kinds))
+    return bool(is_in_order or is_of_one_length)
+
+
+def _hardly_repeat(numbers: np.ndarray) -> bool:
+    return len(numbers) >= _FEWEST_JUDGED_ROWS and len(np.unique(numbers)) >= 0.9 * len(numbers)
 
 
 def _has_fractions(numbers: np.ndarray) -> bool:

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from replaybench.data.entities import Identifiers, name_in_words
+from replaybench.data.entities import Identifiers, may_be_persons, name_in_words, names_entity
 from replaybench.data.formats.numbers import holds_numbers
 from replaybench.data.formats.table import Table
 from replaybench.data.formats.vectors import refuse_lists_of_numbers
@@ -31,9 +31,16 @@ from replaybench.data.own.columns import (
     WORDS,
     Roles,
 )
-from replaybench.data.own.identifiers import counts_rows, has_id_name, has_row_number_name, may_identify
+from replaybench.data.own.identifiers import (
+    counts_rows,
+    has_id_name,
+    has_row_number_name,
+    may_identify,
+    may_identify_or_measure,
+)
 
 _PLACE_IN_VECTOR = re.compile(r".*\[\d+\]")
+_FIRST_OR_LAST_NAME = re.compile(r"(.*_)?(first|last|given|family|sur|fore)_?name")
 _MOST_FEATURES_BESIDE_A_TEXT = 5
 _FEWEST_ROWS_FOR_A_TWIN = 30  # In fewer, a feature may match the label by chance.
 
@@ -51,15 +58,18 @@ def settle_inputs(roles: Roles, table: Table) -> None:
         return
     for index in roles.columns(WORDS):
         refuse_lists_of_numbers(table, index)
-    _refuse_twins_of_label(roles, table)
+    unnamed = sorted(set(roles.columns(FEATURE, ONE_HOT)) - roles.named_features())
+    guessed = [index for index in unnamed if not _PLACE_IN_VECTOR.fullmatch(table.names[index])]
+    _refuse_twins_of_label(roles, table, guessed)
+    _refuse_possible_identifiers(roles, table, guessed)
 
 
 def find_identifiers(roles: Roles, table: Table) -> Identifiers:
     """The column that `group_column` names, or else all that may tell which rows belong together."""
     found = [] if roles.group is None else [roles.group]
     if roles.options.group_column is None:
-        dropped = [index for index in roles.columns(DROPPED) if _identifies(table, index)]
-        found = [i for i in (*roles.columns(IDENTIFIER), *dropped) if not has_row_number_name(table, i)]
+        named = [index for index in (*roles.columns(DROPPED), *roles.named_features()) if _identifies(table, index)]
+        found = [i for i in (*roles.columns(IDENTIFIER), *named) if not has_row_number_name(table, i)]
     return {table.names[index]: value_codes(table.columns[index]) for index in found}
 
 
@@ -93,6 +103,8 @@ def _role_by_cells(roles: Roles, table: Table, index: int) -> str:
         return FEATURE
     if not np.ptp(value_codes(column)):
         return EMPTY
+    if _FIRST_OR_LAST_NAME.fullmatch(name_in_words(table.names[index])):
+        return WORDS
     is_used = roles.options.categories != "drop" and is_category(column)
     return ONE_HOT if is_used and not is_prose(table.names[index], column) else WORDS
 
@@ -146,18 +158,31 @@ def _find_text(roles: Roles, table: Table) -> int | None:
     )
 
 
-def _refuse_twins_of_label(roles: Roles, table: Table) -> None:
+def _refuse_twins_of_label(roles: Roles, table: Table, features: list[int]) -> None:
     """Exports often hold the label twice, as a number and as a name."""
     labels = roles.columns("label")
     if len(labels) > 1 or len(table.lines) < _FEWEST_ROWS_FOR_A_TWIN:
         return
-    named = {index for name in roles.options.feature_columns or () for index in roles.found("feature_columns", name)}
-    for index in roles.columns(FEATURE, ONE_HOT):
+    for index in features:
         name = table.names[index]
-        if index in named or _PLACE_IN_VECTOR.fullmatch(name):
-            continue
         if are_equivalent(table.columns[index], table.columns[labels[0]]):
             raise roles.fault(
                 f"the column {name!r} has one value for each label, so it may be the label under another name; "
                 f"leave it out with --set drop_columns={name!r}, or use it with --set feature_columns={name!r}"
+            )
+
+
+def _refuse_possible_identifiers(roles: Roles, table: Table, features: list[int]) -> None:
+    has_entity = roles.options.group_column or any(names_entity(table.names[i]) for i in roles.columns(IDENTIFIER))
+    for index in features:
+        name, column = table.names[index], table.columns[index]
+        if roles.given[index] == FEATURE and may_identify_or_measure(name, column):
+            raise roles.fault(
+                f"the numbers in {name!r} may identify rows or be measurements; leave them out with "
+                f"--set drop_columns={name!r}, or use them with --set feature_columns={name!r}"
+            )
+        if roles.given[index] == ONE_HOT and not has_entity and may_be_persons(name, count_kinds(column)):
+            raise roles.fault(
+                f"the column {name!r} may hold people or a category; keep each person on one side of the test split "
+                f"with --set group_column={name!r}, or use it as a category with --set feature_columns={name!r}"
             )
