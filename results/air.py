@@ -11,10 +11,10 @@ from torch.nn import functional
 from replaybench.data.dataset import TEST
 from replaybench.data.raven import CONFIGURATIONS
 from replaybench.data.raven.problems import make_problem
-from replaybench.models.raven import RelAIR
-from replaybench.models.raven.air import shrunk
+from replaybench.raven.front_end import load_front_end
+from replaybench.raven.networks import RelAIR
+from replaybench.raven.networks.air import shrunk
 from replaybench.running.maker import RunMaker
-from replaybench.training.front_end import load_front_end
 from results.tables import grid
 
 parser = argparse.ArgumentParser(prog="python -m results.air", description=__doc__)

@@ -56,7 +56,7 @@ class Scope(Flag):
 
 @dataclass(frozen=True)
 class Condition:
-    """`holds` gets the `setting`, the `spec`, the `dataset` and the run's `method`, `loss` and `storage`."""
+    """`holds` gets the `setting`, the `spec`, the `dataset` and the run's `family`, `method`, `loss` and `storage`."""
 
     holds: Callable[[Any], bool]
     otherwise: str = "with method {spec.method}"
@@ -94,8 +94,7 @@ _A_PART_READS_IT = Condition(
 )
 _BLURRED = Condition(lambda run: run.spec.scenario == "blurry", "in the {spec.scenario} scenario")
 _CLASSIFIES = Condition(lambda run: run.dataset.target == "class", "with target {dataset.target}")
-_HAS_OUR_HEAD = Condition(lambda run: run.spec.model in ("mlp", "resnet18"), "with model {spec.model}")
-_PRETRAINED = Condition(lambda run: run.spec.model.startswith("hf:"), "with model {spec.model}")
+_ITS_MODEL_READS_IT = Condition(lambda run: run.setting in run.family.reads, "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
     "with {spec.keep}, which stores at a task's end",
@@ -155,7 +154,7 @@ class Spec(BaseModel):
         0,
         "The model knows this many first tasks, which are only replayed and tested",
         Scope.PROBLEM,
-        Condition(lambda run: not run.has_blank_model, "with model {spec.model}, which starts blank"),
+        Condition(lambda run: not run.family.starts_blank, "with model {spec.model}, which starts blank"),
     )
     class_order: ClassOrder = _setting(
         "fixed",
@@ -195,21 +194,27 @@ class Spec(BaseModel):
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
     model: str = _setting(
         "mlp",
-        "mlp, resnet18, raven-small, raven-slots, rel-base, rel-air, scl, hf:NAME, or my_file.py:build",
+        "A network's name, hf:NAME, or my_file.py:build",
         Scope.CODE,
     )
-    adapter: Literal["none", "lora"] = _setting("none", "Train all of an hf: model, or only lora", _ALL, _PRETRAINED)
+    adapter: Literal["none", "lora"] = _setting(
+        "none", "Train all of an hf: model, or only lora", _ALL, _ITS_MODEL_READS_IT
+    )
     lora_rank: Count = _setting(
-        8, "LoRA's rank", _ALL, _PRETRAINED, Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora")
+        8,
+        "LoRA's rank",
+        _ALL,
+        _ITS_MODEL_READS_IT,
+        Condition(lambda run: run.spec.adapter == "lora", "without adapter=lora"),
     )
     air_steps: Count = _setting(
         4000,
         "Training steps of rel-air's front end, for each slot",
         _ALL,
-        Condition(lambda run: run.spec.model == "rel-air", "with model {spec.model}"),
+        _ITS_MODEL_READS_IT,
     )
     head: Literal["linear", "cosine"] = _setting(
-        "linear", "The last layer: linear, or cosine with scale 10", _ALL, _HAS_OUR_HEAD
+        "linear", "The last layer: linear, or cosine with scale 10", _ALL, _ITS_MODEL_READS_IT
     )
     optimizer: Literal["sgd", "adam", "adamw"] = _setting("sgd", "sgd, adam or adamw")
     lr: Rate = _setting(0.1, "Learning rate", _LATER)
@@ -297,7 +302,7 @@ class Spec(BaseModel):
     der_alpha: Weight = _setting(0.1, "DER++: weight of the logit loss", _LATER, _A_PART_READS_IT)
     der_beta: Weight = _setting(0.5, "DER++: weight of the replayed cross-entropy", _LATER, _A_PART_READS_IT)
     scr_head: Literal["linear", "mlp"] = _setting(
-        "linear", "SCR: the projection head, linear or mlp", _ALL, _A_PART_READS_IT, _HAS_OUR_HEAD
+        "linear", "SCR: the projection head, linear or mlp", _ALL, _A_PART_READS_IT, _ITS_MODEL_READS_IT
     )
     cutmix: Portion = _setting(0.0, "GDumb: share of the batches under CutMix", _ALL, _A_PART_READS_IT, _on("images"))
     lr_restarts: bool = _setting(False, "GDumb: a cosine learning rate with restarts", _ALL, _A_PART_READS_IT)

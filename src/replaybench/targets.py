@@ -3,6 +3,7 @@
 An item's target is apart from its label, the integer that groups it for balancing and reports.
 """
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,21 @@ class Target:
     """A test item's outcome is its loss, and the metric is their mean."""
 
     is_loss = True
+    has_classes = False
     is_standardized = False
+    is_sequence = False  # An item is then its own target, and has logits and features at every position.
+    samples_in_a_pass: int | None = None  # Where outputs are so large that only a few fit.
+    shortlist: tuple[str, ...] = ("loss:hard", "mir")  # The strategies that are worth trying first.
+    summary: str  # For `replaybench list`.
     words: str
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that suit it, in the light of those that the user gave."""
+        return {}
+
+    def candidates(self, usual: int, batch: int, draw: int) -> int:
+        """How many items a strategy chooses among by default."""
+        return usual
 
     def of(self, dataset: Any) -> np.ndarray:
         """Every row's target."""
@@ -52,7 +66,8 @@ class Target:
 class Classification(Target):
     """A target is a position among the logits, or a probability for each. An outcome is whether the item is right."""
 
-    is_loss, words = False, "accuracy"
+    summary = "one of several classes, judged by accuracy"
+    is_loss, has_classes, words = False, True, "accuracy"
 
     def of(self, dataset: Any) -> np.ndarray:
         return dataset.y.astype(np.int64)
@@ -86,16 +101,29 @@ class Classification(Target):
         return super().beside(logits, targets)
 
 
+def _adam_unless_asked(given: Mapping[str, Any], sgd_rate: float) -> dict[str, Any]:
+    wants_sgd = given.get("optimizer", "sgd" if "momentum" in given else "adam") == "sgd"
+    return {"lr": sgd_rate} if wants_sgd else {"optimizer": "adam", "lr": 0.001}
+
+
 class Regression(Target):
+    summary = "one or more quantities, judged by squared error"
     words = "squared error in units of the training variance"
     is_standardized = True
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return _adam_unless_asked(given, sgd_rate=0.01)  # SGD diverges easily on correlated columns.
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return (logits - targets).square().mean(1)
 
 
 class MultiLabel(Target):
+    summary = "any number of tags, judged by binary cross-entropy"
     words = "binary cross-entropy"
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return _adam_unless_asked(given, sgd_rate=0.1)  # SGD learns a mean over many labels slowly.
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         return functional.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none").mean(1)
@@ -104,7 +132,17 @@ class MultiLabel(Target):
 class NextToken(Target):
     """Sequences are of one length, so the mean over items is the mean over tokens."""
 
+    summary = "a text's next token, judged by loss per token"
     words = "loss per token"
+    is_sequence = True
+    samples_in_a_pass = 4  # Every token has a logit for each word of the vocabulary.
+    shortlist = ("loss:hard",)
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"batch": 8, "memory": "unbounded", "replay_share": 0.25}  # As ReplayTrainer replays.
+
+    def candidates(self, usual: int, batch: int, draw: int) -> int:
+        return max(batch, 4 * draw)  # Scoring a sequence costs a third of training on it, so they are few.
 
     def of(self, dataset: Any) -> np.ndarray:
         return np.asarray(dataset.x)

@@ -9,7 +9,7 @@ from replaybench.data.raven.assembly import shrink
 from replaybench.data.raven.drawing import draw_problem
 from replaybench.data.raven.problems import make_problem
 from replaybench.errors import ReplayBenchError
-from replaybench.models.raven import RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
+from replaybench.raven.networks import RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
 
 every = pytest.mark.parametrize("network", [RelBase, ScatteringLearner, SlotReasoner, SmallReasoner])
 

@@ -13,11 +13,11 @@ from torch.nn import functional
 from replaybench.data.dataset import TEST
 from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import held_lock, write_atomically
-from replaybench.models.raven import RelAIR
-from replaybench.models.raven.air import AIR, Scene, cropped, pasted, shrunk
-from replaybench.models.raven.rel_air import FrontEnd
+from replaybench.raven import front_end
+from replaybench.raven.networks import RelAIR
+from replaybench.raven.networks.air import AIR, Scene, cropped, pasted, shrunk
+from replaybench.raven.networks.rel_air import FrontEnd
 from replaybench.running.result import execute
-from replaybench.training import front_end
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.flops import flops_of, prices_of
 from replaybench.training.network import Network

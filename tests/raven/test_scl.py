@@ -3,7 +3,7 @@ import pytest
 import torch
 from streams import PUZZLES, comparable, resumed_after_every_step, run_for
 
-from replaybench.models.raven import RelBase, ScatteringLearner
+from replaybench.raven.networks import RelBase, ScatteringLearner
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.flops import flops_of

@@ -10,7 +10,7 @@ from replaybench.data.raven.assembly import shrink
 from replaybench.data.raven.configurations import GREYS
 from replaybench.data.raven.drawing import draw_problem
 from replaybench.data.raven.problems import Problem, Shape, make_problem
-from replaybench.models.raven.slots import SlotDescriptors, SlotReasoner, _RuleMixture
+from replaybench.raven.networks.slots import SlotDescriptors, SlotReasoner, _RuleMixture
 
 DESCRIPTORS = SlotDescriptors(40, 40)
 # The view that holds each of a configuration's components.

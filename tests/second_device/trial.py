@@ -22,9 +22,9 @@ from torch.testing import assert_close
 import replaybench
 from replaybench import ReplayBuffer, parts
 from replaybench.experiments import api
+from replaybench.families import MODELS
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.table import LOSSES, METHODS
-from replaybench.models.building import MODELS
 from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES
 from replaybench.settings.presets import PRESETS
@@ -170,11 +170,11 @@ def test_settings_of_other_methods(settings):
     check_run(**SHORT | settings)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [name for name, family in MODELS.items() if family.starts_blank])
 def test_networks(model, monkeypatch):
-    monkeypatch.setattr("replaybench.training.front_end._BATCH", 2)
+    monkeypatch.setattr("replaybench.raven.front_end._BATCH", 2)
     settings = {"tasks": 2, "samples_per_task": 2, "test_per_task": 2, "batch": 2, "optimizer": "sgd", "lr": 1e-3}
-    if "puzzles" in MODELS[model][1]:
+    if "puzzles" in MODELS[model].kinds:
         settings = PUZZLES | settings | {"base_epochs": 0} | ({"air_steps": 1} if model == "rel-air" else {})
     check_run(**settings, model=model, select="loss", replay_batch=2)
 

@@ -14,7 +14,7 @@ from torch.nn import functional
 from replaybench.data import cache
 from replaybench.data.dataset import Dataset
 from replaybench.models.classifiers import ResNet18
-from replaybench.models.raven import RelBase
+from replaybench.raven.networks import RelBase
 from replaybench.running import executors
 from replaybench.training import checkpoints, devices
 

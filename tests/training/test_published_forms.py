@@ -1,6 +1,5 @@
 """The authors' forms of methods, by worked values. test_engine and test_resume have a case of each."""
 
-
 import numpy as np
 import pytest
 import torch

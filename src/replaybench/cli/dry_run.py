@@ -11,8 +11,6 @@ from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder, Needs
 from replaybench.training.engine.capturable import why_not_captured
-from replaybench.training.front_end import steps_to_train
-from replaybench.training.run import Run
 
 
 def show_study(designer: Designer, study: Study, execution: Execution) -> None:
@@ -57,7 +55,9 @@ def show_design(designer: Designer, design: Design, execution: Execution) -> Non
         f"\n{counted(len(own), 'run')}, {len(left):,} to do: "
         f"about {duration(wall)} on this machine with {counted(width, 'job')}."
     )
-    if steps := steps_to_train(run for run in own if isinstance(run, Run) and run.id in left):
-        print(f"That leaves out {steps:,} steps to train rel-air's front end, which come first and are then cached.")
+    pending = [run for run in own if isinstance(run, Run) and run.id in left]
+    for model, family in {run.spec.model: run.family for run in pending}.items():
+        if work := family.work_before([run for run in pending if run.spec.model == model]):
+            print(f"That leaves out {work}, which come first and are then cached.")
     if any(arm.run.spec.engine == "graph" for section in design.sections for arm in section.arms):
         print("These are the times of plain steps, without graphs.")

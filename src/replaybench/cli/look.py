@@ -26,14 +26,16 @@ def report(
 def list_names(
     settings: Annotated[bool, typer.Option("--settings", help="List the settings that --set takes instead.")] = False,
 ) -> None:
-    """List the strategies, methods, data sets, presets and studies."""
+    """List the strategies, methods, models, data sets, presets and studies."""
     from replaybench.data.sources import DATA_SETS
     from replaybench.experiments.study_file import named_studies, read_study
+    from replaybench.families import MODELS
     from replaybench.memory.policies import POLICIES
     from replaybench.methods.table import LOSSES, METHODS
     from replaybench.selection.strategies import RECIPES
     from replaybench.settings.presets import PRESETS
     from replaybench.spec import Spec
+    from replaybench.targets import TARGETS
 
     if settings:
         rows = [[name, str(field.default), field.description or ""] for name, field in Spec.model_fields.items()]
@@ -51,6 +53,8 @@ def list_names(
         "Methods (--method)": {name: method.summary for name, method in METHODS.items()},
         "Losses (--set loss=)": {name: loss.summary for name, loss in LOSSES.items()},
         "Storage policies (--set keep=)": {name: policy.summary for name, policy in POLICIES.items()},
+        "Models (--model)": {name: family.summary for name, family in MODELS.items()},
+        "Targets (--set target=)": {name: target.summary for name, target in TARGETS.items()},
         "Data sets (--data), or a path to your own": DATA_SETS,
         "Presets (--preset)": {name: preset.summary for name, preset in PRESETS.items()},
         "Studies (replaybench study NAME)": {name: read_study(path).title for name, path in named_studies().items()},

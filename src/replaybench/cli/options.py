@@ -25,7 +25,7 @@ _SETTINGS = {
     "select": ("NAME", "A strategy, or my_file.py:my_score. See: replaybench list."),
     "method": ("NAME", "A learner, such as replay, finetune or offline."),
     "preset": ("NAME", "A named set of settings, such as best."),
-    "model": ("NAME", "mlp, resnet18, raven-small, raven-slots, rel-base, rel-air, scl, hf:NAME, or my_file.py:build."),
+    "model": ("NAME", "A network's name, hf:NAME, or my_file.py:build. See: replaybench list."),
     "encoder": ("NAME|DIR", "Train on the features of this frozen pretrained image or text encoder."),
     "memory": ("N|unbounded", "Items in the buffer."),
     "candidates": ("N|all", "Items that a strategy chooses among at each step."),

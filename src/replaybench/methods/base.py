@@ -9,6 +9,7 @@ from typing import Any, Literal, Protocol
 import torch
 from torch import Tensor, nn
 
+from replaybench.data.dataset import Dataset
 from replaybench.models.outputs import logits_in
 from replaybench.spec import Spec
 from replaybench.targets import Target
@@ -155,6 +156,7 @@ class Method(Part):
     schedule: Literal["stream", "epochs", "cumulative", "buffer"] = "stream"
     source: Literal["buffer", "generator"] | None = "buffer"
     restarts = False  # A new network is trained for each task.
+    keeps_sums = False  # It has sums of its inputs in place of a network.
     defined_by: tuple[str, ...] = ()  # Settings that a user cannot change, since it would then be another method.
 
     @property
@@ -165,8 +167,19 @@ class Method(Part):
     def takes_a_strategy(self) -> bool:
         return self.replays and "select" not in self.defined_by
 
-    def around(self, model: nn.Module, settings: Spec) -> nn.Module:
-        """The network that it trains, given the run's."""
+    def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
+        """What it trains. `build` makes the run's model."""
+        return build()
+
+    def enter_task(self, task: int) -> bool:
+        """Unlike `begin_task`, also called on resuming. Returns whether a pass now costs something else."""
+        return False
+
+    def further_networks(self) -> list[nn.Module]:
+        """What its network holds beyond one plain model, which counts as stored."""
+        return []
+
+    def as_tested_on(self, task: int, model: nn.Module) -> Callable[[Tensor], Tensor]:
         return model
 
     def gradients(self, step: Step) -> Tensor:

@@ -5,6 +5,7 @@ from torch.nn import functional
 
 from replaybench.methods.base import Batch, Loss, Step
 from replaybench.spec import Spec
+from replaybench.targets import TARGETS
 
 
 class DarkExperience(Loss):
@@ -14,7 +15,8 @@ class DarkExperience(Loss):
     needs_host = False
 
     def conflict(self, settings: Spec) -> str | None:
-        return "loss=der++ would store the logits of every token" if settings.target == "next-token" else None
+        is_sequence = TARGETS[settings.target or "class"].is_sequence
+        return "loss=der++ would store the logits of every token" if is_sequence else None
 
     def store(self, batch: Batch) -> dict[str, Tensor]:
         return {"logits": batch.logits}

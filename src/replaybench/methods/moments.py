@@ -1,12 +1,14 @@
 """Learners that keep only sums of their inputs, so that they cannot forget: class means, and streaming LDA."""
 
 import math
+from collections.abc import Callable
 from types import MappingProxyType
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Method, Step
 from replaybench.spec import Spec
@@ -98,12 +100,15 @@ class Discriminant(ClassMeans):
 class NearestMean(Method):
     summary = "no network and no buffer: the class whose mean is nearest by cosine"
     source = None
-    needs_classes = True
+    needs_classes = keeps_sums = True
     ignores = (*_OF_A_NETWORK.split(), "base_epochs", "freeze_norm", "pretrained_tasks")
     defaults = MappingProxyType({"device": "cpu"})  # Not every accelerator has float64.
 
-    def sums(self, settings: Spec, shape: tuple[int, ...], n_classes: int) -> nn.Module:
-        return ClassMeans(math.prod(shape), n_classes)
+    def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
+        return ClassMeans(dataset.x[0].size, len(dataset.class_names))
+
+    def further_networks(self) -> list[nn.Module]:
+        return [self.model]
 
     def gradients(self, step: Step) -> Tensor:
         return self.model(step.new.x, step.new.y).sum() * 0
@@ -116,5 +121,5 @@ class StreamingLDA(NearestMean):
     summary = "no network and no buffer: linear discriminants from class means and a shared covariance"
     reads = ("lda_ridge", "random_features")
 
-    def sums(self, settings: Spec, shape: tuple[int, ...], n_classes: int) -> nn.Module:
-        return Discriminant(math.prod(shape), n_classes, settings.lda_ridge, settings.random_features)
+    def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
+        return Discriminant(dataset.x[0].size, len(dataset.class_names), settings.lda_ridge, settings.random_features)

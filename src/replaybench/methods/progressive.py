@@ -1,7 +1,11 @@
 """Progressive networks: nothing is replayed and nothing is forgotten, but testing needs the task."""
 
-from torch import nn
+from collections.abc import Callable
+from functools import partial
 
+from torch import Tensor, nn
+
+from replaybench.data.dataset import Dataset
 from replaybench.methods.base import Method
 from replaybench.models.classifiers import MLP
 from replaybench.models.progressive import Columns
@@ -15,9 +19,22 @@ class Progressive(Method):
     source = None
     needs_classes, needs_host = True, False
 
-    def around(self, model: nn.Module, settings: Spec) -> nn.Module:
-        assert isinstance(model, MLP)
-        return Columns(model, settings.task_count)
+    model: Columns
+
+    def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
+        first = build()
+        assert isinstance(first, MLP)
+        return Columns(first, settings.task_count)
+
+    def enter_task(self, task: int) -> bool:
+        self.model.task = task
+        return True
+
+    def further_networks(self) -> list[nn.Module]:
+        return list(self.model.columns)[1:]
+
+    def as_tested_on(self, task: int, model: nn.Module) -> Callable[[Tensor], Tensor]:
+        return partial(model, task=task)
 
     def conflict(self, settings: Spec) -> str | None:
         faults = {

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
+from replaybench.families import family_of
 from replaybench.memory.policies import Policy, policy_of
 from replaybench.methods.agem import AveragedGEM
 from replaybench.methods.base import Loss, Method
@@ -16,6 +17,7 @@ from replaybench.methods.ewc import ElasticWeights
 from replaybench.methods.moments import NearestMean, StreamingLDA
 from replaybench.methods.progressive import Progressive
 from replaybench.methods.scr import Contrastive
+from replaybench.models.family import Family
 from replaybench.selection import strategies
 from replaybench.spec import Spec
 
@@ -86,15 +88,11 @@ LOSSES = {
 
 @dataclass(frozen=True)
 class Parts:
+    family: Family
     method: Method
     loss: Loss
     storage: Policy
     strategy: strategies.Strategy
-
-    @property
-    def keeps_sums(self) -> bool:
-        """Whether the method has sums in place of a network."""
-        return isinstance(self.method, NearestMean)
 
     def by_setting(self) -> dict[str, Any]:
         """The objects that may hold state."""
@@ -104,7 +102,8 @@ class Parts:
 def parts_of(spec: Spec, own: Mapping[str, Any]) -> Parts:
     """`own` holds the user's objects, by the setting that names each."""
     storage, strategy = policy_of(own.get("keep", spec.keep)), strategy_of(spec.select, own)
-    return Parts(method_of(spec.method, own), loss_of(spec.loss, own), storage, strategy)
+    family = family_of(spec.model, is_users="model" in own)
+    return Parts(family, method_of(spec.method, own), loss_of(spec.loss, own), storage, strategy)
 
 
 def strategy_of(select: str, own: Mapping[str, Any]) -> strategies.Strategy:

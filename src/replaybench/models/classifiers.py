@@ -8,6 +8,8 @@ from torch.nn import functional
 
 
 class MLP(nn.Module):
+    treats_samples_alike = True
+
     def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400) -> None:
         super().__init__()
         self.first = nn.Linear(math.prod(input_shape), width)

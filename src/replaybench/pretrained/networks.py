@@ -13,24 +13,40 @@ from torch import Tensor, nn
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError
 from replaybench.models.building import Build
+from replaybench.models.family import Family
 from replaybench.pretrained.backbones import ImageFeatures, NextTokenLogits, TextFeatures
 from replaybench.pretrained.hub import Pretrained, require, resolve
 from replaybench.pretrained.loading import quietly, refuse_other_input
 from replaybench.selection.isolation import PartlyFixed, kept_random_state
+from replaybench.spec import Spec
 
 PREFIX = "hf:"
 _TRIAL_TOKENS = 16
 _BUILT: WeakSet[nn.Module] = WeakSet()
 
 
-def builder(name: str, dataset: Dataset, adapter: str, rank: int) -> tuple[Build, str]:
-    """The function that builds the model in any process, and the revision that it loads."""
-    if dataset.kind not in ("tokens", "images"):
-        raise ReplayBenchError(f"model {name} takes text or images, but {dataset.name} holds {dataset.kind}")
-    kind: Any = "next-token" if dataset.target == "next-token" else "text" if dataset.kind == "tokens" else "images"
-    build = _Build(resolve(name.removeprefix(PREFIX)), kind, rank if adapter == "lora" else None)
-    _try_once(build, dataset.x.shape[1:])
-    return build, build.pretrained.revision
+class FromHub(Family):
+    summary = "a pretrained model to fine-tune, from the Hugging Face Hub or a folder"
+    reads = ("adapter", "lora_rank")
+    is_pretrained = allows_fused_optimizer = True
+    test_batch = 32  # Its inputs say little about its size.
+
+    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        lr = 1e-3 if given.get("adapter") == "lora" or given.get("optimizer") == "sgd" else 1e-4
+        return {"optimizer": "adamw", "lr": lr, "passes": "joint"}
+
+    def travelling_builder(self, spec: Spec, dataset: Dataset) -> tuple[Build, str]:
+        if dataset.kind not in ("tokens", "images"):
+            raise ReplayBenchError(f"model {spec.model} takes text or images, but {dataset.name} holds {dataset.kind}")
+        kind: Any = "next-token" if dataset.target == "next-token" else "text" if dataset.kind == "tokens" else "images"
+        build = _Build(
+            resolve(spec.model.removeprefix(PREFIX)), kind, spec.lora_rank if spec.adapter == "lora" else None
+        )
+        _try_once(build, dataset.x.shape[1:])
+        return build, build.pretrained.revision
+
+    def name_in_ids(self, name: str) -> str:
+        return PREFIX  # Its revision stands for its name or folder.
 
 
 class FineTuned(PartlyFixed):

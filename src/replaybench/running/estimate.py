@@ -11,7 +11,6 @@ from replaybench.errors import Diverged
 from replaybench.running.process_state import own_process_state
 from replaybench.training.cost import Cost
 from replaybench.training.evaluation import loss_and_merit
-from replaybench.training.network import SEQUENCES_IN_A_PASS
 from replaybench.training.rehearsal import in_mid_stream
 from replaybench.training.run import Run
 from replaybench.training.schedule import schedule_for
@@ -35,7 +34,7 @@ def estimated_seconds(run: Run) -> float:
         )
         most_epochs = math.inf if spec.patience == "off" else max(spec.min_epochs, 3 * spec.patience)
         steps = [min(each.epochs, most_epochs) * math.ceil(len(each.rows) / each.batch) for each in schedules]
-        tested = np.resize(second.rows, SEQUENCES_IN_A_PASS if run.dataset.target == "next-token" else _TEST_ROWS)
+        tested = np.resize(second.rows, run.target.samples_in_a_pass or _TEST_ROWS)
         per_test_sample = _seconds_of(lambda: loss_and_merit(network, network.model, tested), network.device) / len(
             tested
         )

@@ -18,7 +18,9 @@ _POSITIONAL = {"select": 3, "keep": 3, "model": 2, "loss": 1, "method": 1}
 # A run uses its own settings itself, and a flat record has these two columns.
 _TAKEN = (Spec.model_fields.keys() - READ_BY_PARTS) | {"id", "status"}
 _PLAIN = (bool, int, float, str)
-_FROM_TEXT = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
+# A default of 1 may stand for any number.
+_KINDS_LIKE: dict[type, list[Any]] = {bool: [bool], int: [int, float], float: [float], str: [str]}
+_FROM_TEXT: Any = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
 
 
 def with_keywords(function: UserFunction, setting: str, settings: Mapping[str, Any]) -> UserFunction:
@@ -48,8 +50,7 @@ def _converted(value: Any, parameter: inspect.Parameter) -> Any:
     value = value.item() if getattr(value, "shape", None) == () else value
     if not isinstance(value, _PLAIN):
         raise ReplayBenchError(f"{parameter.name} should be a number, a text, true or false, not {value!r:.60}")
-    # A default of 1 may stand for any number.
-    kinds = {bool: [bool], int: [int, float], float: [float], str: [str]}.get(type(parameter.default))
+    kinds = _KINDS_LIKE.get(type(parameter.default))
     if kinds is None and not isinstance(value, str):
         return value
     for kind in kinds or [_FROM_TEXT]:

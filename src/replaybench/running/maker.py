@@ -12,12 +12,11 @@ from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
 from replaybench.data.reading import refuse_fractions_as_classes
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.families import MODELS, family_of
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
-from replaybench.models.building import MODELS
 from replaybench.pretrained import data as pretrained_data
-from replaybench.pretrained.networks import PREFIX, builder
 from replaybench.running.keywords import with_keywords
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
@@ -81,15 +80,13 @@ class RunMaker:
             refuse_fractions_as_classes(dataset)
 
         spec = resolve(given, dataset, own)
-        if (parts := parts_of(spec, own)).keeps_sums and spec.model.startswith(PREFIX):
+        if (parts := parts_of(spec, own)).method.keeps_sums and parts.family.is_pretrained:
             raise ReplayBenchError(f"method={spec.method} fine-tunes no model; give that as an --encoder instead")
         unused = unused_settings(spec, dataset, parts)
         spec = spec.model_copy(update={name: ORIGINAL.get(name) for name in unused})
         used_functions = {name: function for name, function in functions.items() if name not in unused}
-        if spec.model.startswith(PREFIX):
-            # Like a user's model, it travels as its builder. Its revision stands for the checksum.
-            build, revision = builder(spec.model, dataset, spec.adapter, spec.lora_rank)
-            used_functions["model"] = UserFunction(pickle.dumps(build), revision)
+        if travelling := parts.family.travelling_builder(spec, dataset):
+            used_functions["model"] = UserFunction(pickle.dumps(travelling[0]), checksum=travelling[1])
         taken = {name for function in used_functions.values() for name in function.keyword_names}
         unknown = [name for name in settings.keys() - named.keys() - taken if settings[name] is not None]
         run = Run(spec, frozenset([*unused, *unknown]), Data(dataset), used_functions)
@@ -111,7 +108,7 @@ class RunMaker:
         given = _with_preset_reading(given)
         options = ReadOptions(**{field.name: given.get(field.name) for field in fields(ReadOptions)})
         factors = given.get("scenario") == "factors"
-        model = name if (name := given.get("model", "")).startswith(PREFIX) else None
+        model = given["model"] if family_of(given.get("model", "mlp"), is_users=True).is_pretrained else None
         preparing = {name: given.get(name) for name in _PREPARING}
         if factors and preparing["encoder"]:
             raise ReplayBenchError("scenario=factors alters images, but an encoder leaves only their features")

@@ -12,7 +12,6 @@ from replaybench.running.process_state import own_process_state
 from replaybench.running.room import bytes_per_sample, refuse_large_batches
 from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, norm_layers
-from replaybench.training.devices import device_of
 from replaybench.training.evaluation import final_features
 from replaybench.training.inputs import blank_pair
 from replaybench.training.network import initial_model
@@ -33,8 +32,14 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
     for run in runs:
         strategy, spec = run.parts.strategy, run.spec
         if runs_here:
-            device_of(spec.device)
-        key = spec.model, spec.adapter, run.dataset.checksum, spec.predict, spec.method if run.parts.keeps_sums else ""
+            run.device  # noqa: B018  A device that is not there is refused.
+        key = (
+            spec.model,
+            spec.adapter,
+            run.dataset.checksum,
+            spec.predict,
+            spec.method if run.parts.method.keeps_sums else "",
+        )
         run.tasks  # noqa: B018  A stream that cannot be made is no one arm's fault.
         with naming_arm(labels.get(run.id), ReplayBenchError):
             _refuse_short_stream(run)
@@ -49,9 +54,7 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
-    if runs_here and any(
-        run.spec.precision == "bf16" and emulates_bfloat16(device_of(run.spec.device)) for run in runs
-    ):
+    if runs_here and any(run.spec.precision == "bf16" and emulates_bfloat16(run.device) for run in runs):
         log.warning("this device has no bf16 instructions and only emulates them, which is slower than float32")
     if "scoring_norm" in given and any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
         log.warning("scoring_norm changes nothing here: nothing is scored by a model with batch norm")
@@ -98,7 +101,7 @@ def _try_own_parts(run: Run) -> None:
 
 def _described(run: Run) -> str:
     names, spec = run.dataset.class_names, run.spec
-    has_classes = run.dataset.kind != "puzzles" and run.dataset.target == "class"
+    has_classes = run.dataset.kind != "puzzles" and run.target.has_classes
     varies = spec.class_order == "seeded" or spec.scenario == "blurry" or run.settings["task_order"] == "by-seed"
     lines = [f"{run.dataset.name}, {spec.scenario} scenario" + f" (the order of seed {spec.seed})" * varies]
     for number, task in enumerate(run.tasks, start=1):

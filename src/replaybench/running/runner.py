@@ -20,7 +20,6 @@ from replaybench.running.own_training import AnyRun
 from replaybench.running.process_state import own_process_state
 from replaybench.running.worker import Attempt, Group, Reply, group_key
 from replaybench.training.engine.group import LARGEST_GROUP
-from replaybench.training.front_end import front_end_files
 from replaybench.training.run import Run
 
 _SECONDS_TO_SAVE = 60
@@ -99,7 +98,7 @@ class Runner:
         self._has_trained = True
         on_end(ended)
         if waiting and not self._should_stop():
-            self._prepare_front_ends(waiting)
+            self._prepare_models(waiting)
             self._executor = self._executor or self._new_executor(waiting)
             self._drain(self._executor, queue, ended, on_end)
         for run_id, before in repeated.items():
@@ -109,12 +108,12 @@ class Runner:
         self._first_tasks += [(run.first_task_key(), run.id in ended.results) for run in waiting]
         return ended
 
-    def _prepare_front_ends(self, runs: Sequence[AnyRun]) -> None:
+    def _prepare_models(self, runs: Sequence[AnyRun]) -> None:
         """A worker would do it too, but with no progress to see and no way to stop."""
         for run in runs:
-            if isinstance(run, Run) and run.spec.model == "rel-air" and self.execution.dask is None:
+            if isinstance(run, Run) and self.execution.dask is None:
                 with own_process_state(run.spec.threads):
-                    front_end_files(run, self._stop_if_signalled)
+                    run.family.prepare(run, self._stop_if_signalled)
 
     def forget_first_tasks(self) -> None:
         """Those that no unfinished run needs. Base weights stay: they are dear, and later methods share them."""

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from replaybench.data.dataset import Dataset
+from replaybench.families import family_of
 from replaybench.methods.table import LOSSES
 from replaybench.settings.traits import is_small_and_grey
 from replaybench.spec import Spec
@@ -44,7 +45,8 @@ def _aser(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 def _gdumb(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any] = {"lr_restarts": True, "batch": 16, "epochs": 128 if is_small_and_grey(dataset) else 256}
-    if spec.optimizer == "sgd" and not spec.model.startswith("hf:"):  # Their rate would ruin a pretrained network.
+    # Their rate would ruin a pretrained network.
+    if spec.optimizer == "sgd" and not family_of(spec.model, is_users=True).is_pretrained:
         settings |= {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-6}
     if dataset.kind == "images":
         settings["crop"] = min(4, min(dataset.x.shape[2:]) // 4)

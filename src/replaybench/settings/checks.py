@@ -8,16 +8,16 @@ from replaybench.data.dataset import Dataset
 from replaybench.errors import Conflict
 from replaybench.methods.base import Loss
 from replaybench.methods.table import Parts
-from replaybench.models.building import MODELS
 from replaybench.selection import scores
 from replaybench.spec import ABOUT, Spec
+from replaybench.targets import TARGETS
 
 Conflicts = Iterator[tuple[bool, str]]
 
 
 def unused_settings(spec: Spec, dataset: Dataset, parts: Parts) -> dict[str, str]:
     """The settings that would have no effect, each with the reason."""
-    run = SimpleNamespace(spec=spec, dataset=dataset, has_blank_model=spec.model in MODELS, **vars(parts))
+    run = SimpleNamespace(spec=spec, dataset=dataset, **vars(parts))
 
     def reason(setting: str) -> str | None:
         run.setting = setting
@@ -63,7 +63,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             method.restarts and bool({"logits", "features"} & set(storage.needs)),
             f"keep={spec.keep} needs a trained network",
         ),
-        (spec.model == "rel-air" and not dataset.is_raven, "model rel-air is for RAVEN's seven configurations"),
+        ((unfit := parts.family.conflict(spec, dataset)) is not None, unfit),
         *(
             (puzzles and used, f"{name} needs classes, but a puzzle's label is only a position")
             for name, used in by_class.items()
@@ -94,7 +94,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
             f"{strategy.name} is a control itself, so control={spec.control} would explain nothing",
         ),
         (
-            spec.preset == "best" and spec.model.startswith("hf:"),
+            spec.preset == "best" and parts.family.is_pretrained,
             "--preset best is tuned for networks that start blank, not for a pretrained one",
         ),
     ]
@@ -113,7 +113,7 @@ def why_nothing_is_replayed(spec: Spec, parts: Parts) -> str | None:
 
 
 def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
-    if dataset.target == "class":
+    if TARGETS[dataset.target].has_classes:
         return
     needs, target = parts.strategy.needs, f"target={dataset.target}"
     is_by_loss = parts.strategy.score in (scores.loss, scores.interference, scores.rise_over_least) or "own" in needs
@@ -129,7 +129,7 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
         "logits" in needs and not is_by_loss,
         f"select={spec.select} needs class probabilities; with {target}, select by loss, max-loss or mir",
     )
-    if dataset.target == "next-token":
+    if TARGETS[dataset.target].is_sequence:
         for name, own in ((f"select={spec.select}", needs), (f"keep={spec.keep}", parts.storage.needs)):
             yield "features" in own and "own" not in own, f"{name} needs one feature vector a sample, not {target}"
 

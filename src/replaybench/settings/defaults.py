@@ -7,14 +7,16 @@ import numpy as np
 
 from replaybench.data.dataset import Dataset
 from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.families import family_of
 from replaybench.memory.drawing import default_candidates
 from replaybench.methods.base import Loss, Method
-from replaybench.methods.moments import NearestMean
 from replaybench.methods.table import loss_of, method_of, strategy_of
+from replaybench.models.family import Family
 from replaybench.settings.authors import AUTHORS_SETTINGS
 from replaybench.settings.presets import PRESETS
 from replaybench.settings.traits import is_small_and_grey, usual_augmentation
 from replaybench.spec import Spec, checked
+from replaybench.targets import TARGETS
 
 _MNIST = {"samples_per_task": 1000}
 _BY_NAME: dict[str, dict[str, Any]] = {
@@ -44,11 +46,6 @@ _BY_GENERATOR: dict[str, dict[str, Any]] = {
 }
 _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
-# As ReplayTrainer replays. Scoring a sequence costs a third of training on it, so candidates are few.
-_LANGUAGE = {"batch": 8, "memory": "unbounded", "replay_share": 0.25}
-# These targets default to Adam, and get these rates if SGD is asked for. No one rate of SGD suits them: a squared error
-# diverges on correlated columns, and a mean over many labels is learned slowly.
-_FOR_SGD = {"regression": 0.01, "multi-label": 0.1}
 _UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 4}
 
 
@@ -63,9 +60,10 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     method = method_of(method_name, own)
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
-    settings = _for_data(dataset, given) | _for_method(method, dataset, given)
+    family, target = family_of(given.get("model", "mlp"), is_users="model" in own), TARGETS[dataset.target]
+    settings = _for_data(dataset, family, given) | _for_method(method, dataset, given)
     settings |= _BY_GENERATOR.get(given.get("generator", ""), {})
-    if given.get("encoder") and isinstance(method, NearestMean):
+    if given.get("encoder") and method.keeps_sums:
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
     if "replay_batch" in given:
         settings.pop("replay_share", None)
@@ -88,7 +86,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
         spec.weight_decay = 0.01
-    has_own_rate = dataset.kind == "puzzles" or spec.model.startswith("hf:")
+    has_own_rate = dataset.kind == "puzzles" or family.is_pretrained
     if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_own_rate:
         spec.lr = 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
@@ -96,12 +94,12 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         # A generator has no whole buffer to draw from.
         strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
         spec.candidates = default_candidates(strategy, spec.largest_draw)
-        if dataset.target == "next-token" and spec.candidates != "all":
-            spec.candidates = max(spec.batch, 4 * spec.largest_draw)
+        if spec.candidates != "all":
+            spec.candidates = target.candidates(spec.candidates, spec.batch, spec.largest_draw)
     return spec
 
 
-def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
+def _for_data(dataset: Dataset, family: Family, given: dict[str, Any]) -> dict[str, Any]:
     scenario = given.get("scenario", "class" if dataset.task is None else "domain")
     by_class = min(5, max(2, len(dataset.class_names) // 2))
     tasks = {"class": by_class, "blurry": by_class, "instance": 5}.get(scenario)
@@ -110,13 +108,8 @@ def _for_data(dataset: Dataset, given: dict[str, Any]) -> dict[str, Any]:
         return settings | _PUZZLES
     settings["model"] = "mlp" if dataset.kind == "features" or is_small_and_grey(dataset) else "resnet18"
     settings |= _BY_NAME.get(str(given.get("data")), {})
-    settings |= (_BLURRY if scenario == "blurry" else {}) | (_LANGUAGE if dataset.target == "next-token" else {})
-    if dataset.target in _FOR_SGD:
-        wants_sgd = given.get("optimizer", "sgd" if "momentum" in given else "adam") == "sgd"
-        settings |= {"lr": _FOR_SGD[dataset.target]} if wants_sgd else {"optimizer": "adam", "lr": 0.001}
-    if given.get("model", "").startswith("hf:"):
-        lr = 1e-3 if given.get("adapter") == "lora" or given.get("optimizer") == "sgd" else 1e-4
-        settings |= {"optimizer": "adamw", "lr": lr, "passes": "joint"}
+    settings |= _BLURRY if scenario == "blurry" else {}
+    settings |= TARGETS[dataset.target].defaults(given) | family.defaults(given)
     if scenario == "factors":
         settings["tasks"] = len(dataset.task_names)
     if dataset.level is not None and np.ptp(dataset.level):

@@ -11,12 +11,10 @@ from torch import Tensor, nn
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.methods.base import Method
 from replaybench.models.outputs import as_built
-from replaybench.models.progressive import Columns
 from replaybench.parts import NearestClassMean, reestimate_norm
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
-from replaybench.training.inputs import Inputs
-from replaybench.training.network import SEQUENCES_IN_A_PASS, Network, described
+from replaybench.training.network import Network, described
 
 
 def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
@@ -32,8 +30,8 @@ class Tester:
     def __init__(
         self, network: Network, model: nn.Module, method: Method, stored_rows: np.ndarray, seen: np.ndarray
     ) -> None:
-        self._network, self._model, self._seen = network, model, seen
-        self._class_scores: Callable[[Tensor], Tensor] = model
+        self._network, self._model, self._method, self._seen = network, model, method, seen
+        self._class_scores: Callable[[Tensor], Tensor] | None = None
         if method.overrides("predict"):
             self._class_scores = partial(_predicted_by, method, network, as_built(model))
         elif network.spec.predict == "ncm":
@@ -57,7 +55,7 @@ class Tester:
         return outcomes
 
     def _predictor(self, task: int) -> Callable[[Tensor], Tensor]:
-        return partial(self._model, task=task) if isinstance(self._model, Columns) else self._class_scores
+        return self._class_scores or self._method.as_tested_on(task, self._model)
 
 
 def _predicted_by(method: Method, network: Network, model: nn.Module, x: Tensor) -> Tensor:
@@ -84,7 +82,7 @@ def loss_and_merit(network: Network, model: nn.Module, rows: np.ndarray) -> tupl
 def _scored(network: Network, model: Callable[[Tensor], Tensor], rows: np.ndarray) -> Iterator[tuple[Tensor, Tensor]]:
     """Outputs and targets, a few at a time, since all of them may not fit."""
     inputs, done = network.inputs, 0
-    for x in _chunks(inputs, rows):
+    for x in _chunks(network, rows):
         wanted = inputs.on_device(inputs.targets(rows[done : (done := done + len(x))]))
         yield inputs.in_reported_units(model(x)), inputs.in_reported_units(wanted)
 
@@ -93,7 +91,7 @@ def class_means(network: Network, model: nn.Module, stored_rows: np.ndarray) -> 
     if not len(stored_rows):
         return None
     with isolated(model), torch.no_grad():
-        features = torch.cat([final_features(model, x) for x in _chunks(network.inputs, stored_rows)])
+        features = torch.cat([final_features(model, x) for x in _chunks(network, stored_rows)])
     return NearestClassMean(features, torch.from_numpy(network.inputs.labels(stored_rows)))
 
 
@@ -114,10 +112,9 @@ def _class_mean_scores(network: Network, model: nn.Module, stored_rows: np.ndarr
     return class_scores
 
 
-def _chunks(inputs: Inputs, rows: np.ndarray) -> Iterator[Tensor]:
+def _chunks(network: Network, rows: np.ndarray) -> Iterator[Tensor]:
     # On a CPU, feature maps that fit its cache are faster than large batches.
-    values = 200_000 if inputs.device.type == "cpu" else 4_000_000
-    size = min(1024, max(16, values // math.prod(inputs.dataset.x.shape[1:])))
-    if inputs.spec.model.startswith("hf:"):  # Its inputs say little about its size.
-        size = SEQUENCES_IN_A_PASS if inputs.dataset.target == "next-token" else 32
-    return (inputs.x(rows[start : start + size]) for start in range(0, len(rows), size))
+    values = 200_000 if network.device.type == "cpu" else 4_000_000
+    by_inputs = min(1024, max(16, values // network.dataset.x[0].size))
+    size = network.target.samples_in_a_pass or network.run.family.test_batch or by_inputs
+    return (network.inputs.x(rows[start : start + size]) for start in range(0, len(rows), size))

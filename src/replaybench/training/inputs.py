@@ -35,7 +35,7 @@ class Inputs:
         is_linear: bool,
     ) -> None:
         """`training_rows` holds each task's. A learner that `is_linear` gets far-out values as they are."""
-        self._is_linear = is_linear
+        self._is_linear, self._is_sequence = is_linear, target.is_sequence
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
         self.augments = dataset.kind == "puzzles" or spec.alters_images
@@ -100,7 +100,7 @@ class Inputs:
         """What it takes to keep these samples as the data holds them, with their targets and without padding."""
         dataset = self.dataset
         values = (dataset.take(rows) >= 0).sum() if dataset.kind == "tokens" else len(rows) * dataset.x[0].size
-        return int(values * dataset.x.itemsize + (dataset.target != "next-token") * self._targets[rows].nbytes)
+        return int(values * dataset.x.itemsize + (not self._is_sequence) * self._targets[rows].nbytes)
 
     def x(self, rows: Array) -> Tensor:
         if self._resident is not None:

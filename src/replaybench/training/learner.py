@@ -103,7 +103,9 @@ class Learner:
             network.new_model()
             progress.growth.clear()
             self.start_training(is_base=False)
-        network.enter_task(progress.task, is_new)
+        network.follow_scale(progress.task, is_new)
+        if method.enter_task(progress.task):
+            network.measure_prices()
         if is_new and method.schedule == "buffer":
             self.source.absorb(progress.task, network.tasks[progress.task].train, 1)
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
@@ -182,7 +184,7 @@ class Learner:
     def stored_bytes(self) -> int:
         """What the learner keeps besides one network and its optimiser."""
         network, method = self.network, self.parts.method
-        kept = network.beyond_one_network() + ([self.average.model] if self.average else [])
+        kept = method.further_networks() + ([self.average.model] if self.average else [])
         states: list[Any] = [model.state_dict() for model in kept]
         with suppress(UnsavableState):
             states += [saved_state(part) for part in self.parts.by_setting().values()]

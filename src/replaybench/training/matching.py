@@ -72,7 +72,7 @@ def _flops_per_replayed_item(run: Run) -> float:
 
 def _stand_in_for(real: Network) -> Build:
     """Alike in what decides which passes a strategy makes: an embedding, and whether anything follows the head."""
-    if real.dataset.target == "next-token":
+    if real.target.is_sequence:
         return lambda shape, n_classes: _TokenStandIn(vocabulary=int(real.dataset.x.max()) + 1)
     model, ends_with_head = real.model, False
     with isolated(model), torch.no_grad(), suppress(ReplayBenchError):  # It may have no linear layer.

@@ -13,14 +13,11 @@ from torch import Tensor, nn
 from replaybench.data.holding_out import held_out
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
-from replaybench.methods.moments import ClassMeans, NearestMean
-from replaybench.models.building import Build, built_in, checked_build, treats_samples_alike
-from replaybench.models.classifiers import ResNet18
+from replaybench.methods.moments import ClassMeans
+from replaybench.models.building import Build, checked_build, treats_samples_alike
 from replaybench.models.lone_samples import allow_lone_samples
 from replaybench.models.outputs import as_built, logits_in, with_each_tensor
 from replaybench.models.precision import use_bfloat16
-from replaybench.models.progressive import Columns
-from replaybench.models.raven import RelAIR
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import (
@@ -36,27 +33,22 @@ from replaybench.selection.layers import through_head
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.selection.view import DROPOUT_REMEDY, ModelView
-from replaybench.targets import TARGETS
+from replaybench.targets import Target
 from replaybench.training.cost import Cost
-from replaybench.training.devices import device_of
 from replaybench.training.flops import prices_of
-from replaybench.training.front_end import load_front_end
 from replaybench.training.inputs import Inputs, blank_pair
 from replaybench.training.run import Run
 
-SEQUENCES_IN_A_PASS = 4  # Every token has a logit for each word of the vocabulary.
 _NO_BLAME = nullcontext()
 
 
 def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     spec, dataset = run.spec, run.dataset
-    head = spec.head if spec.scr_head == "linear" else spec.scr_head
-    parts, build = run.parts, build or _own_build(run) or built_in(spec.model, dataset.kind, head)
+    parts, build = run.parts, build or _own_build(run) or run.family.builder(spec, dataset)
+    assert build is not None
     seed_global_generators(Streams(spec.seed).at("weights"))
-    if isinstance(parts.method, NearestMean):
-        return parts.method.sums(spec, dataset.x.shape[1:], len(dataset.class_names))
-    width = parts.loss.outputs or TARGETS[dataset.target].width(dataset)
-    return parts.method.around(checked_build(build, spec.model, blank_pair(dataset), width), spec)
+    width = parts.loss.outputs or run.target.width(dataset)
+    return parts.method.network(partial(checked_build, build, spec.model, blank_pair(dataset), width), spec, dataset)
 
 
 def _own_build(run: Run) -> Build | None:
@@ -67,9 +59,9 @@ def described(value: Any) -> str:
     return f"one shaped {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
 
 
-def _sequence_losses(model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
+def _sequence_losses(target: Target, model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
     """As a method that its network holds, this would form a cycle, and keep a finished run's weights in memory."""
-    return torch.cat([TARGETS["next-token"].losses(model(x), x) for x in samples[0].split(SEQUENCES_IN_A_PASS)])
+    return torch.cat([target.losses(model(x), x) for x in samples[0].split(target.samples_in_a_pass)])
 
 
 def _rows_of(rows: slice, samples: int, output: Tensor) -> Tensor:
@@ -83,12 +75,13 @@ class Network:
     def __init__(self, run: Run, build: Build | None = None) -> None:
         """`build` stands in for the run's own model."""
         self.run, self.spec, self.dataset, self.tasks = run, run.spec, run.dataset, run.tasks
-        self.device, self.streams = device_of(run.spec.device), Streams(run.spec.seed)
-        self.target, self.keeps_sums = TARGETS[self.dataset.target], run.parts.keeps_sums
-        self._access = Access(loss=_sequence_losses if self.dataset.target == "next-token" else None)
+        self.device, self.streams = run.device, Streams(run.spec.seed)
+        method = run.parts.method
+        self.target, self.keeps_sums = run.target, method.keeps_sums
+        self._access = Access(loss=partial(_sequence_losses, self.target) if self.target.is_sequence else None)
         self._build = build or _own_build(run)
         self.is_built_in = self._build is None
-        self._restarts, training_rows = run.parts.method.restarts, [task.train for task in self.tasks]
+        self._restarts, training_rows = method.restarts, [task.train for task in self.tasks]
         self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target, is_linear=self.keeps_sums)
         self.cost = Cost(self.device)
         self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
@@ -99,23 +92,21 @@ class Network:
 
     def new_model(self) -> None:
         self.model = initial_model(self.run, self._build).to(self.device)
-        if isinstance(self.model, RelAIR) and self.spec.air_steps:  # A rehearsal has none.
-            load_front_end(self.run, self.model.front_end)
         if allow_lone_samples(self.model, self.inputs.x(self.tasks[0].train[:1])):
             if self.spec.batch == 1 and self.spec.passes != "joint":
                 raise ReplayBenchError(f"the batch norm of model {self.spec.model} cannot train on a batch of 1")
             if self.spec.reestimate_norm and self.spec.memory == 1:
                 raise ReplayBenchError(f"reestimate_norm needs a memory of 2 or more with model {self.spec.model}")
-        if self.spec.fast_paths and isinstance(self.model, ResNet18):
-            self.model.use_fast_layout()  # Only now, since a folded norm layer is not called in evaluation.
+        # Only now, since the fast layout folds norm layers, which are then not called in evaluation.
+        self.run.family.finish(self.model, self.run)
         labels = [torch.zeros(2, dtype=torch.long)] if self.keeps_sums else []
         self.cost.prices = self.cost.prices or prices_of(self.model, blank_pair(self.dataset), *labels)
         if self.spec.precision == "bf16":
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
         self.cost.watch(self.model, self.run.has_own_update)
 
-    def enter_task(self, task: int, is_new: bool) -> None:
-        """A task is not new if a run resumes within it."""
+    def follow_scale(self, task: int, is_new: bool) -> None:
+        """Standardises by all the tasks so far, where that is harmless. A resumed task is not new."""
         if self._restarts:
             self.inputs.standardize_for(task)
         elif isinstance(self.model, ClassMeans) and not self.spec.random_features:
@@ -123,14 +114,9 @@ class Network:
             if is_new and task and (moments := self.inputs.feature_moments) is not None:
                 (old_mean, old_spread), (mean, spread) = moments[task - 1 : task + 1].double()
                 self.model.rescale(old_spread / spread, (old_mean - mean) / spread)
-        if isinstance(self.model, Columns):
-            self.model.task = task
-            self.cost.prices = prices_of(self.model, blank_pair(self.dataset))
 
-    def beyond_one_network(self) -> list[nn.Module]:
-        if isinstance(self.model, Columns):
-            return list(self.model.columns)[1:]
-        return [self.model] * self.keeps_sums
+    def measure_prices(self) -> None:
+        self.cost.prices |= prices_of(self.model, blank_pair(self.dataset))
 
     def new_optimizer(self, is_base: bool, parts_weights: Sequence[Tensor]) -> None:
         spec = self.spec
@@ -140,8 +126,7 @@ class Network:
         weights = [weight for weight in (*self.model.parameters(), *parts_weights) if weight.requires_grad]
         weights = weights or [torch.empty(0)]  # A method that keeps sums has none, which an optimiser refuses.
         lr = spec.base_lr if is_base else spec.lr
-        is_known = self.is_built_in or spec.model.startswith("hf:")
-        fused = (spec.fast_paths and is_known and self.device.type != "mps") or None
+        fused = (spec.fast_paths and self.run.family.allows_fused_optimizer and self.device.type != "mps") or None
         if spec.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
         else:
@@ -172,7 +157,7 @@ class Network:
             group["params"] = [weight for weight in group["params"] if weight in present]
         self.optimizer.param_groups[0]["params"] += added
         self.cost.mark(self.model)
-        self.cost.prices |= prices_of(self.model, blank_pair(self.dataset))
+        self.measure_prices()
         self.treats_samples_alike &= treats_samples_alike(self.model)
         vars(self).pop("head_width", None)
 

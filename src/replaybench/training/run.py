@@ -10,16 +10,21 @@ from functools import cached_property, lru_cache, partial, update_wrapper
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from replaybench.analysis.identity import departures, revisions_for
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import Task, make_tasks
 from replaybench.errors import ReplayBenchError, one_line
+from replaybench.families import family_of
 from replaybench.methods.table import Parts, parts_of
+from replaybench.models.family import Family
 from replaybench.part_state import has_state
 from replaybench.randomness import Streams
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.spec import Scope, Spec, settings_in
+from replaybench.targets import TARGETS, Target
 from replaybench.training.devices import device_of
 
 _AFTER_BASE, _DRAWS = map(settings_in, (Scope.AFTER_BASE, Scope.DRAWS))
@@ -51,8 +56,8 @@ class UserFunction:
 
 
 def loaded(functions: Mapping[str, UserFunction]) -> dict[str, Any]:
-    """All but the model's builder, which no check needs and which may be large."""
-    return {setting: function.load() for setting, function in functions.items() if setting != "model"}
+    """The model's builder is only marked as present, since no check needs it and it may be large."""
+    return {setting: None if setting == "model" else function.load() for setting, function in functions.items()}
 
 
 class MissingData(Exception):
@@ -95,6 +100,18 @@ class Run:
         return self.data.open()
 
     @property
+    def device(self) -> torch.device:
+        return device_of(self.spec.device)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.spec.model, is_users="model" in self.functions)
+
+    @property
+    def target(self) -> Target:
+        return TARGETS[self.dataset.target]
+
+    @property
     def tasks(self) -> list[Task]:
         return make_tasks(self.dataset, self.spec)
 
@@ -134,12 +151,10 @@ class Run:
     @property
     def named_paths(self) -> list[str] | None:
         """What the user's code names on disk, or None if the run has no code of the user's."""
-        functions = [function for name, function in self.functions.items() if name != "model" or not self._is_hub_model]
-        return [path for function in functions for path in function.paths] if functions else None
-
-    @property
-    def _is_hub_model(self) -> bool:
-        return self.spec.model.startswith("hf:")
+        users = [
+            function for name, function in self.functions.items() if name != "model" or not self.family.is_pretrained
+        ]
+        return [path for function in users for path in function.paths] if users else None
 
     def with_seed(self, seed: int) -> "Run":
         return self.changed(seed=seed)
@@ -177,8 +192,8 @@ class Run:
         code = {name: checksum for name, checksum in self.code.items() if name not in without}
         # The code's checksum stands for where its file lies.
         kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
-        if self._is_hub_model:  # Likewise its revision, for its name or folder.
-            kept["model"] = "hf:"
+        if "model" in kept:
+            kept["model"] = self.family.name_in_ids(self.spec.model)
         if keywords := {name: self.functions[name].keywords for name in code if self.functions[name].keywords}:
             kept["keywords"] = keywords
         if revisions := revisions_for(settings):

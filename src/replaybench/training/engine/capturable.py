@@ -12,7 +12,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from replaybench.errors import Diverged
 from replaybench.selection.isolation import kept_random_state
-from replaybench.training.devices import device_of
 from replaybench.training.engine.packing import packed, unpacked
 from replaybench.training.inputs import fits_on
 from replaybench.training.rehearsal import in_mid_stream
@@ -28,7 +27,7 @@ class NotCapturable(Exception):
 
 
 def why_not_captured(run: Run) -> str | None:
-    device, parts = device_of(run.spec.device), run.parts
+    device, parts = run.device, run.parts
     strategy = parts.strategy.controlled(run.spec.control) if run.spec.control else parts.strategy
     declared = {
         "method": parts.method.needs_host or parts.method.source == "generator",

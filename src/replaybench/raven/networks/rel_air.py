@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaybench.models.raven.air import AIR, cropped, shrunk
-from replaybench.models.raven.rel_base import RelBase, Residual1d
-from replaybench.models.raven.scorer import CONTEXT, PANELS
+from replaybench.raven.networks.air import AIR, cropped, shrunk
+from replaybench.raven.networks.rel_base import RelBase, Residual1d
+from replaybench.raven.networks.scorer import CONTEXT, PANELS
 
 # The published numbers of slots. Each scale gives a window that just holds the largest object of its place.
 SCALES = {

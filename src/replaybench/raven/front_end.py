@@ -13,34 +13,32 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 from replaybench.files import held_lock, write_atomically
-from replaybench.models.raven.air import AIR, shrunk
-from replaybench.models.raven.rel_air import SCALES, FrontEnd
+from replaybench.models.family import RunOfFamily
 from replaybench.randomness import Streams
+from replaybench.raven.networks.air import AIR, shrunk
+from replaybench.raven.networks.rel_air import SCALES, FrontEnd
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
-from replaybench.training.devices import device_of
-from replaybench.training.run import Run
 
 FORMAT = 1  # Raise this with any change to AIR or its training, and give rel-air a new revision too.
 _BATCH, _RATE, _LARGEST_GRADIENT = 64, 1e-3, 100
 
 
-def _paths(run: Run) -> dict[str, Path]:
+def _paths(run: RunOfFamily) -> dict[str, Path]:
     folder = cache_folder() / "air" / f"{FORMAT}-{run.dataset.checksum[:24]}-{run.spec.air_steps}"
     return {configuration: folder / f"{configuration}.pt" for configuration in SCALES}
 
 
-def steps_to_train(runs: Iterable[Run]) -> int:
+def steps_to_train(runs: Iterable[RunOfFamily]) -> int:
     """Of the front ends that these runs need and the cache lacks."""
     steps = {
         path: run.spec.air_steps * len(SCALES[configuration])
         for run in runs
-        if run.spec.model == "rel-air"
         for configuration, path in _paths(run).items()
     }
     return sum(count for path, count in steps.items() if not path.exists())
 
 
-def front_end_files(run: Run, on_step: Callable[[], None] = lambda: None) -> dict[str, Path]:
+def front_end_files(run: RunOfFamily, on_step: Callable[[], None] = lambda: None) -> dict[str, Path]:
     """By configuration. Those that the cache lacks are trained first. `on_step` may raise, even while it waits."""
     files = _paths(run)
     missing = {configuration: path for configuration, path in files.items() if not path.exists()}
@@ -59,7 +57,7 @@ def front_end_files(run: Run, on_step: Callable[[], None] = lambda: None) -> dic
     return files
 
 
-def load_front_end(run: Run, front_end: FrontEnd) -> None:
+def load_front_end(run: RunOfFamily, front_end: FrontEnd) -> None:
     for configuration, path in front_end_files(run).items():
         try:
             front_end[configuration].load_state_dict(torch.load(path, "cpu", weights_only=True))
@@ -76,8 +74,8 @@ def _training_rows(dataset: Dataset, configuration: str) -> np.ndarray:
     return rows
 
 
-def _trained(run: Run, configuration: str, rows: np.ndarray, on_step: Callable[[], None]) -> AIR:
-    dataset, device = run.dataset, device_of(run.spec.device)
+def _trained(run: RunOfFamily, configuration: str, rows: np.ndarray, on_step: Callable[[], None]) -> AIR:
+    dataset, device = run.dataset, run.device
     seed_global_generators(rng := Streams(0).at(f"front end for {configuration}"))
     air = AIR(SCALES[configuration]).to(device)
     optimizer, steps = (

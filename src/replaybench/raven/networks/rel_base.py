@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from replaybench.models.raven.scorer import CONTEXT, PANELS, CandidateScorer, completed
+from replaybench.raven.networks.scorer import CONTEXT, PANELS, CandidateScorer, completed
 
 
 class _PositionDropout(nn.Dropout1d):

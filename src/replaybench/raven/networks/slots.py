@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaybench.models.raven.scorer import CANDIDATES, CONTEXT, PANELS, CandidateScorer
+from replaybench.raven.networks.scorer import CANDIDATES, CONTEXT, PANELS, CandidateScorer
 
 
 class _View(NamedTuple):

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from replaybench.models.raven.scorer import CONTEXT, PANELS, CandidateScorer, completed
+from replaybench.raven.networks.scorer import CONTEXT, PANELS, CandidateScorer, completed
 
 _CHANNELS = (1, 16, 16, 32, 32)
 _GROUPS, _GROUP_WIDTH, _RELATIONS = 10, 8, 5

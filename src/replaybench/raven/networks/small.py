@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaybench.models.raven.scorer import CANDIDATES, CONTEXT, PANELS, CandidateScorer
+from replaybench.raven.networks.scorer import CANDIDATES, CONTEXT, PANELS, CandidateScorer
 
 
 class _EdgeHarmonics(nn.Module):
@@ -69,6 +69,8 @@ class SmallReasoner(CandidateScorer):
     between the first two rows, and how far the candidate's row is from them. All features share that layer, so what
     one attribute teaches carries over to the others.
     """
+
+    treats_samples_alike = True
 
     def __init__(self, input_shape: tuple[int, ...], hidden: int = 16) -> None:
         super().__init__(input_shape, smallest_side=16)
