@@ -9,8 +9,8 @@ from PIL import Image
 from torch.nn import functional
 
 from replaybench.data.dataset import TEST
-from replaybench.data.raven import CONFIGURATIONS
-from replaybench.data.raven.problems import make_problem
+from replaybench.raven.data import CONFIGURATIONS
+from replaybench.raven.data.problems import make_problem
 from replaybench.raven.front_end import load_front_end
 from replaybench.raven.networks import RelAIR
 from replaybench.raven.networks.air import shrunk

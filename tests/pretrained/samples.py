@@ -5,7 +5,7 @@ import torch
 from PIL import Image
 
 from replaybench.data.dataset import Dataset, ReadOptions
-from replaybench.pretrained.data import load
+from replaybench.loading import load
 
 TEXTS = ["a cab", "my card is lost", "b", "where is the money that i sent", "top up", "hello"]
 

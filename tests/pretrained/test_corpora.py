@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, ReadOptions
 from replaybench.errors import ReplayBenchError
+from replaybench.loading import load
 from replaybench.pretrained import corpora, documents
-from replaybench.pretrained.data import load
 from replaybench.pretrained.hub import resolve
 from replaybench.pretrained.loading import tokenizer_of
 

@@ -13,8 +13,8 @@ from replaybench.data import sources
 from replaybench.data.cache import cache_folder, open_entry
 from replaybench.data.dataset import ReadOptions
 from replaybench.errors import ReplayBenchError
+from replaybench.loading import load
 from replaybench.pretrained import backbones, encoding, hub
-from replaybench.pretrained.data import load
 
 COMMIT = "a1" * 20
 
@@ -274,7 +274,7 @@ def test_the_hubs_refusals_name_their_remedy(monkeypatch, error, remedy):
 def test_without_the_extra_the_modules_import_and_name_it():
     program = (
         "import sys; sys.modules['transformers'] = sys.modules['peft'] = sys.modules['huggingface_hub'] = None\n"
-        "from replaybench.pretrained import data\n"
+        "from replaybench import loading as data\n"
         "data.load('mnist-5k', data.ReadOptions(), encoder='facebook/dinov2-small')"
     )
     error = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stderr

@@ -17,8 +17,8 @@ from pyarrow import parquet
 from replaybench.data.cache import cache_folder
 from replaybench.data.dataset import ReadOptions
 from replaybench.errors import ReplayBenchError
+from replaybench.loading import load
 from replaybench.pretrained import backbones, encoding
-from replaybench.pretrained.data import load
 from replaybench.pretrained.networks import builder
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}

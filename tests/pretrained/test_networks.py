@@ -12,8 +12,8 @@ from pretrained.samples import load_pictures, pictures
 
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.errors import ReplayBenchError
+from replaybench.loading import load
 from replaybench.parts import AveragedWeights
-from replaybench.pretrained.data import load
 from replaybench.pretrained.networks import builder
 from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.layers import through_head

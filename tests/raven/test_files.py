@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, ReadOptions
-from replaybench.data.raven import CONFIGURATIONS, generated_raven, read_raven, reader, write_raven
-from replaybench.data.raven.assembly import shrink
-from replaybench.data.raven.npz import read_problem
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data import CONFIGURATIONS, generated_raven, read_raven, reader, write_raven
+from replaybench.raven.data.assembly import shrink
+from replaybench.raven.data.npz import read_problem
 
 FIRST = "center_single/RAVEN_0_train.npz"
 IMAGE = np.full((16, 160, 160), 255, np.uint8)

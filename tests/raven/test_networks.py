@@ -4,11 +4,11 @@ import torch
 from torch.nn import functional
 
 from replaybench.data.dataset import TRAIN, ReadOptions
-from replaybench.data.raven import CONFIGURATIONS, read_raven
-from replaybench.data.raven.assembly import shrink
-from replaybench.data.raven.drawing import draw_problem
-from replaybench.data.raven.problems import make_problem
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data import CONFIGURATIONS, read_raven
+from replaybench.raven.data.assembly import shrink
+from replaybench.raven.data.drawing import draw_problem
+from replaybench.raven.data.problems import make_problem
 from replaybench.raven.networks import RelBase, ScatteringLearner, SlotReasoner, SmallReasoner
 
 every = pytest.mark.parametrize("network", [RelBase, ScatteringLearner, SlotReasoner, SmallReasoner])

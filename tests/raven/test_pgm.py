@@ -6,8 +6,8 @@ import pytest
 
 import replaybench
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, ReadOptions
-from replaybench.data.raven import pgm, read_pgm
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data import pgm, read_pgm
 
 COLUMNS = "shape line color number position size type progression XOR OR AND consistent_union".split()  # noqa: SIM905
 FIRST = "PGM_attr.rels_train_0.npz"

@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 from raven.solver import rules_that_hold, solutions
 
-from replaybench.data.raven import CONFIGURATIONS
-from replaybench.data.raven.assembly import shrink
-from replaybench.data.raven.drawing import draw_problem
-from replaybench.data.raven.npz import read_problem
-from replaybench.data.raven.problems import Problem, Shape, make_problem
+from replaybench.raven.data import CONFIGURATIONS
+from replaybench.raven.data.assembly import shrink
+from replaybench.raven.data.drawing import draw_problem
+from replaybench.raven.data.npz import read_problem
+from replaybench.raven.data.problems import Problem, Shape, make_problem
 
 COUNT = 200
 each_configuration = pytest.mark.parametrize("configuration", CONFIGURATIONS, ids=lambda c: c.name)

@@ -5,11 +5,11 @@ import pytest
 import torch
 from torch.nn import functional
 
-from replaybench.data.raven import CONFIGURATIONS
-from replaybench.data.raven.assembly import shrink
-from replaybench.data.raven.configurations import GREYS
-from replaybench.data.raven.drawing import draw_problem
-from replaybench.data.raven.problems import Problem, Shape, make_problem
+from replaybench.raven.data import CONFIGURATIONS
+from replaybench.raven.data.assembly import shrink
+from replaybench.raven.data.configurations import GREYS
+from replaybench.raven.data.drawing import draw_problem
+from replaybench.raven.data.problems import Problem, Shape, make_problem
 from replaybench.raven.networks.slots import SlotDescriptors, SlotReasoner, _RuleMixture
 
 DESCRIPTORS = SlotDescriptors(40, 40)

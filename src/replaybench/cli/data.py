@@ -68,7 +68,7 @@ def generate_raven(
     seed: Annotated[int, typer.Option(metavar="N")] = 0,
 ) -> None:
     """Write RAVEN-style problems in the published npz layout."""
-    from replaybench.data.raven import CONFIGURATIONS, write_raven
+    from replaybench.raven.data import CONFIGURATIONS, write_raven
 
     write_raven(folder, per_configuration, seed)
     print(f"{len(CONFIGURATIONS) * per_configuration:,} problems in {folder}")

@@ -11,6 +11,7 @@ from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder, Needs
 from replaybench.training.engine.capturable import why_not_captured
+from replaybench.training.run import Run
 
 
 def show_study(designer: Designer, study: Study, execution: Execution) -> None:

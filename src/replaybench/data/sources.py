@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,6 +12,8 @@ from replaybench.errors import ReplayBenchError, unknown_name
 
 if TYPE_CHECKING:
     from replaybench.data.dataset import Dataset, ReadOptions
+
+    Readers = Mapping[str, Callable[[ReadOptions], Dataset]]
 
 DATA_SETS: dict[str, str] = {
     "mnist-5k": "5,000 real MNIST digits, 28x28 grey; ships with the package",
@@ -31,16 +34,19 @@ _TOLERATED_OVERLAP = 0.01
 _TOLERATED_SAMPLES = 2  # In a part of any size. Even Iris repeats a row.
 
 
-def load(source: object, options: ReadOptions | None = None) -> Dataset:
-    """Read a named data set, a path, `(x, y)`, a map-style torch Dataset, or a dict of parts of either."""
+def load(source: object, options: ReadOptions | None = None, puzzle_readers: Readers | None = None) -> Dataset:
+    """Read a named data set, a path, `(x, y)`, a map-style torch Dataset, or a dict of parts of either.
+
+    The puzzles have a package of their own above this one, so their readers are passed in.
+    """
     from replaybench.data.dataset import ReadOptions
     from replaybench.data.options import check_values
 
     options = options or ReadOptions()
     check_values(options)
     if isinstance(source, str) and source in DATA_SETS and source not in ("mnist-5k", "raven-generated"):
-        return _load_named(source, options)
-    dataset = _load_without_root(source, replace(options, root=None))
+        return _load_named(source, options, puzzle_readers or {})
+    dataset = _load_without_root(source, replace(options, root=None), puzzle_readers or {})
     _check_given_parts(dataset)
     if options.root is not None:
         dataset.notes += (f"--root is not used: {dataset.name} needs none",)
@@ -62,9 +68,9 @@ def _check_given_parts(dataset: Dataset) -> None:
     dataset.notes += (f"the parts are kept as given, though {leak}",)
 
 
-def _load_without_root(source: object, options: ReadOptions) -> Dataset:
+def _load_without_root(source: object, options: ReadOptions, puzzle_readers: Readers) -> Dataset:
     if isinstance(source, str) and source in DATA_SETS:
-        return _load_named(source, options)
+        return _load_named(source, options, puzzle_readers)
     if not isinstance(source, str | os.PathLike):
         from replaybench.data.own.python import load_python_data
 
@@ -79,17 +85,15 @@ def _load_without_root(source: object, options: ReadOptions) -> Dataset:
     raise ReplayBenchError(f"{path}: no such file or folder")
 
 
-def _load_named(name: str, options: ReadOptions) -> Dataset:
+def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dataset:
     from replaybench.data.entities import NO_GROUPS
     from replaybench.data.options import allow_only
 
     if options.group_column is not None:
         raise ReplayBenchError(f"--set group_column does not apply to {name}, which keeps its published parts")
     if name in ("raven", "raven-generated", "pgm"):
-        from replaybench.data import raven
-
         allow_only(options, name, "image_size", "per_configuration")
-        return {"raven": raven.read_raven, "pgm": raven.read_pgm}.get(name, raven.generated_raven)(options)
+        return puzzle_readers[name](options)
     options = replace(options, group_column=NO_GROUPS)  # Published results rest on these sets as they are.
     if name == "banking77":
         from replaybench.data.named.banking77 import load_banking77

@@ -1,7 +1,6 @@
 """What a family of models declares. `families.py` lists them, and no layer above it tests a model's name."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -63,13 +62,12 @@ class Family:
         """Called on the model that a run trains, once it is on its device."""
 
 
-@dataclass
 class BuiltIn(Family):
-    summary: str
-    network: Build
-    kinds: tuple[str, ...]  # Of data.
-
     starts_blank = allows_fused_optimizer = True
+
+    def __init__(self, summary: str, network: Build, kinds: tuple[str, ...]) -> None:
+        """`kinds` are those of the data that it takes."""
+        self.summary, self.network, self.kinds = summary, network, kinds
 
     def builder(self, spec: Spec, dataset: Dataset) -> Build:
         if dataset.kind == "text":

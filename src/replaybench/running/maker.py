@@ -7,6 +7,7 @@ from collections.abc import Container, Mapping
 from dataclasses import fields
 from typing import Any
 
+from replaybench import loading
 from replaybench.analysis.identity import ORIGINAL
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.factors import with_factors
@@ -16,7 +17,6 @@ from replaybench.families import MODELS, family_of
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
-from replaybench.pretrained import data as pretrained_data
 from replaybench.running.keywords import with_keywords
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
@@ -114,7 +114,7 @@ class RunMaker:
             raise ReplayBenchError("scenario=factors alters images, but an encoder leaves only their features")
         key = self._identity(source), options, factors, model, *(preparing | {"device": None}).values()
         if key not in self._datasets:
-            dataset = pretrained_data.load(source, options, model=model, **preparing)
+            dataset = loading.load(source, options, model=model, **preparing)
             for note in dataset.notes:
                 log.info("%s", note)
             self._datasets[key] = with_factors(dataset) if factors else dataset

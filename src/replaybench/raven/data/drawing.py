@@ -5,8 +5,8 @@ from functools import cache
 import numpy as np
 from PIL import Image
 
-from replaybench.data.raven.configurations import ANGLES, CORNERS, GREYS, PANEL_SIDE, SIZES
-from replaybench.data.raven.problems import Problem
+from replaybench.raven.data.configurations import ANGLES, CORNERS, GREYS, PANEL_SIDE, SIZES
+from replaybench.raven.data.problems import Problem
 
 _HALF_OUTLINE = 1.25  # Three pixels across a level edge and about two across a slanted one, as in the published files.
 _MARGIN = 2

@@ -16,10 +16,10 @@ from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.formats.listing import is_litter
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.named.search import MAX_DEPTH, data_root
-from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
-from replaybench.data.raven.configurations import PANEL_SIDE, PANELS
-from replaybench.data.raven.npz import check_form, required, target_in
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
+from replaybench.raven.data.configurations import PANEL_SIDE, PANELS
+from replaybench.raven.data.npz import check_form, required, target_in
 
 # What a rule can govern, in the order of the stream.
 TASKS = ("shape color", "shape number", "shape position", "shape size", "shape type", "line color", "line type")

@@ -12,8 +12,8 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.formats.images import within_room
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
-from replaybench.data.raven.configurations import CANDIDATES, CONFIGURATIONS, PANEL_SIDE
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data.configurations import CANDIDATES, CONFIGURATIONS, PANEL_SIDE
 
 _SMALLEST_SIDE = 8
 _CONFIGURATION_NAMES = tuple(configuration.name for configuration in CONFIGURATIONS)

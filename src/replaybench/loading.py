@@ -1,4 +1,4 @@
-"""A run's data, as its pretrained encoder or model needs it."""
+"""A run's data: read from its source, and then prepared as its pretrained encoder or model needs it."""
 
 from replaybench.data import sources
 from replaybench.data.dataset import Dataset, ReadOptions
@@ -11,6 +11,7 @@ from replaybench.pretrained.hub import resolve
 from replaybench.pretrained.images import FramedImages
 from replaybench.pretrained.networks import PREFIX
 from replaybench.pretrained.tokens import tokenized
+from replaybench.raven.data import READERS
 
 
 def load(
@@ -35,7 +36,7 @@ def load(
     if max_tokens is not None and encoder is None and tuned is None:
         raise ReplayBenchError("max_tokens does not apply without --encoder or --model hf:NAME")
 
-    dataset = sources.load(source, options)
+    dataset = sources.load(source, options, puzzle_readers=READERS)
     if encoder is None and tuned is None:
         return dataset
     if dataset.kind not in ("text", "images"):

@@ -7,10 +7,10 @@ from pathlib import Path
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.named.search import data_root, places
-from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
-from replaybench.data.raven.configurations import CONFIGURATIONS
-from replaybench.data.raven.npz import read_problem
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
+from replaybench.raven.data.configurations import CONFIGURATIONS
+from replaybench.raven.data.npz import read_problem
 
 _FILE_NAME = re.compile(r"RAVEN_([0-9]+)_(train|val|test)\.npz")
 

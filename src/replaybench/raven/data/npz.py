@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.formats.npz import read_npz
-from replaybench.data.raven.configurations import CANDIDATES, PANEL_SIDE, PANELS
-from replaybench.data.raven.problems import Problem
-from replaybench.data.raven.rules import CONSTANT, NAMES
 from replaybench.errors import ReplayBenchError
+from replaybench.raven.data.configurations import CANDIDATES, PANEL_SIDE, PANELS
+from replaybench.raven.data.problems import Problem
+from replaybench.raven.data.rules import CONSTANT, NAMES
 
 Arrays = dict[str, np.ndarray | None]
 

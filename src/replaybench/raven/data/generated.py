@@ -8,13 +8,13 @@ from replaybench.data.cache import Store, cached, check_disk
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.limits import MAX_GENERATED_PER_CONFIGURATION
 from replaybench.data.progress import with_progress
-from replaybench.data.raven.assembly import Entry, assemble, check_count, checked_size
-from replaybench.data.raven.configurations import CONFIGURATIONS
-from replaybench.data.raven.drawing import draw_problem
-from replaybench.data.raven.npz import encode_problem, read_problem
-from replaybench.data.raven.problems import Problem, make_problem
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
+from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
+from replaybench.raven.data.configurations import CONFIGURATIONS
+from replaybench.raven.data.drawing import draw_problem
+from replaybench.raven.data.npz import encode_problem, read_problem
+from replaybench.raven.data.problems import Problem, make_problem
 
 GENERATOR_VERSION = 1  # Raise this with any change to the problems or their pixels, so that caches are rebuilt.
 _SEED = 0

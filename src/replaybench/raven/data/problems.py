@@ -12,8 +12,8 @@ from itertools import product
 from random import Random
 from typing import NamedTuple
 
-from replaybench.data.raven.configurations import ANGLES, Component, Configuration
-from replaybench.data.raven.rules import CONSTANT, Rule, draw_layout_rule, draw_layouts, draw_level_rule, draw_levels
+from replaybench.raven.data.configurations import ANGLES, Component, Configuration
+from replaybench.raven.data.rules import CONSTANT, Rule, draw_layout_rule, draw_layouts, draw_level_rule, draw_levels
 
 _LAYOUT = "Layout"  # Number and Position, which share one rule.
 
