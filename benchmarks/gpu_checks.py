@@ -115,7 +115,7 @@ def agreement(settings: dict, device: str) -> dict:
     is_exact = (spec.model, spec.optimizer, spec.precision) == ("mlp", "sgd", "float32") and spec.method != "generative"
     reason = why_not_captured(runs[-1])
     passed = from_cpu < (TIGHT if is_exact else LOOSE) and from_plain < TIGHT and len(flops) == 1
-    passed &= "needs the host" in reason if reason else used_graphs(seen, device)
+    passed &= "needs the CPU" in reason if reason else used_graphs(seen, device)
     gaps = {"from_cpu": float(f"{from_cpu:.2g}"), "graph_from_plain": float(f"{from_plain:.2g}")}
     return {"passed": passed, **gaps, **seen} | ({"a_step_at_a_time": reason} if reason else {})
 

@@ -159,5 +159,5 @@ def test_a_dry_run_says_which_arms_go_a_step_at_a_time(monkeypatch):
     monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
     lines = succeed("compare", *GRAPH, "--select", "mir,aser", "--seeds", 1, "--dry-run").out.splitlines()
     assert [line for line in lines if "at a time" in line] == [
-        "aser goes a step at a time: select=aser needs the host during a step."
+        "aser goes a step at a time: select=aser needs the CPU in the middle of a step."
     ]

@@ -17,6 +17,7 @@ from replaybench.selection.strategies import RECIPES
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.engine import capturable, graph
 from replaybench.training.engine.capturable import why_not_captured
+from replaybench.training.engine.planning import Planner
 
 
 def normed_net(shape, n_classes):
@@ -138,7 +139,7 @@ def warming_up(self, batch):
         (claiming(warming_up), "Python value that changes"),
         ({"model": noisy_net}, "random numbers"),
         ({"method": "gdumb"}, "would freeze the learning rate"),
-        ({"select": lambda pool, view, rng: pool.ids}, "select=<lambda> needs the host"),
+        ({"select": lambda pool, view, rng: pool.ids}, "select=<lambda> needs the CPU"),
         ({"select": "loss:balanced"}, "select=loss:balanced needs"),
         ({"select": "loss", "control": "class-matched"}, "control=class-matched needs"),
         *((CASES[case], f"{case.replace(' ', '=')} needs") for case in CASES if case not in CAPTURABLE),
@@ -186,7 +187,7 @@ def test_a_graph_that_fails_its_check_leaves_the_plain_result(
 def test_runs_share_one_copy_of_the_data():
     first, second = (learner_for(seed=seed) for seed in (0, 1))
     for learner in (first, second):
-        learner.keep_on_device()
+        Planner(learner)
     assert first.network.inputs._resident is second.network.inputs._resident
 
 

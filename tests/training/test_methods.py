@@ -14,7 +14,7 @@ from replaybench.training.loop import train
 from replaybench.training.network import initial_model
 from replaybench.training.passes import Passes
 from replaybench.training.rehearsal import in_mid_stream
-from replaybench.training.step import prepare
+from replaybench.training.step import plans
 from replaybench.training.step import step as take_step
 from replaybench.training.usage import gini
 
@@ -27,7 +27,7 @@ def one_step(task=1, **settings):
             weight += 0.01
     learner.progress.task, learner.network.inputs.augments = task, False
     schedule = learner.begin_task()
-    passes = Passes(learner, next(prepare(learner, schedule, schedule.rows[:10])))
+    passes = Passes(learner, next(plans(learner, schedule, schedule.rows[:10])))
     return learner, passes, passes.gradients().item()
 
 
@@ -103,9 +103,9 @@ def rows_trained_on(**settings):
 
     def recording(learner, schedule, rows):
         seen.setdefault(schedule.task, []).extend(rows)
-        return prepare(learner, schedule, rows)
+        return plans(learner, schedule, rows)
 
-    with mock.patch("replaybench.training.step.prepare", recording):
+    with mock.patch("replaybench.training.step.plans", recording):
         train(learner, Checkpoints())
     return learner, seen
 

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Batch, Loss
+from replaybench.selection.arrays import Array
 from replaybench.training.inputs import in_drawn_order, in_stored_order
 from replaybench.training.network import Network, described
-from replaybench.training.plan import Array
 
 
 class StoredColumns:

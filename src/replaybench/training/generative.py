@@ -23,8 +23,7 @@ from replaybench.settings.traits import is_small_and_grey
 from replaybench.training.cost import bytes_in
 from replaybench.training.flops import flops_of
 from replaybench.training.network import Network
-from replaybench.training.plan import Array, StepPlan
-from replaybench.training.source import Source
+from replaybench.training.source import Source, StepPlan
 from replaybench.training.usage import Usage
 
 GENERATORS: dict[str, Callable[..., ImageGenerator]] = {"vae": VAE, "gan": GAN, "wgan-gp": WassersteinGAN}
@@ -38,8 +37,6 @@ class GeneratorSource(Source):
 
     They have the class that it was asked for, or else the one that a frozen copy of the classifier gives them.
     """
-
-    needs_host = True
 
     def __init__(self, network: Network, parts: Parts) -> None:
         super().__init__(network)
@@ -66,9 +63,9 @@ class GeneratorSource(Source):
         self._learned = [np.unique(np.concatenate(trained[: max(1, n)])) for n in range(len(trained))]
         self._set_prices()
 
-    def draw(self, plan: StepPlan, count: int, new: Batch, stepped: Stepped | None) -> tuple[list[Batch], list[Array]]:
+    def draw(self, plan: StepPlan, new: Batch, stepped: Stepped | None) -> list[Batch]:
         if self.frozen is None:
-            return [], []
+            return []
         task, view = plan.task, self.network.view(partial(self.inputs.pool_of, new), stepped)
         streams, cost, k = self.network.streams, self.network.cost, self.spec.replay_batch
         assert self.spec.candidates != "all"
@@ -97,7 +94,7 @@ class GeneratorSource(Source):
         self.replayed[-1] = torch.cat([x, self.replayed[-1]])[:_PICTURES_PER_TASK]
         y = logits[self.inputs.on_device(chosen.slots)].softmax(1) if self.spec.soft_labels else labels
         augmentation = self.inputs.draw_augmentation(len(labels), plan.rng)
-        return [self.inputs.augmented(Batch(x, y, labels), augmentation)], []
+        return [self.inputs.augmented(Batch(x, y, labels), augmentation)]
 
     def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
         # The generator sees no augmentation, which would add up from one generation to the next.

@@ -12,13 +12,14 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.gaps import filled, gap_values
 from replaybench.methods.base import Batch
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
-from replaybench.selection.arrays import counting
+from replaybench.selection.arrays import Array, counting
 from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
-from replaybench.training.plan import Array, Augmentation
 from replaybench.training.scaling import moments_so_far, tamed
+
+Augmentation = dict[str, Array]
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30

@@ -58,8 +58,7 @@ class Learner:
         self.source: Source = _SOURCES[method.source](network, self.parts) if method.source else Source(network)
         # Base initialisation is the same for every method.
         self._base = Method(), Loss(), Source(network)
-        descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
-        self._streaming = descent, loss, self.source if method.replays else self._base[2]
+        self._descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
         # A look-ahead on the plain loss can then use the step's own gradient.
         is_plain = (
             not (method.overrides("gradients") or loss.overrides("total", "new")) and run.spec.loss_scale == "sum"
@@ -71,23 +70,13 @@ class Learner:
         self.start_training(is_base=bool(self.spec.base_epochs))
 
     def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
-        return self._base if is_base else self._streaming
+        if is_base:
+            return self._base
+        return self._descent, self.parts.loss, self.source if self.parts.method.replays else self._base[2]
 
     def told_task(self, task: int) -> int:
         """Every task is a point at which to test, but it is a boundary only if the learner is told of it."""
         return 0 if self.spec.scenario == "blurry" else task
-
-    def keep_on_device(self) -> None:
-        """From now on `update` takes plans whose arrays are tensors."""
-        self.network.inputs.keep_on_device()
-        self.source.keep_on_device()
-
-    def tensors(self) -> list[Tensor]:
-        """All that `update` changes."""
-        models = [self.network.model, *([self.average.model] if self.average else [])]
-        moments = (value for own in self.network.optimizer.state.values() for value in own.values())
-        weights = (tensor for model in models for tensor in (*model.parameters(), *model.buffers()))
-        return [*weights, *filter(torch.is_tensor, moments), self.network.loss_total, *self.source.tensors()]
 
     def note_classes(self, rows: np.ndarray) -> None:
         labels = self.network.inputs.labels(rows)
@@ -201,7 +190,7 @@ class Learner:
     def start_training(self, is_base: bool) -> None:
         network = self.network
         weights: list[Tensor] = []
-        for part in (self.parts.method, self.parts.loss, self._streaming[0], *self._base[:2]):
+        for part in (self.parts.method, self.parts.loss, self._descent, *self._base[:2]):
             # Not by setattr, which would make the model a layer of a part that is a module.
             vars(part).update(settings=self.spec, model=as_built(network.model), target=network.target)
             if isinstance(part, nn.Module) and not is_base:

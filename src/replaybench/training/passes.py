@@ -12,7 +12,7 @@ from replaybench.methods.base import Batch
 from replaybench.selection.lookahead import Stepped, stepped_by_own_gradients, trained_parameters
 from replaybench.training.learner import Learner
 from replaybench.training.network import described
-from replaybench.training.plan import Array, StepPlan
+from replaybench.training.source import StepPlan
 
 
 class Passes:
@@ -27,7 +27,6 @@ class Passes:
             learner.network.treats_samples_alike and not self.lends_gradient
         )
         self.replayed: list[Batch] = []
-        self.chosen: list[Array] = []
         self.stepped: Stepped | None = None  # The look-ahead, once the new batch's gradient is at hand.
         self._has_drawn = False
         self._unused_logits: set[int] = set()  # Batches, by id. Each loss gets a pass of its own.
@@ -55,7 +54,7 @@ class Passes:
             self._has_drawn = True
             self._learner.called.add("replay")
             with self._network.cost.watching(False):
-                self.replayed, self.chosen = self.source.draw(self._plan, self._loss.draws, self.new, self.stepped)
+                self.replayed = self.source.draw(self._plan, self.new, self.stepped)
         return self.replayed
 
     def unaugmented(self, batch: Batch) -> Batch:

@@ -1,50 +1,50 @@
 """What a step asks of the place that replay comes from. There is a buffer, a generator, and this one: nothing."""
 
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 from numpy.random import Generator
-from torch import Tensor
 
 from replaybench.methods.base import Batch
+from replaybench.selection.arrays import Array
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.strategies import Strategy
+from replaybench.training.inputs import Augmentation
 from replaybench.training.network import Network
-from replaybench.training.plan import Array, PlannedDraw, StepPlan
 from replaybench.training.usage import Usage
+
+
+@dataclass
+class StepPlan:
+    """What one update works on. The graph engine reads `compare=False` as "stays on the host"."""
+
+    task: int  # As the learner is told it.
+    stream_task: int = field(compare=False)  # The same, except in a blurry stream.
+    is_base: bool
+    number: int = field(compare=False)  # Of the update, counted over the whole run.
+    rows: Array
+    augmentation: Augmentation  # Of those rows.
+    rng: Generator | None = field(compare=False)  # For the augmentation of what is replayed.
+    wanted: int  # Items in a draw.
+    stores: bool  # A batch is stored once, however many updates and epochs it gets.
+    seen_classes: Array
+    average_share: Array | None
 
 
 class Source:
     usage: Usage | None = None
     stores_at_task_end = False
-    needs_host = False  # If so it prepares nothing, and does all its work during `update`.
 
     def __init__(self, network: Network) -> None:
         self.network, self.spec, self.inputs = network, network.spec, network.inputs
 
-    def keep_on_device(self) -> None:
-        pass
-
-    def tensors(self) -> list[Tensor]:
-        """Those that `draw` and `learn` change."""
+    def draw(self, plan: StepPlan, new: Batch, stepped: Stepped | None) -> list[Batch]:
+        """The augmented batches to replay. `stepped` gives the weights after a step on `new`, if they are at hand."""
         return []
-
-    def prepare_draws(self, task: int, count: int, wanted: int, rng: Generator | None) -> list[PlannedDraw]:
-        return []
-
-    def prepare_storage(self, task: int, rows: np.ndarray) -> np.ndarray | None:
-        return None
-
-    def draw(self, plan: StepPlan, count: int, new: Batch, stepped: Stepped | None) -> tuple[list[Batch], list[Array]]:
-        """The augmented batches, and the positions chosen within each planned draw."""
-        return [], []
 
     def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
         """Called in each update, after the backward pass and before the weights move."""
-
-    def account(self, task: int, draw: PlannedDraw, positions: np.ndarray) -> None:
-        pass
 
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
         """Take in a task that did not arrive as a stream."""

@@ -13,10 +13,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from replaybench.errors import Diverged
 from replaybench.selection.isolation import kept_random_state
 from replaybench.training.engine.packing import packed, unpacked
+from replaybench.training.engine.planning import Planner
 from replaybench.training.inputs import fits_on
 from replaybench.training.rehearsal import in_mid_stream
 from replaybench.training.run import Run
-from replaybench.training.step import prepare, update
 
 _ATEN = torch.ops.aten
 _REASONS: dict[str, str | None] = {}  # By the id of an arm's first seed.
@@ -38,7 +38,7 @@ def why_not_captured(run: Run) -> str | None:
     }
     for setting, needs_host in declared.items():
         if needs_host:
-            return f"{setting}={getattr(run.spec, setting)} needs the host during a step"
+            return f"{setting}={getattr(run.spec, setting)} needs the CPU in the middle of a step"
     if run.spec.lr_restarts:
         return "a graph would freeze the learning rate, which lr_restarts changes"
     if run.dataset.kind == "tokens":
@@ -60,18 +60,17 @@ def why_not_captured(run: Run) -> str | None:
 def watch_steps(run: Run) -> None:
     """Raises NotCapturable if an update does what a graph could not repeat."""
     learner, schedule = in_mid_stream(run.changed(device="cpu", precision="float32"), stored_rows=64)
-    learner.keep_on_device()
-    rows = schedule.usual_rows
+    planner = Planner(learner)
     operations: dict[object, list[Any]] = {}
     for number in range(3):
-        for own in map(packed, prepare(learner, schedule, rows)):
-            plan = unpacked(own.plan, torch.frombuffer(bytearray(own.content), dtype=torch.uint8))
+        for step in map(packed, planner.prepare(schedule, schedule.usual_rows)):
+            plan = unpacked(step.plan, torch.frombuffer(bytearray(step.content), dtype=torch.uint8))
             if number == 0:  # It may build constants and the optimiser's state.
-                update(learner, plan)
+                planner.update(plan)
                 continue
             with without_the_host() as done:
-                update(learner, plan)
-            if operations.setdefault(own.shape, done) != done:
+                planner.update(plan)
+            if operations.setdefault(step.shape, done) != done:
                 raise NotCapturable("a step depends on a Python value that changes")
 
 

@@ -13,10 +13,9 @@ from torch import Tensor
 from replaybench.errors import one_line
 from replaybench.training.engine.group import is_out_of_memory
 from replaybench.training.engine.packing import PackedPlan, packed, unpacked
+from replaybench.training.engine.planning import Planner, StepOutcome
 from replaybench.training.learner import Learner
-from replaybench.training.plan import StepOutcome
 from replaybench.training.schedule import Schedule
-from replaybench.training.step import account, prepare, update
 
 # Shapes that keep changing would spend more on captures than they save.
 _MOST_GRAPHS_IN_A_TASK = 8
@@ -62,7 +61,7 @@ class _Graph:
 
 class GraphEngine:
     def __init__(self, learner: Learner) -> None:
-        learner.keep_on_device()
+        self._planner = Planner(learner)
         self._learner, self._capture = learner, CAPTURES.get(learner.network.device.type)
         self._task = -1
         self._graphs: dict[object, _Graph] = {}
@@ -75,7 +74,7 @@ class GraphEngine:
             # All at once, since the graphs of a stream share a cuBLAS workspace, which goes with any of them.
             self._task, self._graphs = schedule.task, {}
             self._recent.clear()
-        block = [packed(plan) for rows in batches for plan in prepare(learner, schedule, rows)]
+        block = [packed(plan) for rows in batches for plan in self._planner.prepare(schedule, rows)]
         on_host = torch.frombuffer(bytearray().join(own.content for own in block), dtype=torch.uint8)
         contents = on_host.to(learner.network.device).split([len(own.content) for own in block])
         outcomes = []
@@ -83,7 +82,7 @@ class GraphEngine:
             outcomes.append(self._update(own, content))
             yield
         for own, outcome in zip(block, _on_host(outcomes), strict=True):
-            account(learner, own.plan, outcome)
+            self._planner.account(own.plan, outcome)
 
     def _update(self, own: PackedPlan, content: Tensor) -> StepOutcome:
         if graph := self._graphs.get(own.shape):
@@ -94,25 +93,25 @@ class GraphEngine:
         if is_usual and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
             return self._checked_capture(own, content, earlier[0], self._capture)
         self._recent.append((own.shape, content))
-        return update(self._learner, unpacked(own.plan, content))
+        return self._planner.update(unpacked(own.plan, content))
 
     def _checked_capture(
         self, own: PackedPlan, content: Tensor, earlier: Tensor, capture: Callable[[Work], Work]
     ) -> StepOutcome:
         """Takes the step plainly and through a new graph, and keeps the graph only if the two agree."""
-        learner = self._learner
-        before = _copies(learner)
-        expected, after = update(learner, unpacked(own.plan, content)), _copies(learner)
+        learner, planner = self._learner, self._planner
+        before = _copies(planner)
+        expected, after = planner.update(unpacked(own.plan, content)), _copies(planner)
         if len(after) != len(before):  # Some state has only now come to be.
             return expected
         # Captured on an earlier step's inputs, so that a value frozen from them shows.
         inputs = earlier.clone()
         plan = unpacked(own.plan, inputs)
         try:
-            graph = _Graph(inputs, capture(lambda: update(learner, plan)))
-            _restore(learner, before)
+            graph = _Graph(inputs, capture(lambda: planner.update(plan)))
+            _restore(planner, before)
             found = graph.update(content)
-            if not _agree(found, expected, _copies(learner), after, before):
+            if not _agree(found, expected, _copies(planner), after, before):
                 raise RuntimeError("its first replay differs from a plain step")
             self._graphs[own.shape] = graph
         except Exception as error:
@@ -123,17 +122,17 @@ class GraphEngine:
             )
             self._capture, self._graphs = None, {}
             learner.network.clear_gradients()
-        _restore(learner, after)
+        _restore(planner, after)
         return expected
 
 
-def _copies(learner: Learner) -> list[Tensor]:
-    return [tensor.detach().clone() for tensor in learner.tensors()]
+def _copies(planner: Planner) -> list[Tensor]:
+    return [tensor.detach().clone() for tensor in planner.tensors()]
 
 
 @torch.no_grad()
-def _restore(learner: Learner, values: list[Tensor]) -> None:
-    for tensor, value in zip(learner.tensors(), values, strict=True):
+def _restore(planner: Planner, values: list[Tensor]) -> None:
+    for tensor, value in zip(planner.tensors(), values, strict=True):
         tensor.copy_(value)
 
 

@@ -9,19 +9,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from replaybench.training.plan import StepPlan
+from replaybench.training.engine.planning import PlannedStep
 
 _ALIGNMENT = 8
 
 
 @dataclass(frozen=True)
 class PackedPlan:
-    plan: StepPlan
+    plan: PlannedStep
     shape: tuple[Any, ...]  # All that a graph would freeze: each array's type and shape, and every other value.
     content: bytes
 
 
-def packed(plan: StepPlan) -> PackedPlan:
+def packed(plan: PlannedStep) -> PackedPlan:
     shape: list[Any] = []
     parts: list[bytes] = []
 
@@ -40,7 +40,7 @@ def packed(plan: StepPlan) -> PackedPlan:
     return PackedPlan(plan, tuple(shape), b"".join(parts))
 
 
-def unpacked(plan: StepPlan, content: Tensor) -> StepPlan:
+def unpacked(plan: PlannedStep, content: Tensor) -> PlannedStep:
     """The plan with views of `content` for its arrays."""
     start = 0
 
