@@ -6,8 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from replaybench.analysis.items import Array, Items
-from replaybench.analysis.measures import METRICS, Metric
+from replaybench.analysis.items import Items
+from replaybench.analysis.measures import METRICS, Array, Metric
 from replaybench.analysis.plan import Arm
 from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import Estimate, ItemNoise, estimate, item_noise, low_outliers, paired_difference

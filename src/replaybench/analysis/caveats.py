@@ -26,7 +26,7 @@ def basis(sections: Sequence[SectionSummary]) -> str:
     if not levels:
         return ""
     without = list(dict.fromkeys(label for label, own in (*levels, *differences) if not own.items))
-    if first.metric.is_own:
+    if first.metric.is_users:
         sentences = ["Intervals and tests cover seeds alone, not the choice of test data."]
     elif not any(own.items for _, own in levels):
         sentences = ["Intervals and tests cover seeds alone, as these results do not hold each test item's outcome."]

@@ -166,7 +166,7 @@ def _paired_margin(arm: ArmSummary, baseline: ArmSummary | None, name: str) -> f
 
 
 def _final(section: SectionSummary) -> Metric:
-    return section.metric if section.metric.name.startswith("steady") else metric_for(None, section.metric.is_loss)
+    return section.metric if section.metric.estimates_final else metric_for(None, section.metric.is_loss)
 
 
 def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float], limits: list[float]) -> None:
@@ -208,7 +208,7 @@ def palette_of(sections: Sequence[SectionSummary]) -> Palette:
 def _ranked(section: SectionSummary) -> list[ArmSummary]:
     """From best to worst."""
     metric = _final(section)
-    arms = [arm for arm in section.arms if metric.name in arm.estimates and not section.metric.is_own]
+    arms = [arm for arm in section.arms if metric.name in arm.estimates and not section.metric.is_users]
     return sorted(arms, key=lambda arm: -metric.sign * arm.estimates[metric.name].mean)
 
 

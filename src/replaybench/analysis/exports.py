@@ -92,7 +92,7 @@ def arm_records(section: SectionSummary) -> list[Record]:
             record |= _comparison(arm) | {"mixed_hardware": bool(unlike_hardware(arm, section.baseline))}
         for name, value in arm.estimates.items():
             # A user's metric may be called anything, such as p.
-            record |= _interval(f"mean_{name}" if section.metric.is_own else name, value)
+            record |= _interval(f"mean_{name}" if section.metric.is_users else name, value)
         records.append(record | {f"paper_{name}": value for name, value in arm.paper.items()})
     return records
 

@@ -37,7 +37,7 @@ def differences_figure(section: SectionSummary) -> Figure | None:
     figure = blank_figure(_ROW * len(labels) + 0.8)
     axes = add_axes(figure, left, 0.55, width, _ROW * len(labels) + 0.15)
     gains = [differences[label].times(metric.sign) for label in labels]
-    limits = scale_without_collapses(gains, including=0, gap=math.inf if metric.is_own else 0.05)
+    limits = scale_without_collapses(gains, including=0, gap=math.inf if metric.is_users else 0.05)
     worst, best = (metric.sign * metric.scale * limit for limit in limits)
     what = f"Points of {metric.words} above" if metric.is_share else f"{shortened(metric.heading)}, minus that of"
     title = f"{what} {shortened(section.baseline.label)}" + " (lower is better)" * (not metric.higher_is_better)

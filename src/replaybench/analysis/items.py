@@ -3,22 +3,15 @@
 import base64
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+
+from replaybench.analysis.measures import METRICS, Array, ItemMatrix, metrics_of
 
 FORMAT = 2  # Format 1 lacks some keys.
-_STORED_AS_OUTCOMES = (
-    "worst_case_accuracy",
-    "steady_loss",
-    "anytime_loss",
-    "averaged_weights_accuracy",
-    "averaged_weights_loss",
-)
-_STORED_IN_HALF_PRECISION = ("steady_accuracy", "anytime_accuracy")
 
-Array = NDArray[Any]
 ByTask = Sequence[Array]
 
 
@@ -30,35 +23,36 @@ def encode(
     anytime: Array | None = None,
     groups: Array | None = None,
 ) -> dict[str, Any]:
-    """A result's `items`. `rows[j]` names task j's test items, and the rest say which were right, or give their losses.
+    """A result's `items`. `rows[j]` holds the row numbers of task j's test items.
 
-    Of the curve only what its metrics need is kept, so the size does not grow with the number of evaluations.
-    `anytime` holds the items' scores for anytime accuracy, where they do not follow from the curve.
-    `groups` holds a number for each row of the data set, which rows of one entity and copies share.
+    `matrix`, `curve` and `steady` hold those items' outcomes, task by task: whether each was right, or its loss.
+    Of the curve only its metrics' item scores are kept, so the size does not grow with the number of evaluations.
+    `anytime` holds the item scores for anytime accuracy, where they do not follow from the curve.
+    `groups` holds a number for each row of the data set. Rows of one entity, and copies of a row, share a number.
     """
     on_losses = matrix[0][0].dtype != bool
 
-    def outcomes(tasks: ByTask) -> str:
-        return _packed(np.concatenate(tasks).astype("<f4") if on_losses else np.packbits(np.concatenate(tasks)))
+    def packed_outcomes(outcomes: Array) -> str:
+        return _packed(outcomes.astype("<f4") if on_losses else np.packbits(outcomes))
 
     stored = {
         "format": FORMAT,
         "rows": _packed(np.diff(np.concatenate(rows), prepend=0).astype("<i4")),
-        "matrix": outcomes([task for row in matrix for task in row]),
+        "matrix": packed_outcomes(np.concatenate([task for row in matrix for task in row])),
     }
     if groups is not None:
         stored["groups"] = _packed(groups[np.concatenate(rows)].astype("<i4"))
-    if steady is not None and on_losses:
-        stored["steady_loss"] = outcomes(steady)
-    elif steady is not None:
-        stored["steady_accuracy"] = _packed(np.concatenate(steady).astype("<f2"))
-    if len(curve) > len(matrix) and on_losses:
-        stored["anytime_loss"] = outcomes([_anytime(curve)])
-    elif len(curve) > len(matrix):
-        stored["worst_case_accuracy"] = outcomes([_worst_case(curve)])
-        anytime = _anytime(curve) if anytime is None else anytime
+    scores = {}
+    if steady is not None:
+        scores["steady_loss" if on_losses else "steady_accuracy"] = np.concatenate(steady)
+    if len(curve) > len(matrix):  # Otherwise the curve holds only the tasks' ends, which the matrix has too.
+        for metric in metrics_of(on_losses):
+            if metric.scores_of_curve:
+                scores[metric.name] = metric.scores_of_curve(curve)
     if anytime is not None:
-        stored["anytime_accuracy"] = _packed(anytime.astype("<f2"))
+        scores["anytime_accuracy"] = anytime
+    for name, values in scores.items():
+        stored[name] = _packed(values.astype("<f2")) if METRICS[name].scores_are_fractions else packed_outcomes(values)
     return stored
 
 
@@ -70,29 +64,27 @@ class Items:
         self.sizes = np.array([task["test"] for task in result["tasks"]])
         self._tasks, self._count = len(self.sizes), int(self.sizes.sum())
         self.rows = np.cumsum(self._unpacked("rows", "<i4", self._count))
-        # What was sampled independently: an item, or the whole of its group.
+        # A unit is what was sampled independently: an item or, where items have groups, a whole group.
         self.units = self._unpacked("groups", "<i4", self._count) if "groups" in self._stored else self.rows
         by_task = np.split(self.units, np.cumsum(self.sizes)[:-1])
         self._unit_counts = np.array([len(set(task)) for task in by_task]) if "groups" in self._stored else self.sizes
-        self._task = np.repeat(np.arange(self._tasks), self.sizes)
-        self._matrix = self._outcomes("matrix", self._tasks * self._count).reshape(self._tasks, -1)
-        self._means = np.array([self.task_means(row) for row in self._matrix])
+        outcomes = self._outcomes("matrix", self._tasks * self._count).reshape(self._tasks, -1)
+        means = np.array([self.task_means(row) for row in outcomes])
+        self._matrix = ItemMatrix(outcomes, np.repeat(np.arange(self._tasks), self.sizes), means)
 
     def check(self, matrix: Sequence[Sequence[float]], metrics: Mapping[str, float]) -> None:
-        if not np.allclose(self._means, matrix):
+        if not np.allclose(self._matrix.means, matrix):
             raise ValueError("items does not agree with the matrix")
-        for name in self._stored:
-            if (scores := self.scores(name)) is None:
-                continue
-            mean = self.task_means(scores).mean()
-            # Some scores have half precision.
+        for name in filter(METRICS.__contains__, self._stored):
+            mean = self.task_means(self._stored_scores(name)).mean()
+            # The tolerance allows for scores in half precision.
             if not np.isclose(mean, metrics.get(name, mean), rtol=1e-3, atol=1e-6):
                 raise ValueError(f"items does not agree with metrics.{name}")
 
-    def units_in(self, metric: str) -> Array:
-        """How many each task has, of the tasks that the metric is measured on."""
-        counts = self._unit_counts
-        return {"old_loss": counts[:-1], "new_loss": counts[-1:]}.get(metric, counts)
+    def units_in(self, name: str) -> Array:
+        """The number of units in each task that the metric is measured on."""
+        start, end = METRICS[name].measured_on
+        return self._unit_counts[start:end]
 
     def task_means(self, scores: Array) -> Array:
         return np.add.reduceat(scores, np.cumsum(self.sizes) - self.sizes, dtype=float) / self.sizes
@@ -102,41 +94,27 @@ class Items:
         counts = self._unit_counts
         means = self.task_means(scores) * (counts > 1)  # A task's only unit has no mean to differ from.
         weights = np.sqrt(counts / np.maximum(1, counts - 1)) / (self._tasks * self.sizes)
-        return (scores - means[self._task]) * weights[self._task]
+        return (scores - means[self._matrix.task]) * weights[self._matrix.task]
 
-    def scores(self, metric: str, offline: "Items | None" = None) -> Array | None:
-        """A number for each item, such that the metric is the mean of the tasks' means. None if that is not known."""
-        matrix, task, tasks, every = self._matrix, self._task, self._tasks, np.arange(self._count)
-        if metric in _STORED_IN_HALF_PRECISION and metric in self._stored:
-            return self._unpacked(metric, "<f2", self._count).astype(float)
-        if metric in _STORED_AS_OUTCOMES and metric in self._stored:
-            return self._outcomes(metric, self._count)
-        after = np.arange(tasks)[:, None]
-        match metric:
-            case "accuracy" | "loss":
-                return matrix[-1]
-            case "old_loss" if tasks > 1:
-                return matrix[-1] * (task < tasks - 1) * tasks / (tasks - 1)
-            case "new_loss":
-                return matrix[-1] * (task == tasks - 1) * tasks
-            case "loss_forgetting":
-                return matrix[-1] - matrix[self._means.argmin(0)[task], every]
-            case "forgetting":
-                return matrix[self._means.argmax(0)[task], every] - matrix[-1]
-            case "average_accuracy":
-                return (matrix * (after >= task)).sum(0) * 2 / (tasks + 1)
-            case "backward_transfer" if tasks > 1:
-                return ((matrix - matrix[task, every]) * (after > task)).sum(0) * 2 / (tasks - 1)
-            case "forward_transfer" if tasks > 1:
-                return (matrix * (after < task)).sum(0) * 2 / (tasks - 1)
-            case "anytime_accuracy" | "anytime_loss" | "worst_case_accuracy":
-                curve = [np.split(row, np.cumsum(self.sizes))[: seen + 1] for seen, row in enumerate(matrix)]
-                return _worst_case(curve) if metric == "worst_case_accuracy" else _anytime(curve)
-            case "omega" if offline is not None and np.array_equal(self.rows, offline.rows):
-                # A ratio, to first order. The same items move its divisor too.
-                own, divisor = (run._means.mean(1, keepdims=True) for run in (self, offline))
-                return ((matrix + own * (1 - offline._matrix / divisor)) / divisor).mean(0)
-        return None
+    def scores(self, name: str, offline: "Items | None" = None) -> Array | None:
+        """The metric's item scores, or None if they are not known."""
+        metric, matrix = METRICS[name], self._matrix
+        if name in self._stored:
+            return self._stored_scores(name)
+        if metric.needs_two_tasks and self._tasks < 2:
+            return None
+        if metric.scores_of_curve:
+            # Had the run been evaluated between the tasks' ends, the scores would be stored.
+            by_task = (np.split(row, np.cumsum(self.sizes)) for row in matrix.outcomes)
+            return metric.scores_of_curve([row[:seen] for seen, row in enumerate(by_task, start=1)])
+        if offline is not None and np.array_equal(self.rows, offline.rows):
+            matrix = replace(matrix, offline=offline._matrix)
+        return metric.scores_of_matrix(matrix) if metric.scores_of_matrix else None
+
+    def _stored_scores(self, name: str) -> Array:
+        if METRICS[name].scores_are_fractions:
+            return self._unpacked(name, "<f2", self._count).astype(float)
+        return self._outcomes(name, self._count)
 
     def _outcomes(self, name: str, count: int) -> Array:
         if self._are_losses:
@@ -156,18 +134,3 @@ class Items:
 
 def _packed(array: Array) -> str:
     return base64.b64encode(zlib.compress(array.tobytes(), 6)).decode()
-
-
-def _anytime(curve: Sequence[ByTask]) -> Array:
-    tasks = len(curve[-1])
-    sums = [sum(point[task] / len(point) for point in curve if len(point) > task) for task in range(tasks)]
-    return np.concatenate(sums) * tasks / len(curve)
-
-
-def _worst_case(curve: Sequence[ByTask]) -> Array:
-    *earlier, last = curve[-1]
-    lowest = [
-        min((point[task] for point in curve if len(point) > task + 1), key=np.count_nonzero)
-        for task in range(len(earlier))
-    ]
-    return np.concatenate([*lowest, last])

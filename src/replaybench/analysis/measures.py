@@ -1,23 +1,89 @@
-"""The metrics that a verdict can be on: their names, units and directions."""
+"""The metrics that a verdict can be on. Each is one entry in METRICS, and the rest of analysis asks that entry."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from replaybench import metrics
 from replaybench.errors import ReplayBenchError, unknown_name
 
+Array = NDArray[Any]
+Curve = Sequence[Sequence[float]]  # At each evaluation, the accuracy or loss of each task seen so far.
+ItemCurve = Sequence[Sequence[Array]]  # The same, with the outcomes of a task's test items in place of their mean.
+
+
+@dataclass(frozen=True)
+class ItemMatrix:
+    """A run's matrix, item by item. An outcome is 1 or 0 for right or wrong, or else a loss."""
+
+    outcomes: Array  # Row i holds every test item's outcome after task i.
+    task: Array  # The task that each item belongs to.
+    means: Array  # The ordinary matrix, with a column for each task.
+    offline: "ItemMatrix | None" = None  # The offline reference, if it was tested on the same items.
+
+    @property
+    def tasks(self) -> int:
+        return len(self.means)
+
+    @property
+    def tasks_since(self) -> Array:
+        """For each outcome, how many tasks were learnt after the item's. Negative if its task is still to come."""
+        return np.arange(self.tasks)[:, None] - self.task
+
+    def after(self, rows: Array) -> Array:
+        """Each item's outcome in one row: `rows[j]` for the items of task j."""
+        return self.outcomes[rows[self.task], np.arange(len(self.task))]
+
 
 @dataclass(frozen=True)
 class Metric:
-    """A share is shown in percent. A loss, and a number from a user's own training, are shown as they are."""
+    """A share is shown in percent. A loss, and a number that a user's training returned, are shown as they are.
+
+    A metric's item scores are a number for each test item, such that the metric is the mean of the tasks' mean scores.
+    They let its intervals cover the choice of test items. Without them, intervals cover seeds alone.
+    """
 
     name: str
     words: str
     higher_is_better: bool = True
-    kind: Literal["share", "loss", "own"] = "share"
+    kind: Literal["share", "loss", "user"] = "share"
+    _: KW_ONLY
+
+    # The figure. If neither function is given, the code that runs the experiment measures it.
+    of_matrix: Callable[[Array], float] | None = None
+    of_curve: Callable[[Curve], float] | None = None
+    differs_when_blurry: bool = False  # A blurry stream measures it on the classes seen, which the curve does not hold.
+    is_required: bool = False  # A finished result that lacks it is damaged.
+
+    # The item scores. If neither function is given, they are known only where a result stores them.
+    scores_of_matrix: Callable[[ItemMatrix], Array | None] | None = None
+    scores_of_curve: Callable[[ItemCurve], Array] | None = None
+    scores_are_fractions: bool = False  # They are stored in half precision, where a right or wrong takes one bit.
+    measured_on: tuple[int | None, int | None] = (None, None)  # The start and end of a slice of the tasks.
+
+    # What a run needs in order to have it.
+    needs_two_tasks: bool = False
+    needs_offline: bool = False
+
+    # How it is shown.
+    in_main_table: bool = False
+    spare: int = 2  # A narrow terminal drops the columns with the highest number first.
+    short_words: str = ""  # For a narrow heading.
+    note: str = ""  # Explains its column, under the main table.
+    estimates_final: bool = False  # When verdicts are on it, charts show it in place of the final accuracy or loss.
+
+    @property
+    def needs_eval_every(self) -> bool:
+        return self.of_curve is not None
+
+    @property
+    def is_retired(self) -> bool:
+        """Only results of earlier releases have it."""
+        return self.name in RENAMED_IN_FORMAT_3.values()
 
     @property
     def is_share(self) -> bool:
@@ -28,8 +94,8 @@ class Metric:
         return self.kind == "loss"
 
     @property
-    def is_own(self) -> bool:
-        return self.kind == "own"
+    def is_users(self) -> bool:
+        return self.kind == "user"
 
     @property
     def sign(self) -> int:
@@ -46,40 +112,173 @@ class Metric:
 
     @property
     def heading(self) -> str:
-        return self.words if self.is_own else self.words.capitalize() + " %" * self.is_share
+        return self.words if self.is_users else self.words.capitalize() + " %" * self.is_share
+
+    @property
+    def shortened(self) -> "Metric":
+        return replace(self, words=self.short_words or self.words)
 
     @property
     def unit(self) -> str:
-        """As it follows a difference."""
+        """The words that follow a difference, as in "2.1 points of accuracy" or "0.03 in loss"."""
         return f"points of {self.words}" if self.is_share else f"in {self.words}"
 
 
+def _as_points(curve: Curve) -> metrics.Curve:
+    return [{"task": len(point) - 1, "accuracies": point} for point in curve]
+
+
+def _backward_transfer_scores(run: ItemMatrix) -> Array:
+    change_since_learnt = run.outcomes - run.after(np.arange(run.tasks))
+    return (change_since_learnt * (run.tasks_since > 0)).sum(0) * 2 / (run.tasks - 1)
+
+
+def _omega_scores(run: ItemMatrix) -> Array | None:
+    """Omega is a ratio, so this is its first-order expansion. It allows for the same items moving the divisor."""
+    if run.offline is None:
+        return None
+    dividend, divisor = run.means.mean(1, keepdims=True), run.offline.means.mean(1, keepdims=True)
+    return ((run.outcomes + dividend * (1 - run.offline.outcomes / divisor)) / divisor).mean(0)
+
+
+def _anytime_scores(curve: ItemCurve) -> Array:
+    tasks = len(curve[-1])
+    sums = [sum(point[task] / len(point) for point in curve if len(point) > task) for task in range(tasks)]
+    return np.concatenate(sums) * tasks / len(curve)
+
+
+def _worst_case_scores(curve: ItemCurve) -> Array:
+    *earlier, last = curve[-1]
+    lowest = [
+        min((point[task] for point in curve if len(point) > task + 1), key=np.count_nonzero)
+        for task in range(len(earlier))
+    ]
+    return np.concatenate([*lowest, last])
+
+
+_STEADY_NOTE = "Steady: the mean of 20 tests late in the last task, or the final figure where those would mislead."
+_Loss = partial(Metric, higher_is_better=False, kind="loss")
+
+# Tables show metrics in this order.
 METRICS = {
     metric.name: metric
     for metric in (
-        Metric("accuracy", "accuracy"),
-        Metric("steady_accuracy", "steady accuracy"),
-        Metric("forgetting", "forgetting", higher_is_better=False),
-        Metric("omega", "omega"),
-        Metric("average_accuracy", "average accuracy"),
-        Metric("anytime_accuracy", "anytime accuracy"),
-        Metric("worst_case_accuracy", "worst-case accuracy"),
-        Metric("backward_transfer", "backward transfer"),
-        Metric("forward_transfer", "forward transfer"),
-        Metric("loss", "loss", False, "loss"),
-        Metric("steady_loss", "steady loss", False, "loss"),
-        Metric("old_loss", "old loss", False, "loss"),
-        Metric("new_loss", "new loss", False, "loss"),
-        Metric("loss_forgetting", "forgetting", False, "loss"),
-        Metric("anytime_loss", "anytime loss", False, "loss"),
+        Metric(
+            "accuracy",
+            "accuracy",
+            of_matrix=metrics.accuracy,
+            scores_of_matrix=lambda run: run.outcomes[-1],
+            is_required=True,
+            in_main_table=True,
+        ),
+        Metric(
+            "steady_accuracy",
+            "steady accuracy",
+            scores_are_fractions=True,
+            in_main_table=True,
+            short_words="steady",
+            note=_STEADY_NOTE,
+            estimates_final=True,
+        ),
+        Metric(
+            "forgetting",
+            "forgetting",
+            higher_is_better=False,
+            of_matrix=metrics.forgetting,
+            scores_of_matrix=lambda run: run.after(run.means.argmax(0)) - run.outcomes[-1],
+            is_required=True,
+            in_main_table=True,
+            spare=4,
+        ),
+        Metric("omega", "omega", scores_of_matrix=_omega_scores, needs_offline=True, in_main_table=True, spare=4),
+        Metric(
+            "average_accuracy",
+            "average accuracy",
+            of_matrix=metrics.average_accuracy,
+            scores_of_matrix=lambda run: (run.outcomes * (run.tasks_since >= 0)).sum(0) * 2 / (run.tasks + 1),
+        ),
+        Metric(
+            "anytime_accuracy",
+            "anytime accuracy",
+            of_curve=lambda curve: metrics.anytime_accuracy(_as_points(curve)),
+            differs_when_blurry=True,
+            scores_of_curve=_anytime_scores,
+            scores_are_fractions=True,
+        ),
+        Metric(
+            "worst_case_accuracy",
+            "worst-case accuracy",
+            of_curve=lambda curve: metrics.worst_case_accuracy(_as_points(curve)),
+            scores_of_curve=_worst_case_scores,
+        ),
+        Metric(
+            "backward_transfer",
+            "backward transfer",
+            of_matrix=metrics.backward_transfer,
+            scores_of_matrix=_backward_transfer_scores,
+            needs_two_tasks=True,
+        ),
+        Metric(
+            "forward_transfer",
+            "forward transfer",
+            of_matrix=metrics.forward_transfer,
+            scores_of_matrix=lambda run: (run.outcomes * (run.tasks_since < 0)).sum(0) * 2 / (run.tasks - 1),
+            needs_two_tasks=True,
+        ),
+        _Loss(
+            "loss",
+            "loss",
+            of_matrix=lambda matrix: matrix[-1].mean(),
+            scores_of_matrix=lambda run: run.outcomes[-1],
+            is_required=True,
+            in_main_table=True,
+        ),
+        _Loss("steady_loss", "steady loss", note=_STEADY_NOTE, estimates_final=True),
+        _Loss(
+            "old_loss",
+            "old loss",
+            of_matrix=lambda matrix: matrix[-1, :-1].mean(),
+            scores_of_matrix=lambda run: run.outcomes[-1] * (run.task < run.tasks - 1) * run.tasks / (run.tasks - 1),
+            measured_on=(None, -1),
+            needs_two_tasks=True,
+            in_main_table=True,
+        ),
+        _Loss(
+            "new_loss",
+            "new loss",
+            of_matrix=lambda matrix: matrix[-1, -1],
+            scores_of_matrix=lambda run: run.outcomes[-1] * (run.task == run.tasks - 1) * run.tasks,
+            measured_on=(-1, None),
+            needs_two_tasks=True,
+            in_main_table=True,
+        ),
+        _Loss(
+            "loss_forgetting",
+            "forgetting",
+            of_matrix=lambda matrix: (matrix[-1] - matrix.min(0)).mean(),
+            scores_of_matrix=lambda run: run.outcomes[-1] - run.after(run.means.argmin(0)),
+            is_required=True,
+            in_main_table=True,
+            spare=4,
+        ),
+        _Loss(
+            "anytime_loss",
+            "anytime loss",
+            of_curve=lambda curve: float(np.mean([np.mean(point) for point in curve])),
+            scores_of_curve=_anytime_scores,
+        ),
         Metric("averaged_weights_accuracy", "accuracy of averaged weights"),
-        Metric("averaged_weights_loss", "loss of averaged weights", False, "loss"),
+        _Loss("averaged_weights_loss", "loss of averaged weights"),
     )
 }
 # In results and plans before format 3, "steady" meant a test of averaged weights with fresh batch-norm statistics.
 # No run measures that now.
 RENAMED_IN_FORMAT_3 = {"steady_accuracy": "averaged_weights_accuracy", "steady_loss": "averaged_weights_loss"}
-_CURRENT = [name for name in METRICS if name not in RENAMED_IN_FORMAT_3.values()]
+
+
+def metrics_of(on_losses: bool) -> list[Metric]:
+    """The metrics that a run can have today, if its target is measured by a loss or else by accuracy."""
+    return [metric for metric in METRICS.values() if metric.is_loss == on_losses and not metric.is_retired]
 
 
 def metric_named(text: object) -> Metric:
@@ -87,15 +286,15 @@ def metric_named(text: object) -> Metric:
     name = str(text).replace("-", "_")
     if found := METRICS.get(name) or METRICS.get(f"{name}_accuracy"):
         return found
-    raise unknown_name("metric", text, _CURRENT)
+    raise unknown_name("metric", text, [name for name, metric in METRICS.items() if not metric.is_retired])
 
 
 def metric_for(text: str | None, on_losses: bool) -> Metric:
-    """The named metric, or else the final one, of runs that measure losses or of runs that measure accuracy."""
+    """The named metric, or by default the final loss or accuracy. For runs on losses, `loss_` may be left off."""
     metric = metric_named(text or ("loss" if on_losses else "accuracy"))
-    metric = METRICS["loss_forgetting"] if on_losses and metric.name == "forgetting" else metric
+    metric = METRICS.get(f"loss_{metric.name}", metric) if on_losses else metric
     if metric.is_loss != on_losses:
-        suitable = ", ".join(name for name in _CURRENT if METRICS[name].is_loss == on_losses)
+        suitable = ", ".join(other.name for other in metrics_of(on_losses))
         measured = "a loss" if on_losses else "accuracy"
         raise ReplayBenchError(
             f"the metric {metric.name} does not suit a target measured by {measured}; use {suitable}"
@@ -103,19 +302,15 @@ def metric_for(text: str | None, on_losses: bool) -> Metric:
     return metric
 
 
-def figures_of(
-    matrix: Sequence[Sequence[float]], curve: Sequence[Sequence[float]] | None, on_losses: bool
-) -> dict[str, float]:
-    """Every metric that follows from a run's matrix and, if it is given, from its curve's figures."""
-    if on_losses:
-        rows = np.array(matrix)
-        found = {"loss": rows[-1].mean(), "loss_forgetting": (rows[-1] - rows.min(0)).mean()}
-        found |= {"old_loss": rows[-1, :-1].mean(), "new_loss": rows[-1, -1]} if len(rows) > 1 else {}
-        found |= {"anytime_loss": np.mean([np.mean(point) for point in curve])} if curve else {}
-        return {name: float(value) for name, value in found.items()}
-    of_matrix = [metrics.accuracy, metrics.forgetting, metrics.average_accuracy]
-    if len(matrix) > 1:
-        of_matrix += [metrics.backward_transfer, metrics.forward_transfer]
-    of_curve = [metrics.anytime_accuracy, metrics.worst_case_accuracy] if curve else []
-    points = [{"task": len(point) - 1, "accuracies": point} for point in curve or ()]
-    return {f.__name__: f(matrix) for f in of_matrix} | {f.__name__: f(points) for f in of_curve}
+def figures_of(matrix: Sequence[Sequence[float]], curve: Curve | None, on_losses: bool) -> dict[str, float]:
+    """Every metric that follows from a run's matrix and, if it is given, from its curve."""
+    figures, rows = {}, np.array(matrix)
+    # A result lists first the metrics that every run has.
+    for metric in sorted(metrics_of(on_losses), key=lambda metric: (metric.needs_eval_every, metric.needs_two_tasks)):
+        if metric.needs_two_tasks and len(rows) < 2:
+            continue
+        if metric.of_matrix:
+            figures[metric.name] = float(metric.of_matrix(rows))
+        elif metric.of_curve and curve:
+            figures[metric.name] = metric.of_curve(curve)
+    return figures

@@ -74,7 +74,7 @@ class Section(_Part):
     def measure(self) -> Metric:
         if self.higher_is_better is None:
             return METRICS[self.metric]
-        return Metric(self.metric, self.metric, self.higher_is_better, "own")
+        return Metric(self.metric, self.metric, self.higher_is_better, "user")
 
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
@@ -100,7 +100,7 @@ class Plan(_Part):
     @model_validator(mode="after")
     def _upgraded(self) -> Self:
         for section in self.sections:
-            if self.format < 3 and not section.measure.is_own:
+            if self.format < 3 and not section.measure.is_users:
                 section.metric = RENAMED_IN_FORMAT_3.get(section.metric, section.metric)
                 for tuning in (arm.tuning for arm in section.arms if arm.tuning):
                     tuning.metric = RENAMED_IN_FORMAT_3.get(tuning.metric, tuning.metric)
@@ -124,7 +124,7 @@ class Plan(_Part):
         changes: dict[str, Any] = {} if within is None else {"within": checked_within(within)}
         sections = [section.model_copy(update=changes) for section in self.sections]
         for section in sections if metric is not None else ():
-            if section.measure.is_own:
+            if section.measure.is_users:
                 raise ReplayBenchError("for another metric of your own training, call judge again; it repeats no run")
             section.metric = metric_for(metric, section.measure.is_loss).name
         return self.model_copy(update={"sections": sections})

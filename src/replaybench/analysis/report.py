@@ -166,7 +166,7 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
         "replayed": [
             (arm, picture)
             for arm, picture in replayed
-            if not summary.metric.is_own and (picture or "evenness" in arm.estimates)
+            if not summary.metric.is_users and (picture or "evenness" in arm.estimates)
         ],
         "generative": generative,
         "settings": provenance.shared_settings(summary),

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt, ValidationError
 
 from replaybench.analysis import items
-from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3, figures_of
+from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3, figures_of, metrics_of
 from replaybench.errors import ReplayBenchError
 
 FORMAT = 3
@@ -178,24 +178,30 @@ def _check_figures(result: Result) -> None:
         if stored:
             raise ValueError("it diverged, yet has metrics")
         return
-    for name in ("loss", "loss_forgetting") if on_losses else ("accuracy", "forgetting"):
-        if name not in stored:
-            raise ValueError(f"metrics lacks {name}")
+    for metric in metrics_of(on_losses):
+        if metric.is_required and metric.name not in stored:
+            raise ValueError(f"metrics lacks {metric.name}")
     if "items" in result:
         items.Items(result).check(matrix, stored)
     if any(point != matrix[seen - 1][:seen] for seen, point in dict(zip(reached, curve, strict=True)).items()):
         raise ValueError("curve does not agree with the matrix")
-    implied = figures_of(
-        matrix, curve if any(name.startswith(("anytime", "worst")) for name in stored) else None, on_losses
-    )
-    if result["spec"].get("scenario") == "blurry":  # There it is over the classes seen, which the curve does not tell.
-        implied.pop("anytime_accuracy", None)
-    for name in METRICS.keys() & stored.keys():
-        if name in implied and not math.isclose(stored[name], implied[name], rel_tol=1e-6, abs_tol=1e-9):
+    _check_metrics(result)
+
+
+def _check_metrics(result: Result) -> None:
+    stored, on_losses = result["metrics"], holds_losses(result)
+    known = [metric for name, metric in METRICS.items() if name in stored]
+    curve = curve_of(result) if any(metric.of_curve for metric in known) else None
+    implied = figures_of(matrix_of(result), curve, on_losses)
+    is_blurry = result["spec"].get("scenario") == "blurry"
+    for metric in known:
+        name, value = metric.name, stored[metric.name]
+        is_implied = name in implied and not (is_blurry and metric.differs_when_blurry)
+        if is_implied and not math.isclose(value, implied[name], rel_tol=1e-6, abs_tol=1e-9):
             raise ValueError(f"metrics.{name} does not agree with the matrix and curve")
-        most = math.inf if on_losses or name == "omega" else 1 + 1e-6
-        if METRICS[name].is_loss != on_losses or not (name in implied or 0 <= stored[name] <= most):
-            raise ValueError(f"metrics.{name} cannot be {stored[name]}")
+        most = math.inf if on_losses or metric.needs_offline else 1 + 1e-6  # A run can beat the offline reference.
+        if metric.is_loss != on_losses or not (is_implied or 0 <= value <= most):
+            raise ValueError(f"metrics.{name} cannot be {value}")
 
 
 def holds_losses(result: object) -> bool:

@@ -82,7 +82,7 @@ class SectionSummary:
     @property
     def on_validation(self) -> bool:
         runs = (run for arm in self.every_arm for run in arm.runs)
-        return not self.metric.is_own and any(run["spec"].get("evaluate_on") == "validation" for run in runs)
+        return not self.metric.is_users and any(run["spec"].get("evaluate_on") == "validation" for run in runs)
 
     @property
     def loss_words(self) -> str:

@@ -1,6 +1,5 @@
 """Summaries as plain text, shared by the terminal, the page and the exports. Nothing here is escaped."""
 
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -19,7 +18,6 @@ from replaybench.analysis.text import (
     size,
 )
 
-_MAIN = ("accuracy", "steady_accuracy", "forgetting", "omega", "loss", "old_loss", "new_loss", "loss_forgetting")
 _WORK = {"replay_batch": "the replay batch", "epochs": "passes over the data", "updates": "updates on each batch"}
 _MARKS = {"better": "↑", "worse": "↓", "equal": "≈", "undecided": "?"}
 
@@ -63,16 +61,15 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
     def column(heading: str, cell: Callable[[ArmSummary], str], spare: int = 0) -> Column:
         return Column(heading, [cell(arm) for arm in arms], spare=spare)
 
-    columns = [_labels(section), *_levels(section, with_paper=not compact), *_stored(arms)]
+    columns = [_labels(section), *_levels(section, with_paper=not compact, narrow=compact), *_stored(arms)]
     columns.append(column("Time s", lambda arm: amount(arm.estimates.get("train_s")).partition(" ± ")[0], spare=5))
     columns += [] if compact else _published(arms, "train_s", 1, ",g")
-    if not (metric.is_own or compact):
+    if not (metric.is_users or compact):
         columns += [column("GFLOPs", _gigaflops), *_published(arms, "flops", 1e-9, ",g")]
     columns.append(column("Seeds", lambda arm: str(len(arm.finished)) if compact else _seeds(arm), spare=3))
     columns.append(column("Worst", _worst, spare=1))
     note = f"Means ± the 95% interval. Worst: the worst seed's {metric.words}."
-    if not metric.is_own and any(name.startswith("steady") for name in _main_metrics(section)):
-        note += " Steady: the mean of 20 tests late in the last task, or the final figure where those would mislead."
+    note += "".join(f" {shown.note}" for shown in _main_metrics(section).values() if shown.note)
     note += " Stored: what the arm keeps beyond its network." * bool(_stored(arms))
     if section.baseline:
         columns += [column("Difference", _difference), column("Wins", _wins, spare=1), column("Holm p", holm_p, 6)]
@@ -85,28 +82,28 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
         )
     if section.baseline or (compact and any(map(lost_runs, arms))):
         verdicts = [_with_lost_runs(_verdict(arm, section), arm) if compact else _verdict(arm, section) for arm in arms]
-        columns.append(Column(f"Verdict on {metric.words}" if section.baseline else "Runs", verdicts, numeric=False))
+        words = metric.shortened.words if compact else metric.words
+        columns.append(Column(f"Verdict on {words}" if section.baseline else "Runs", verdicts, numeric=False))
     if any(run["spec"].get("engine") == "graph" for arm in arms for run in arm.runs):
         note += " Under the graph engine runs take turns, so their times do not compare; their FLOPs do."
-    columns = _narrowed(columns) if compact else columns
     return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
 
 
 def paper_table(section: SectionSummary) -> Table:
     """The results as a paper would print them."""
     arms = section.arms
-    columns = [_labels(section), *_levels(section, with_paper=True)]
+    columns = [_labels(section), *_levels(section, with_paper=True, narrow=True)]
     note = "Means ± the 95% interval, with the best in bold."
     if len(seeds := set(map(_seeds, arms))) > 1:
         columns.append(Column("Seeds", [_seeds(arm) for arm in arms]))
     else:
         note += f" Seeds: {seeds.pop()}."
     if section.baseline:
-        heading = f"Verdict on {section.metric.words}"
+        heading = f"Verdict on {section.metric.shortened.words}"
         verdicts = [arm.comparison.short_verdict if arm.comparison else _verdict(arm, section) for arm in arms]
         columns += [Column("Difference", [_difference(arm) for arm in arms]), Column(heading, verdicts, False)]
         note += f" {_difference_note(section)} Verdicts are Holm-corrected."
-    return Table(section.title, _narrowed(columns), note + _data_note(section))
+    return Table(section.title, columns, note + _data_note(section))
 
 
 def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
@@ -186,7 +183,7 @@ def metrics_table(section: SectionSummary) -> Table | None:
     others = [own for name, own in _measured(section).items() if name not in _main_metrics(section)]
     if not others:
         return None
-    columns = [_labels(section), *(_level(section.arms, metric, ranked=not metric.is_own) for metric in others)]
+    columns = [_labels(section), *(_level(section.arms, metric, ranked=not metric.is_users) for metric in others)]
     return Table(f"{section.title}: other metrics", columns, "Means ± the 95% interval." + _loss_note(section))
 
 
@@ -201,32 +198,28 @@ def holm_p(arm: ArmSummary) -> str:
     return p_value(arm.comparison.holm_p)
 
 
-def _narrowed(columns: list[Column]) -> list[Column]:
-    return [replace(column, heading=re.sub("(?<=teady) accuracy", "", column.heading)) for column in columns]
-
-
 def _measured(section: SectionSummary) -> Mapping[str, Metric]:
-    if not section.metric.is_own:
+    if not section.metric.is_users:
         return {name: own for name, own in METRICS.items() if any(name in arm.estimates for arm in section.arms)}
     names = (name for arm in section.arms for run in arm.finished.values() for name in run["metrics"])
-    return {name: Metric(name, name, kind="own") for name in names}
+    return {name: Metric(name, name, kind="user") for name in names}
 
 
 def _main_metrics(section: SectionSummary) -> dict[str, Metric]:
-    wanted = [*_MAIN, *(name for arm in section.arms for name in arm.paper)] if not section.metric.is_own else []
-    main = {name: own for name, own in _measured(section).items() if name in wanted}
+    published = [] if section.metric.is_users else [name for arm in section.arms for name in arm.paper]
+    main = {name: metric for name, metric in _measured(section).items() if metric.in_main_table or name in published}
     return main | {section.metric.name: section.metric}
 
 
 def _labels(section: SectionSummary) -> Column:
-    return Column("Arm" if section.metric.is_own else "Strategy", [arm.label for arm in section.arms], numeric=False)
+    return Column("Arm" if section.metric.is_users else "Strategy", [arm.label for arm in section.arms], numeric=False)
 
 
-def _levels(section: SectionSummary, with_paper: bool) -> list[Column]:
+def _levels(section: SectionSummary, with_paper: bool, narrow: bool) -> list[Column]:
     columns = []
     for name, metric in _main_metrics(section).items():
-        spare = 0 if metric == section.metric else 4 if name.endswith(("forgetting", "omega")) else 2
-        columns.append(replace(_level(section.arms, metric), spare=spare))
+        column = _level(section.arms, metric.shortened if narrow else metric)
+        columns.append(replace(column, spare=0 if metric == section.metric else metric.spare))
         columns += _published(section.arms, name, metric.scale, ".1f" if metric.is_share else "g") if with_paper else []
     return columns
 
@@ -278,7 +271,7 @@ def _work_note(section: SectionSummary) -> str:
     """More replay or more passes can explain a difference better than an arm's name does."""
     specs = {arm.label: arm.runs[0]["spec"] for arm in section.arms if arm.runs and not arm.bound}
     differences = []
-    for setting, words in _WORK.items() if not section.metric.is_own else ():
+    for setting, words in _WORK.items() if not section.metric.is_users else ():
         by_value: dict[object, list[str]] = {}
         for label, spec in specs.items():
             if (value := spec.get(setting)) is not None:
