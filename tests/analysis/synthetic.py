@@ -53,7 +53,7 @@ def result(select="random", seed=0, accuracy=0.8, tasks=2, classes=("a", "b", "c
 def with_items(run, right, order=None):
     """The run as one that ends with these items right. They are dealt to its two tasks in `order`."""
     rows = np.split(np.arange(len(right)) if order is None else order, 2)
-    last = [right[own] for own in rows]
+    last = [right[task] for task in rows]
     matrix = [[np.ones_like(last[0]), np.zeros_like(last[1])], last]
     run["accuracy_matrix"] = [[float(task.mean()) for task in row] for row in matrix]
     run["curve"] = _curve(run["accuracy_matrix"], "accuracies")
@@ -90,16 +90,22 @@ def comparison(accuracies, baseline="random", bound=None, section=(), **settings
     arms, runs = [], []
     for key, values in accuracies.items():
         select, control = key if isinstance(key, tuple) else (key, None)
-        own = [
+        arm_runs = [
             with_items(result(select, seed, control=control, **settings), value)
             if isinstance(value, np.ndarray)
             else result(select, seed, 0.5 if value == "missing" else value, control=control, **settings)
             for seed, value in enumerate(values)
         ]
-        runs += [run for run, value in zip(own, values, strict=True) if not isinstance(value, str)]
+        runs += [run for run, value in zip(arm_runs, values, strict=True) if not isinstance(value, str)]
         label, explains = (f"{select}, {control}", select) if control else (select, None)
         arms.append(
-            Arm(label=label, runs=[run["id"] for run in own], explains=explains, control=control, bound=label == bound)
+            Arm(
+                label=label,
+                runs=[run["id"] for run in arm_runs],
+                explains=explains,
+                control=control,
+                bound=label == bound,
+            )
         )
     section = Section(title="Toy", baseline=baseline, arms=arms, **dict(section))
     return Plan(title="A comparison", command="replaybench compare --data toy", sections=[section]), by_id(runs)

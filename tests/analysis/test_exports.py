@@ -4,7 +4,7 @@ import io
 import pytest
 from analysis.synthetic import by_id, comparison, result, summary
 
-from replaybench.analysis.averages import mean_curve, mean_matrix, replay_shares
+from replaybench.analysis.arms import mean_curve, mean_matrix, replay_shares
 from replaybench.analysis.exports import arm_records, as_csv, as_latex, as_markdown
 from replaybench.analysis.summary import summarise
 from replaybench.analysis.tables import paper_table, table_of

@@ -130,5 +130,7 @@ def test_stored_bytes_stand_beside_accuracy_where_results_have_them():
     assert "Stored" not in section_table(summarise(plan, results)[0]).header
     for run, count in zip(results.values(), (999_600, 392_000), strict=False):
         run["cost"]["stored_bytes"] = count
-    columns = {own.heading: own.cells for own in section_table(summarise(plan, results)[0], compact=True).columns}
+    columns = {
+        column.heading: column.cells for column in section_table(summarise(plan, results)[0], compact=True).columns
+    }
     assert columns["Stored"] == ["1 MB", "392 kB", "-"]

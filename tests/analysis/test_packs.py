@@ -22,7 +22,7 @@ def test_a_pack_of_format_1_gives_its_folders_records_and_tables(tmp_path):
     folder = write_report(shutil.copytree(FOLDER, tmp_path / "folder")).parent
     assert write_report(shutil.copy(PACK, tmp_path / "packed.jsonl.xz")) == tmp_path / "packed" / "report.html"
     tables = [
-        {own.name: own.read_text() for own in (out / "tables").iterdir()} for out in (folder, tmp_path / "packed")
+        {path.name: path.read_text() for path in (out / "tables").iterdir()} for out in (folder, tmp_path / "packed")
     ]
     assert len(tables[0]) > 3 and tables[0] == tables[1]
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 from replaybench.analysis import charts
 from replaybench.analysis.forest import differences_figure
-from replaybench.analysis.pictures import first_picture
 from replaybench.analysis.report import write_report
+from replaybench.analysis.report_files import first_picture
 from replaybench.errors import ReplayBenchError
 
 STRATEGY = r"_<b>$\nope$</b> 策略"

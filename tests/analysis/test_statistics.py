@@ -78,10 +78,10 @@ def test_equivalence_is_shown_where_the_interval_just_fits():
 
 def test_item_noise_is_what_the_seeds_share():
     rng, sizes = np.random.default_rng(0), np.array([4000])
-    own, shared = rng.normal(0, 0.4, (10, 4000)), rng.normal(0, 0.3, 4000)
-    assert item_noise((own + shared) / 4000, sizes).error == pytest.approx(0.3 / math.sqrt(4000), rel=0.05)
-    assert item_noise(own / 4000, sizes).error < 0.07 / math.sqrt(4000)
-    assert item_noise(own, np.array([1000] * 4)).df == pytest.approx(3996)
+    by_seed, shared = rng.normal(0, 0.4, (10, 4000)), rng.normal(0, 0.3, 4000)
+    assert item_noise((by_seed + shared) / 4000, sizes).error == pytest.approx(0.3 / math.sqrt(4000), rel=0.05)
+    assert item_noise(by_seed / 4000, sizes).error < 0.07 / math.sqrt(4000)
+    assert item_noise(by_seed, np.array([1000] * 4)).df == pytest.approx(3996)
 
 
 def test_two_collapses_do_not_hide_each_other_and_normal_seeds_are_seldom_marked():

@@ -164,8 +164,8 @@ def test_equal_needs_the_whole_interval_inside_the_margin_and_no_lost_run():
 
 def test_no_seed_estimate_comes_from_fewer_than_five_seeds():
     arms = {"random": RANDOM, "rule": shifted(0.02, 10 * NOISE)}
-    assert verdicts(summary({name: own[:4] for name, own in arms.items()})) == {"rule": "undecided: few seeds"}
-    assert verdicts(summary({name: own[:5] for name, own in arms.items()}))["rule"].startswith("undecided: ~")
+    assert verdicts(summary({name: seeds[:4] for name, seeds in arms.items()})) == {"rule": "undecided: few seeds"}
+    assert verdicts(summary({name: seeds[:5] for name, seeds in arms.items()}))["rule"].startswith("undecided: ~")
 
 
 def test_less_forgetting_is_better():
@@ -200,7 +200,7 @@ def outcomes(lucky, items, seeds=20):
     """Two arms' outcomes by seed. One is always right on `lucky` more items, and each errs on a few at random."""
     rng = np.random.default_rng(0)
     knows = {"random": np.arange(items) % 2 == 0, "rule": (np.arange(items) % 2 == 0) | (np.arange(items) < 2 * lucky)}
-    return {name: [own ^ (rng.random(items) < 0.02) for _ in range(seeds)] for name, own in knows.items()}
+    return {name: [known ^ (rng.random(items) < 0.02) for _ in range(seeds)] for name, known in knows.items()}
 
 
 def test_three_lucky_items_in_forty_ask_for_more_test_data_and_the_same_share_of_many_decides():
@@ -225,8 +225,8 @@ def test_items_are_matched_by_row_when_seeds_deal_them_to_other_tasks():
     plan, fixed = comparison(arms)
     dealt = by_id(
         with_items(result(name, seed), right, np.random.default_rng(seed).permutation(400))
-        for name, own in arms.items()
-        for seed, right in enumerate(own)
+        for name, seeds in arms.items()
+        for seed, right in enumerate(seeds)
     )
     errors = [summarise(plan, results)[0].differences["rule"].items.error for results in (fixed, dealt)]
     assert errors == pytest.approx([0.96 * np.sqrt(0.075 * 0.925 / 400)] * 2, rel=0.06)

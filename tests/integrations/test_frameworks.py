@@ -228,8 +228,8 @@ def test_a_wrong_type_is_refused_in_one_line(hf, pl, tmp_path):
 
     arguments = {"replay_dataset": "list tuple array", "replay_share": ""}
     arguments |= dict.fromkeys(("replay_select", "replay_pad", "replay_pad_side"), "none")
-    for kind, own in ((ReplayTrainer, {}), (ReplayCallback, {"replay_loss": "none", "replay_seed": ""})):
-        assert faults_of(partial(kind, replay_dataset=OLD), arguments | own) == []
+    for kind, extra in ((ReplayTrainer, {}), (ReplayCallback, {"replay_loss": "none", "replay_seed": ""})):
+        assert faults_of(partial(kind, replay_dataset=OLD), arguments | extra) == []
         assert faults_of(kind, {"replay_buffer": ""}) == []
     assert faults_of(trainer_of(hf, tmp_path).train, {"resume_from_checkpoint": "none"}) == []
 

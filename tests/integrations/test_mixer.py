@@ -41,7 +41,7 @@ def test_a_storage_policy_that_would_fail_after_training_fails_before_it(keep):
 
 
 @pytest.mark.parametrize(
-    ("change", "size"), [(lambda own: own.add(ROWS[4:], ids=range(4, 8)), 8), (lambda own: own.remove([3]), 3)]
+    ("change", "size"), [(lambda held: held.add(ROWS[4:], ids=range(4, 8)), 8), (lambda held: held.remove([3]), 3)]
 )
 def test_an_older_checkpoint_does_not_undo_a_folders_later_changes(change, size, tmp_path):
     mixer = started(buffer := ReplayBuffer(10, storage=tmp_path))

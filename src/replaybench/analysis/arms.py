@@ -1,15 +1,16 @@
-"""An arm's runs, and estimates from them over seeds and test items."""
+"""An arm's runs, and what they give together: estimates over seeds and test items, and mean curves and matrices."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
 from replaybench.analysis.items import Items
 from replaybench.analysis.measures import METRICS, Array, Metric
 from replaybench.analysis.plan import Arm
-from replaybench.analysis.results import Result
+from replaybench.analysis.results import Result, curve_of, is_judged, matrix_of
 from replaybench.analysis.statistics import Estimate, ItemNoise, estimate, item_noise, low_outliers, paired_difference
 from replaybench.errors import ReplayBenchError
 
@@ -36,12 +37,12 @@ class ArmRuns:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        """Of metrics and costs. One that some runs lack is left out, as its mean would be over other seeds."""
+        """By metric or cost. A figure that some runs lack is left out, as its mean would cover fewer seeds."""
         figures = [_figures(run) for run in self.finished.values()]
-        names = [name for name in figures[0] if all(name in own for own in figures)] if figures else []
+        names = [name for name in figures[0] if all(name in run for run in figures)] if figures else []
         tested = self.tested(list(self.finished))
         return {
-            name: estimate([own[name] for own in figures], _item_noise(name, tested) if name in METRICS else None)
+            name: estimate([run[name] for run in figures], _item_noise(name, tested) if name in METRICS else None)
             for name in names
         }
 
@@ -72,7 +73,8 @@ def runs_of(arm: Arm, results: Mapping[str, Result], metric: Metric) -> ArmRuns:
         raise ReplayBenchError(f"the arm {arm.label!r} has two runs with the same seed, so its runs cannot be paired")
     finished = {seed: run for seed, run in by_seed.items() if metric.name in run["metrics"]}
     diverged = {seed: run for seed, run in by_seed.items() if run["status"] == "diverged"}
-    offline = {seed: own for seed, run in finished.items() if (own := results.get(run.get("omega_reference", "")))}
+    references = {seed: run.get("omega_reference", "") for seed, run in finished.items()}
+    offline = {seed: results[reference] for seed, reference in references.items() if reference in results}
     return ArmRuns(arm.label, metric, finished, diverged, len(planned) - len(finished) - len(diverged), offline)
 
 
@@ -86,16 +88,53 @@ def difference(
     """`first` minus `second`. A comparison with runs still to come is an early look, and is tested as one."""
     if not seeds:
         return None
-    own, other = first.tested(seeds), second.tested(seeds)
-    noise = _item_noise(name, own, other) if other else None
+    subtracted = second.tested(seeds)
+    noise = _item_noise(name, first.tested(seeds), subtracted) if subtracted else None
     is_early = bool(first.missing or second.missing)
     return paired_difference(first.values(name, seeds), second.values(name, seeds), noise, sequential or is_early)
 
 
 def unlike_hardware(first: ArmRuns, second: ArmRuns) -> set[str]:
-    """The kinds of hardware in those pairs of runs that do not share one."""
+    """The hardware behind each pair of runs that share a seed but were made on different hardware."""
     pairs = ({_hardware(arm.finished[seed]) for arm in (first, second)} for seed in shared_seeds(first, second))
     return {kind for pair in pairs if len(pair) > 1 for kind in pair}
+
+
+def mean_curve(arm: ArmRuns) -> tuple[Array, Array] | None:
+    """Positions in tasks, and the mean accuracy or loss there on the tasks seen so far."""
+    curves = [_curve(run) for run in arm.finished.values() if run.get("curve")]
+    if not curves:
+        return None
+    # Seeds with another task order are evaluated at other places within a task; task ends always coincide.
+    positions = curves[0][0]
+    return positions, np.mean([np.interp(positions, *curve) for curve in curves], axis=0)
+
+
+def mean_matrix(arm: ArmRuns) -> Array | None:
+    matrices = [matrix_of(run) for run in arm.finished.values() if not is_judged(run)]
+    return np.mean(matrices, axis=0) if len({len(matrix) for matrix in matrices}) == 1 else None
+
+
+def replay_shares(arm: ArmRuns, by: Literal["by_class", "by_age"]) -> dict[str, float]:
+    """Each class's or age's share of a run's replays, averaged over the runs that replayed anything."""
+    runs = [run for run in arm.finished.values() if run.get("replay") and any(run["replay"][by])]
+    shares: dict[str, float] = {}
+    for run in runs:
+        counts = run["replay"][by]
+        names = run["data"]["class_names"] if by == "by_class" else map(str, range(len(counts)))
+        total = sum(counts) * len(runs)
+        for name, count in zip(names, counts, strict=True):
+            shares[name] = shares.get(name, 0.0) + count / total
+    return shares
+
+
+def _curve(run: Result) -> tuple[Array, Array]:
+    ends = {point["task"]: point["samples"] for point in run["curve"]}
+    positions = []
+    for point in run["curve"]:
+        start, end = ends.get(point["task"] - 1, 0), ends[point["task"]]
+        positions.append(point["task"] + ((point["samples"] - start) / (end - start) if end > start else 1))
+    return np.array(positions), np.array([sum(point) / len(point) for point in curve_of(run)])
 
 
 def _hardware(run: Result) -> str:
@@ -110,12 +149,12 @@ def _figures(run: Result) -> dict[str, float]:
 
 
 def _item_noise(name: str, tested: list[_Tested] | None, minus: Sequence[_Tested] = ()) -> ItemNoise | None:
-    """Items are matched by their row or group, since a seed can change their tasks and which are tested."""
+    """Items are matched by their row or group, since the seed can change an item's task and whether it is tested."""
     if not tested:
         return None
     distinct = {items.units.tobytes(): items.units for items, _ in (*tested, *minus)}
     rows = np.unique(np.concatenate(list(distinct.values())))
-    places = {key: np.searchsorted(rows, own) for key, own in distinct.items()}
+    places = {key: np.searchsorted(rows, units) for key, units in distinct.items()}
     table: Array = np.zeros((len(tested), len(rows)))
     for sign, runs in ((1, tested), (-1, minus)):
         for line, (items, offline) in zip(table, runs, strict=False):

@@ -15,20 +15,21 @@ def cautions(sections: Sequence[SectionSummary]) -> list[str]:
     for find in (_mixed_hardware, _outliers, _edges, _too_little_test_data):
         for section in sections:
             places.setdefault(find(section), []).append(str(section.sweep or ""))
-    return [f"{', '.join(own)}: {sentence}".removeprefix(": ") for sentence, own in places.items() if sentence]
+    return [f"{', '.join(sweeps)}: {sentence}".removeprefix(": ") for sentence, sweeps in places.items() if sentence]
 
 
 def basis(sections: Sequence[SectionSummary]) -> str:
     """What the intervals and tests cover."""
     first = sections[0]
-    differences = [(label, own) for section in sections for label, own in section.differences.items()]
-    levels = [(arm.label, own) for each in sections for arm in each.arms if (own := arm.estimates.get(arm.metric.name))]
+    differences = [labelled for section in sections for labelled in section.differences.items()]
+    arms = [arm for section in sections for arm in section.arms]
+    levels = [(arm.label, level) for arm in arms if (level := arm.estimates.get(arm.metric.name))]
     if not levels:
         return ""
-    without = list(dict.fromkeys(label for label, own in (*levels, *differences) if not own.items))
+    without = list(dict.fromkeys(label for label, estimate in (*levels, *differences) if not estimate.items))
     if first.metric.is_users:
         sentences = ["Intervals and tests cover seeds alone, not the choice of test data."]
-    elif not any(own.items for _, own in levels):
+    elif not any(level.items for _, level in levels):
         sentences = ["Intervals and tests cover seeds alone, as these results do not hold each test item's outcome."]
     else:
         sentences = [f"Intervals and tests cover both seeds and {_test_items(sections)}."]
@@ -36,12 +37,12 @@ def basis(sections: Sequence[SectionSummary]) -> str:
             sentences.append("Items of one group, and copies of an item, count as one.")
         if without:
             sentences.append(f"For {listed(without)} they cover seeds alone: some results lack each item's outcome.")
-    if any(own.sequential for _, own in differences):
+    if any(difference.sequential for _, difference in differences):
         sentences.append("Differences allow for a look after every seed, which widens them.")
     if any(len({len(arm.finished) for arm in each.arms if arm.finished and not arm.bound}) > 1 for each in sections):
         sentences.append("Arms differ in their seeds, so a difference need not be the gap between two means.")
     if differences:
-        seeds = min(own.n for _, own in differences)
+        seeds = min(difference.n for _, difference in differences)
         sentences.append(
             f"{counted(seeds, 'seed')} can miss a mishap, such as a far worse score, "
             f"that strikes up to {unseen_share(seeds):.0%} of runs."
@@ -58,7 +59,7 @@ def _test_items(sections: Sequence[SectionSummary]) -> str:
 
 def _mixed_hardware(section: SectionSummary) -> str:
     baseline = section.baseline
-    mixed = {arm.label: own for arm in section.every_arm if baseline and (own := unlike_hardware(arm, baseline))}
+    mixed = {arm.label: found for arm in section.every_arm if baseline and (found := unlike_hardware(arm, baseline))}
     if not mixed:
         return ""
     kinds = "; ".join(sorted(set.union(*mixed.values())))

@@ -11,8 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from replaybench.analysis.arms import difference, shared_seeds
-from replaybench.analysis.averages import mean_curve, mean_matrix
+from replaybench.analysis.arms import difference, mean_curve, mean_matrix, shared_seeds
 from replaybench.analysis.drawing import (
     BREAK,
     FAINT,
@@ -67,10 +66,11 @@ def compute_figure(section: SectionSummary, palette: Palette) -> Figure | None:
         return None
     figure, width = _with_legend(looks, lines=False)
     metric = _final(section)
+    # Merit is the metric with its sign turned, if need be, so that higher is better.
     merits = [arm.estimates[metric.name].times(metric.sign * metric.scale) for arm, _ in looks]
     low, high = scale_without_collapses(merits, including=merits[0].mean, gap=0.05 * metric.scale)
     collapsed = [merit.mean for merit in merits if merit.mean < low]
-    # Each band is a height and a range of merit. Collapsed strategies get their own, beyond a break.
+    # Each band is a height and a range of merit. Strategies far worse than the rest go in a second band, past a break.
     bands = [(_HEIGHT - 0.7, (low, high))]
     if collapsed:
         padding = min(max(0.25 * (collapsed[0] - collapsed[-1]), 0.03 * metric.scale), low - collapsed[0])
@@ -93,7 +93,7 @@ def compute_figure(section: SectionSummary, palette: Palette) -> Figure | None:
 
 
 def tradeoff_figure(section: SectionSummary, palette: Palette) -> Figure | None:
-    """A line joins one strategy's shares of replay."""
+    """Old loss against new loss. A line joins the arms that differ in replay share but have the same strategy."""
     looks = [(arm, look) for arm, look in _looks(section, palette) if "old_loss" in arm.estimates]
     if not looks:
         return None
@@ -149,10 +149,10 @@ def sweep_figure(sections: Sequence[SectionSummary], palette: Palette) -> Figure
             for arm in section.arms
             if arm.label == named.label and arm.finished
         }
-        axes.plot(list(found), [own.mean for own in found.values()], linewidth=1.4, markersize=5, **look)
-        for position, own in found.items():
-            if math.isfinite(own.margin):
-                axes.plot([position] * 2, [own.low, own.high], color=look["color"], lw=1, alpha=0.5, label=INTERVAL)
+        axes.plot(list(found), [level.mean for level in found.values()], linewidth=1.4, markersize=5, **look)
+        for position, level in found.items():
+            if math.isfinite(level.margin):
+                axes.plot([position] * 2, [level.low, level.high], color=look["color"], lw=1, alpha=0.5, label=INTERVAL)
     axes.set_xticks(range(len(sweeps)), [shortened(sweep.value, 16) for sweep in sweeps])
     axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading + " (lower is better)" * metric.is_loss)
     axes.grid(axis="y")
@@ -171,12 +171,14 @@ def _final(section: SectionSummary) -> Metric:
 
 def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float], limits: list[float]) -> None:
     for (arm, look), spent in zip(looks, costs, strict=True):
-        own = arm.estimates[metric.name].times(metric.scale)
-        if not limits[0] <= own.mean <= limits[1]:
+        level = arm.estimates[metric.name].times(metric.scale)
+        if not limits[0] <= level.mean <= limits[1]:
             continue
-        if math.isfinite(own.margin):
-            axes.plot([spent, spent], [own.low, own.high], color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL)
-        axes.plot(spent, own.mean, markersize=6, clip_on=False, **look)
+        if math.isfinite(level.margin):
+            axes.plot(
+                [spent, spent], [level.low, level.high], color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL
+            )
+        axes.plot(spent, level.mean, markersize=6, clip_on=False, **look)
     if 0 < 10 * min(costs) < max(costs):
         axes.set(xscale="log", xlim=(min(costs) / 1.4, max(costs) * 1.4))
         axes.xaxis.set_major_locator(LogLocator(subs=(1,) if max(costs) > 300 * min(costs) else (1, 3)))
@@ -192,7 +194,7 @@ def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float],
 def palette_of(sections: Sequence[SectionSummary]) -> Palette:
     """One look for each label in the whole report. Labels that share no section may share a look.
 
-    Past the number that colours can tell apart, the worst arms are grey.
+    If there are more arms than looks, the worst arms are grey.
     """
     palette: dict[str, dict[str, Any]] = {}
     labels = [{arm.label for arm in section.arms} for section in sections]

@@ -19,12 +19,12 @@ from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.text import printable
 
 WIDTH = 9.0
-# Labels of marks that not every figure has. A caption explains one only if it is drawn.
+# Labels for optional marks. The page looks for them, so that a caption explains only the marks that are drawn.
 INTERVAL, OFF_SCALE, BREAK = "interval", "off scale", "break"
 INK, MUTED, FAINT = "#1c2430", "#5d6877", "#c5cbd3"
 
 _STYLE: dict[str, Any] = {
-    "text.parse_math": False,  # a name with dollar signs is a name
+    "text.parse_math": False,  # dollar signs in a name must not start a formula
     "svg.fonttype": "none",  # text stays text, in any script that the viewer has a font for
     "svg.hashsalt": "replaybench",  # the same results give the same bytes
     "font.size": 9,
@@ -44,7 +44,7 @@ _STYLE: dict[str, Any] = {
     "legend.frameon": False,
 }
 
-# For PDF, which must embed its glyphs. Matplotlib's own font has Latin, Greek and Cyrillic.
+# Fallback fonts for a PDF, which must embed its glyphs. Matplotlib's default font lacks East Asian scripts.
 _WIDE_FONTS = ("Noto Sans CJK JP", "Arial Unicode MS", "Microsoft YaHei", "Droid Sans Fallback")
 
 

@@ -7,8 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from replaybench.analysis.arms import unlike_hardware
-from replaybench.analysis.averages import replay_shares
+from replaybench.analysis.arms import replay_shares, unlike_hardware
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
 from replaybench.analysis.tables import Column, Table
@@ -18,7 +17,7 @@ Record = dict[str, Any]
 
 _LATEX = str.maketrans(
     {letter: f"\\{letter}" for letter in "&%$#_{}"}
-    # After a line break, these would be read as its arguments.
+    # At the start of a row, LaTeX would read these as arguments of the line break before them.
     | {letter: f"{{{letter}}}" for letter in "[]*"}
     | {
         "\\": r"\textbackslash{}",
@@ -54,7 +53,7 @@ def as_latex(table: Table) -> str:
         ]
 
     # A column without a heading holds marks, which stay close to their numbers.
-    layout = "".join("r" if own.numeric else "l" if own.heading else r"@{\,}l" for own in table.columns)
+    layout = "".join("r" if column.numeric else "l" if column.heading else r"@{\,}l" for column in table.columns)
     header, *rows = (" & ".join(line) + r" \\" for line in zip(*map(cells, table.columns), strict=True))
     return "\n".join(
         [
@@ -91,14 +90,19 @@ def arm_records(section: SectionSummary) -> list[Record]:
         if section.baseline:
             record |= _comparison(arm) | {"mixed_hardware": bool(unlike_hardware(arm, section.baseline))}
         for name, value in arm.estimates.items():
-            # A user's metric may be called anything, such as p.
+            # The prefix keeps a user's metric from overwriting another column, such as p.
             record |= _interval(f"mean_{name}" if section.metric.is_users else name, value)
         records.append(record | {f"paper_{name}": value for name, value in arm.paper.items()})
     return records
 
 
 def sweep_records(sections: Sequence[SectionSummary]) -> list[Record]:
-    return [{own.sweep.setting: own.sweep.value} | arm for own in sections if own.sweep for arm in arm_records(own)]
+    return [
+        {section.sweep.setting: section.sweep.value} | arm
+        for section in sections
+        if section.sweep
+        for arm in arm_records(section)
+    ]
 
 
 def control_records(section: SectionSummary) -> list[Record]:

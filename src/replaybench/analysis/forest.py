@@ -31,7 +31,7 @@ def differences_figure(section: SectionSummary) -> Figure | None:
         return None
     labels = sorted(differences, key=lambda label: -metric.sign * differences[label].mean)
     comparisons = {arm.label: arm.comparison for arm in section.arms if arm.comparison}
-    figures = {label: change(own, metric) for label, own in differences.items()}
+    figures = {label: change(difference, metric) for label, difference in differences.items()}
     left, figures_width = text_width(map(shortened, labels)) + 0.25, text_width(figures.values()) + 0.25
     width = WIDTH - left - figures_width - text_width(comparisons[label].verdict for label in labels) - 0.3
     figure = blank_figure(_ROW * len(labels) + 0.8)

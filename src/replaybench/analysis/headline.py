@@ -20,7 +20,7 @@ def headline(section: SectionSummary) -> str:
 
 def _against_baseline(section: SectionSummary, baseline: ArmSummary) -> str:
     metric, comparisons = section.metric, {arm.label: arm.comparison for arm in section.arms if arm.comparison}
-    gains = {label: own.times(metric.sign) for label, own in section.differences.items()}
+    gains = {label: difference.times(metric.sign) for label, difference in section.differences.items()}
     if not gains:
         return _without_baseline(section)
     if all(gain.n == 1 for gain in gains.values()):

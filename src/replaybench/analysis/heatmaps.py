@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 
-from replaybench.analysis.averages import Array, mean_matrix, replay_shares
+from replaybench.analysis.arms import mean_matrix, replay_shares
 from replaybench.analysis.drawing import INK, MUTED, WIDTH, add_axes, blank_figure, shortened, text_width
+from replaybench.analysis.measures import Array
 from replaybench.analysis.summary import SectionSummary
 
 _SHADES = LinearSegmentedColormap.from_list("shades", ["#f4f7fb", "#a9cbe6", "#3d86bd", "#0b3c6b"])
@@ -64,11 +65,11 @@ def ages_figure(section: SectionSummary) -> Figure | None:
 
 
 def _shares_figure(section: SectionSummary, by: Literal["by_class", "by_age"], title: str) -> Figure | None:
-    arms = [(shortened(arm.label), own) for arm in section.arms if (own := replay_shares(arm, by))]
-    names = list(dict.fromkeys(name for _, own in arms for name in own))
+    arms = [(shortened(arm.label), by_name) for arm in section.arms if (by_name := replay_shares(arm, by))]
+    names = list(dict.fromkeys(name for _, by_name in arms for name in by_name))
     if len(names) < 2:
         return None
-    shares = 100 * np.array([[own.get(name, 0.0) for name in names] for _, own in arms])
+    shares = 100 * np.array([[by_name.get(name, 0.0) for name in names] for _, by_name in arms])
     names = [shortened(name, 20) for name in names]
     left = max(text_width(label for label, _ in arms), 0.5) + 0.25
     cell = min(1.5, (WIDTH - left - 0.15) / len(names))

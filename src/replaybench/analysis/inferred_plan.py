@@ -10,7 +10,7 @@ from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.results import Result, holds_losses, is_judged
 from replaybench.spec import Scope, settings_in
 
-# A study may vary the stream on purpose. Without one to say so, they are not taken for a fair contest.
+# Runs that differ in these go in separate sections. Only a study can say that it varies the stream on purpose.
 _STREAM_SETTINGS = settings_in(Scope.PROBLEM | Scope.STREAM)
 _NAMING = ("preset", "method", "select", "select code")
 _PLAIN_REPLAY = {"loss": "ce", "keep": "reservoir", "predict": "logits", "updates": 1}
@@ -20,12 +20,12 @@ _Item = TypeVar("_Item")
 
 
 def plan_of_every_run(stored_plan: Plan | None, results: Mapping[str, Result]) -> Plan:
-    """The stored plan still says how seeds were chosen, and what a user's own training is judged on."""
+    """The stored plan still says how seeds were chosen, and what a user's arm training is judged on."""
     stored = stored_plan.sections if stored_plan else []
     plan = plan_from_results({run_id: run for run_id, run in results.items() if not is_judged(run)})
     for section in plan.sections:
-        is_uneven = len({len(arm.runs) for arm in section.arms}) > 1  # As automatic seeds leave a folder.
-        section.sequential = is_uneven or any(own.sequential for own in stored)
+        is_uneven = len({len(arm.runs) for arm in section.arms}) > 1  # A sign that seeds were automatic.
+        section.sequential = is_uneven or any(planned.sequential for planned in stored)
     judged = [section for section in stored if section.higher_is_better is not None]
     return Plan(title=judged[0].title if judged and not plan.sections else plan.title, sections=plan.sections + judged)
 
@@ -43,7 +43,7 @@ def plan_from_results(results: Mapping[str, Result]) -> Plan:
 
 
 def _apart_from_corrected(runs: list[Result]) -> list[tuple[str, list[Result]]]:
-    """Named groups, so that a run is never pooled or paired with a later revision of a part that it used."""
+    """Splits off the runs that used a part before it was corrected, so that they are never pooled with later ones."""
 
     def outdated(run: Result) -> str:
         used = {part: run["revisions"].get(part, 0) for part in revisions_for(run["spec"])}
@@ -57,19 +57,19 @@ def _apart_from_corrected(runs: list[Result]) -> list[tuple[str, list[Result]]]:
 
 
 def settings_of(run: Result) -> Settings:
-    """What makes a run's arm: the settings that apply, and the user's code. The checksum stands for the data's path."""
+    """What decides a run's arm: the settings that apply, and the user's code. Data is known by checksum, not path."""
     spec = {key: value for key, value in run["spec"].items() if value is not None and key not in ("seed", "root")}
     return spec | {f"{name} code": checksum[:12] for name, checksum in run["code"].items()}
 
 
 def _departures(settings: Settings) -> Settings:
-    """A setting at its original value is as good as one that does not apply, or that an older result lacks."""
+    """The settings that differ from their original values. Older results lack newer settings, and must still match."""
     return {key: value for key, value in settings.items() if value != ORIGINAL.get(key)}
 
 
 def _problem(run: Result) -> Settings:
-    own = _departures(settings_of(run))
-    stream = {key: own.get(key, ORIGINAL[key]) for key in _STREAM_SETTINGS}
+    departures = _departures(settings_of(run))
+    stream = {key: departures.get(key, ORIGINAL[key]) for key in _STREAM_SETTINGS}
     return stream | {"task count": len(run["tasks"]), "checksum": run["data"]["checksum"][:12]}
 
 
@@ -80,17 +80,17 @@ def _section(title: str, runs: list[Result]) -> Section:
         for repeat in _one_run_per_seed(same)
     ]
     settings = [settings_of(group[0]) for group in groups]
-    random = [own for own in settings if _is_random_replay(own)]
-    reference = min(random or settings, key=lambda own: _unfitness_as_baseline(own, settings))
+    random = [arm for arm in settings if _is_random_replay(arm)]
+    reference = min(random or settings, key=lambda arm: _unfitness_as_baseline(arm, settings))
     # With two memory sizes of random replay, a bare "random" would not say which one is meant.
-    variants = [own for own in settings if all(own.get(key) == reference.get(key) for key in _NAMING)]
-    ambiguous = {key for own in variants for key in _changes(own, reference)}
-    labels = _told_apart([_name(own, reference, ambiguous) for own in settings], settings)
+    variants = [arm for arm in settings if all(arm.get(key) == reference.get(key) for key in _NAMING)]
+    ambiguous = {key for arm in variants for key in _changes(arm, reference)}
+    labels = _told_apart([_name(arm, reference, ambiguous) for arm in settings], settings)
     arms, identities = [], list(map(_departures, settings))
-    for label, own, group in zip(labels, settings, groups, strict=True):
-        uncontrolled = {key: value for key, value in _departures(own).items() if key != "control"}
-        explains = labels[identities.index(uncontrolled)] if "control" in own and uncontrolled in identities else None
-        arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=own.get("control")))
+    for label, arm, group in zip(labels, settings, groups, strict=True):
+        uncontrolled = {key: value for key, value in _departures(arm).items() if key != "control"}
+        explains = labels[identities.index(uncontrolled)] if "control" in arm and uncontrolled in identities else None
+        arms.append(Arm(label=label, runs=[run["id"] for run in group], explains=explains, control=arm.get("control")))
     baseline = labels[settings.index(reference)] if random else None
     arms.sort(key=lambda arm: (arm.label != baseline, arm.label))
     metric = metric_for(None, holds_losses(runs[0]))
@@ -101,9 +101,9 @@ def _is_random_replay(settings: Settings) -> bool:
     return settings.get("method") == "replay" and settings.get("select") == "random" and "control" not in settings
 
 
-def _unfitness_as_baseline(own: Settings, arms: list[Settings]) -> tuple[bool, int, int]:
-    """The fairest baseline is no tuned recipe, is set up most like the other arms, and is otherwise the plainest."""
-    return "preset" in own, sum(len(_changes(own, other)) for other in arms), len(_changes(own, _PLAIN_REPLAY))
+def _unfitness_as_baseline(arm: Settings, arms: list[Settings]) -> tuple[bool, int, int]:
+    """A sort key. The fairest baseline is not a preset, is most like the other arms, and is otherwise the plainest."""
+    return "preset" in arm, sum(len(_changes(arm, other)) for other in arms), len(_changes(arm, _PLAIN_REPLAY))
 
 
 def _one_run_per_seed(runs: list[Result]) -> list[list[Result]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from replaybench.analysis.plan import Plan, checked_plan
-from replaybench.analysis.results import Folder, Result, checked_result, flat_record, read_results, refuse_newer_format
+from replaybench.analysis.results import AnyPath, Result, checked_result, flat_record, read_results, refuse_newer_format
 from replaybench.errors import ReplayBenchError, refuse_other_types
 from replaybench.files import write_atomically
 
@@ -23,7 +23,7 @@ class Pack:
     results: dict[str, Result]
 
 
-def is_pack(path: Folder) -> bool:
+def is_pack(path: AnyPath) -> bool:
     return os.fspath(path).endswith(SUFFIX) and not Path(path).is_dir()
 
 
@@ -60,7 +60,7 @@ def write_pack(path: Path, pack: Pack) -> None:
     write_atomically(path, lzma.compress("".join(lines).encode()))
 
 
-def load_results(folder: Folder) -> list[dict[str, Any]]:
+def load_results(folder: AnyPath) -> list[dict[str, Any]]:
     """A flat record per run in an output folder or a pack, for `pandas.DataFrame`. A diverged run has no metrics."""
     refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
     if not is_pack(folder) and not Path(folder, "runs").is_dir():

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3, Metric, metric_for, metric_named
-from replaybench.analysis.results import Folder, first_problem, refuse_newer_format
+from replaybench.analysis.results import AnyPath, first_problem, refuse_newer_format
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.spec import Control
 
@@ -47,7 +47,7 @@ class Sweep(_Part):
 
 
 class Arm(_Part):
-    """A bound is shown for scale, and not tested."""
+    """`explains` is set for a control, to its strategy's label. A `bound` is shown for scale, and is not tested."""
 
     label: str
     runs: list[str]
@@ -59,7 +59,7 @@ class Arm(_Part):
 
 
 class Section(_Part):
-    """`higher_is_better` is set for a user's own metric. `sequential` says that the results chose the seeds' number."""
+    """`higher_is_better` is set only for a user's metric. If `sequential`, the number of seeds depended on results."""
 
     title: str
     baseline: str | None = None
@@ -91,7 +91,7 @@ class Section(_Part):
 
 
 class Plan(_Part):
-    format: Literal[1, 2, 3] = 3  # Format 1 lacks some keys, whose defaults mean what it meant.
+    format: Literal[1, 2, 3] = 3  # Format 1 lacks some keys, and their defaults are right for it.
     title: str
     description: str = ""
     command: str = ""
@@ -162,7 +162,7 @@ def checked_within(within: object) -> float:
     return float(within)
 
 
-def read_plan(folder: Folder) -> Plan | None:
+def read_plan(folder: AnyPath) -> Plan | None:
     path = Path(folder, "plan.json")
     try:
         stored = json.loads(path.read_bytes())

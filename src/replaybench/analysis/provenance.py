@@ -15,16 +15,16 @@ def shared_settings(section: SectionSummary) -> dict[str, str]:
     arms = [_merged(map(settings_of, arm.runs)) for arm in section.every_arm if arm.runs]
     if section.baseline and section.baseline.runs:
         return _merged(map(settings_of, section.baseline.runs))
-    return {key: value for key, value in arms[0].items() if all(own.get(key) == value for own in arms)} if arms else {}
+    return {key: value for key, value in arms[0].items() if all(arm.get(key) == value for arm in arms)} if arms else {}
 
 
-def own_settings(section: SectionSummary) -> Table | None:
+def differing_settings(section: SectionSummary) -> Table | None:
     """For each arm, how it departs from `shared_settings`."""
     shared, rows = shared_settings(section), []
     for arm in section.every_arm:
-        own = _merged(map(settings_of, arm.runs))
-        changes = [f"{key} = {value}" for key, value in own.items() if shared.get(key) != value]
-        unused = [key for key in shared if key not in own]
+        settings = _merged(map(settings_of, arm.runs))
+        changes = [f"{key} = {value}" for key, value in settings.items() if shared.get(key) != value]
+        unused = [key for key in shared if key not in settings]
         if arm.runs and (changes or unused):
             rows.append([arm.label, "; ".join([*changes, *([f"without {', '.join(unused)}"] if unused else [])])])
     return table_of("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
@@ -44,7 +44,7 @@ def tasks_table(section: SectionSummary) -> Table | None:
     note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
     header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]
     table = table_of("Tasks", header, rows, [False, False, True, True])
-    shown = [own for own in table.columns if own.heading != "Classes" or not holds_losses(first)]
+    shown = [column for column in table.columns if column.heading != "Classes" or not holds_losses(first)]
     return replace(table, columns=shown, note=note)
 
 
@@ -63,12 +63,12 @@ def environment(section: SectionSummary) -> dict[str, str]:
     runs = sorted((run for arm in section.every_arm for run in arm.runs), key=lambda run: run["spec"]["seed"])
     data = [{} if is_judged(run) else {"data checksum": run["data"]["checksum"][:12]} for run in runs]
     return _merged(
-        {"seeds": run["spec"]["seed"], **own, **run["versions"]} for run, own in zip(runs, data, strict=True)
+        {"seeds": run["spec"]["seed"], **checksum, **run["versions"]} for run, checksum in zip(runs, data, strict=True)
     )
 
 
 def _merged(records: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """Every value that a key takes, so that runs which disagree are seen to."""
+    """Lists every value that a key takes, so that the reader sees where runs disagree."""
     values: dict[str, dict[str, None]] = {}
     for record in records:
         for key, value in record.items():

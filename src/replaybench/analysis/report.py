@@ -14,9 +14,8 @@ from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_of_every_run
 from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
-from replaybench.analysis.pictures import data_uri, first_picture
 from replaybench.analysis.plan import Plan, read_plan
-from replaybench.analysis.report_files import question_of, replace_report
+from replaybench.analysis.report_files import data_uri, first_picture, question_of, replace_report
 from replaybench.analysis.results import flat_record, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.text import counted, percent
@@ -119,7 +118,8 @@ def _table_content(
             add_footnote(figure, "Measured on validation data")
         drawn = {kind: rendered(figure, kind, f"figures/{name}") for kind in formats}
         files.update({f"figures/{name}.{kind}": content for kind, content in drawn.items()})
-        return {"uri": data_uri(drawn["svg"], "image/svg+xml"), "marks": {own.get_label() for own in figure.findobj()}}
+        marks = {artist.get_label() for artist in figure.findobj()}
+        return {"uri": data_uri(drawn["svg"], "image/svg+xml"), "marks": marks}
 
     contents = []
     for number, section in enumerate(sections, start=first_number):
@@ -170,7 +170,7 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
         ],
         "generative": generative,
         "settings": provenance.shared_settings(summary),
-        "own_settings": provenance.own_settings(summary),
+        "differing_settings": provenance.differing_settings(summary),
         "tasks": provenance.tasks_table(summary),
         "environment": provenance.environment(summary),
     }

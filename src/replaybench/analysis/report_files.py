@@ -1,25 +1,65 @@
-"""Putting a report into its folder without losing the one that was there."""
+"""A report and its folder: reading the pictures that runs left, and writing without losing the earlier report."""
 
+import base64
 import hashlib
+import io
 import itertools
 import logging
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
+from PIL import Image
+
+from replaybench.analysis.arms import ArmRuns
 from replaybench.analysis.plan import Plan
+from replaybench.analysis.results import Result
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 
 _PAGE, _RUNS = "report.html", "tables/runs.csv"
-# A user's own files in these folders have other names, and stay where they are.
+# Only files with these names are a report's. Any others in its folders are the user's, and stay where they are.
 _KINDS = "results|metrics|controls|tuning|replay|sweep|differences|tradeoff|stream|matrices|compute|classes|ages"
 _EXPORT = re.compile(rf"{_RUNS}|(tables|figures)/\d\d+-([a-z0-9-]+-)?({_KINDS})\.(csv|md|tex|svg|pdf)")
 _QUESTION = re.compile(rb'<meta name="question" content="\w+">')
 
 
+@dataclass(frozen=True)
+class Picture:
+    uri: str
+    width: int
+    run: Result
+
+
+def first_picture(arm: ArmRuns, name: str, folder: Path) -> Picture | None:
+    """The picture of the first finished seed that has one, so that nobody chooses the nicest."""
+    for run in arm.finished.values():
+        if name in run["files"] and (picture := _read_picture(folder, run, name)):
+            return picture
+    return None
+
+
+def data_uri(content: bytes, media_type: str) -> str:
+    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+
+
+def _read_picture(folder: Path, run: Result, name: str) -> Picture | None:
+    try:
+        # A result from someone else could name any file, and the page may be shared, so only the folder is read.
+        path = (folder / run["files"][name]).resolve()
+        if not path.is_relative_to(folder.resolve()) or not path.is_file():
+            return None
+        content = path.read_bytes()
+        with Image.open(io.BytesIO(content), formats=["PNG"]) as image:
+            image.load()
+            return Picture(data_uri(content, "image/png"), image.width, run)
+    except (OSError, ValueError, RuntimeError, SyntaxError, Image.DecompressionBombError):
+        return None
+
+
 def question_of(plan: Plan) -> str:
-    """Equal for plans that differ only in how far their runs have come."""
+    """A hash of what the plan compares. It stays the same as runs are added."""
     sections = [
         (section.title, section.metric, section.within, section.baseline, [arm.label for arm in section.arms])
         for section in plan.sections

@@ -16,7 +16,7 @@ from replaybench.errors import ReplayBenchError
 FORMAT = 3
 
 Result = dict[str, Any]
-Folder = str | os.PathLike[str]
+AnyPath = str | os.PathLike[str]
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -121,7 +121,7 @@ class _LossResult(_Result):
     curve: list[_LossPoint]
 
 
-def read_result(path: Folder) -> Result:
+def read_result(path: AnyPath) -> Result:
     """The result in today's format, after checking everything that analysis relies on."""
     try:
         result = json.loads(Path(path).read_bytes())
@@ -132,7 +132,7 @@ def read_result(path: Folder) -> Result:
     return checked_result(result, path)
 
 
-def checked_result(result: Any, path: Folder) -> Result:
+def checked_result(result: Any, path: AnyPath) -> Result:
     refuse_newer_format(result, path, FORMAT)
     refuse_newer_format(result.get("items") if isinstance(result, dict) else None, path, items.FORMAT)
     try:
@@ -151,7 +151,7 @@ def checked_result(result: Any, path: Folder) -> Result:
 
 
 def _upgraded(result: Result) -> Result:
-    """From format 1 or 2. Whatever is not the object that it should be is left for the checks to name."""
+    """From format 1 or 2. A part of the wrong type is passed on unchanged, so that validation reports it."""
     upgraded = result | {"format": FORMAT, "files_read": {}}
     if is_judged(result):
         return upgraded
@@ -164,7 +164,7 @@ def _upgraded(result: Result) -> Result:
 
 
 def _check_figures(result: Result) -> None:
-    """Raises a ValueError if no run could have given them."""
+    """Raises a ValueError if the matrix, curve, items and metrics could not have come from one run."""
     matrix, curve, stored = matrix_of(result), curve_of(result), result["metrics"]
     tasks, finished, on_losses = len(result["tasks"]), result["status"] == "finished", holds_losses(result)
     if any(len(row) != tasks for row in matrix) or (finished and len(matrix) != tasks):
@@ -219,15 +219,15 @@ def curve_of(result: Result) -> list[list[float]]:
 
 
 def is_judged(result: object) -> bool:
-    """Whether it is from a user's own training, of which nothing is known but the numbers that it returned."""
+    """Whether `judge` made it from a user's training function, so that it holds only the numbers returned."""
     return isinstance(result, dict) and "kind" in result
 
 
-def result_files(folder: Folder) -> list[Path]:
+def result_files(folder: AnyPath) -> list[Path]:
     return sorted(Path(folder, "runs").glob("[!.]*.json"))
 
 
-def read_results(folder: Folder) -> dict[str, Result]:
+def read_results(folder: AnyPath) -> dict[str, Result]:
     """The results under `folder`/runs by id. A damaged one is left out with a warning."""
     results = {}
     for path in result_files(folder):
@@ -241,7 +241,7 @@ def read_results(folder: Folder) -> dict[str, Result]:
 
 
 def flat_record(result: Result) -> dict[str, Any]:
-    renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # The metric takes the setting's name.
+    renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # A metric is called loss too.
     return {
         "id": result["id"],
         "status": result["status"],
@@ -253,7 +253,7 @@ def flat_record(result: Result) -> dict[str, Any]:
     }
 
 
-def refuse_newer_format(stored: object, path: Folder, newest: int = 1) -> None:
+def refuse_newer_format(stored: object, path: AnyPath, newest: int = 1) -> None:
     """A file from a later version is not damaged, so it must be neither skipped nor overwritten."""
     version = stored.get("format") if isinstance(stored, dict) else None
     if isinstance(version, int) and version > newest:

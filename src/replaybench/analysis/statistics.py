@@ -19,10 +19,11 @@ FEWEST_SEEDS = 5  # Fewer say too little about the spread to estimate anything f
 
 # The sequential test mixes over true differences with this variance, in units of the seeds' variance.
 _MIXING = 4.0
-# Items are drawn once, but each look mixes their luck with the seeds' anew. Dividing their level by this covers that,
-# whatever the ratio of the two noises; results/simulation.py has the worst one.
+# The test items are sampled once, but a sequential test combines their error with a new seed error at every look.
+# Dividing the items' significance level by this allows for that, at any ratio of the two errors.
+# results/simulation.py tries the worst ratio.
 _ITEMS_UNDER_LOOKS = 3
-# Items added to those observed, so that a few items which all agree do not pass for certainty.
+# The variance is raised as if this many more items differed. Otherwise a few items that all agree would give none.
 _PSEUDO_ITEMS = 2
 _OUTLIER_LEVEL = 0.01
 _SMALLEST_P = 1e-30
@@ -32,7 +33,7 @@ _ROUNDING = 1e-12
 
 @dataclass(frozen=True)
 class ItemNoise:
-    """The standard error that endless seeds would leave, because they share one sample of test items."""
+    """The standard error that more seeds cannot reduce, because all seeds share one sample of test items."""
 
     error: float
     df: float
@@ -94,7 +95,7 @@ class Estimate:
         return critical * self.sd / math.sqrt(self.n)
 
     def _level_of(self, margin: float) -> float:
-        """The smallest level whose interval is no wider than this. So tests and intervals cannot disagree."""
+        """The smallest level whose interval fits this margin. A p-value found so always agrees with its interval."""
         if margin <= 0 or self.margin_at(1) >= margin:
             return 1.0
         low, high = math.log(_SMALLEST_P), 0.0
@@ -123,8 +124,9 @@ def paired_difference(a: ArrayLike, b: ArrayLike, items: ItemNoise | None = None
 def item_noise(deviations: NDArray[Any], sizes: NDArray[Any], are_counted: bool = True) -> ItemNoise:
     """From each item's `deviations`, a row per seed, for tasks of these sizes that count equally.
 
-    Only what two different seeds have in common on an item counts. The rest is in the seeds' spread already.
-    Items that are not counted as right or wrong, but have a loss, do not agree through luck and have no natural unit.
+    The variance is the covariance between different seeds on the same item. The rest is in the seeds' spread already.
+    `are_counted` says that items are right or wrong. Losses get no pseudo-items, since they do not agree by chance and
+    have no natural scale.
     """
     seeds = len(deviations)
     common = (np.square(deviations.sum(0)).sum() - np.square(deviations).sum()) / max(1, seeds * (seeds - 1))
@@ -154,7 +156,7 @@ def low_outliers(values: Sequence[float]) -> list[int]:
 
 
 def unseen_share(seeds: int) -> float:
-    """The largest share of runs in which something can happen that this many seeds, by luck, all miss."""
+    """How common an event can be, as a share of runs, and still have a 5% chance of showing in none of the seeds."""
     return 1 - ALPHA ** (1 / seeds)
 
 

@@ -77,7 +77,7 @@ class SectionSummary:
 
     @property
     def differences(self) -> dict[str, Estimate]:
-        return {arm.label: own for arm in self.arms if arm.comparison and (own := arm.comparison.difference)}
+        return {arm.label: found for arm in self.arms if arm.comparison and (found := arm.comparison.difference)}
 
     @property
     def on_validation(self) -> bool:
@@ -99,24 +99,26 @@ def summarise_tables(plan: Plan, results: Mapping[str, Result]) -> list[list[Sec
 
 
 def _table(sections: list[Section], results: Mapping[str, Result]) -> list[SectionSummary]:
-    """The sections of one table are corrected together."""
+    """Holm's correction is over all the comparisons in a table, which for a sweep has several sections."""
     metric, within = sections[0].measure, sections[0].within
-    arms = [{arm.label: _arm(arm, results, metric) for arm in own.arms if arm.explains is None} for own in sections]
+    by_section = [
+        {arm.label: _arm(arm, results, metric) for arm in section.arms if arm.explains is None} for section in sections
+    ]
     contests = [
-        (section, own, arm, own[section.baseline])
-        for section, own in zip(sections, arms, strict=True)
-        for arm in own.values()
+        (section, arms, arm, arms[section.baseline])
+        for section, arms in zip(sections, by_section, strict=True)
+        for arm in arms.values()
         if section.baseline not in (None, arm.label) and not arm.bound
     ]
     differences = [
         difference(arm, baseline, metric.name, shared_seeds(arm, baseline), section.sequential)
         for section, _, arm, baseline in contests
     ]
-    verdicts = decide([own and own.times(metric.sign) for own in differences], within / metric.scale)
-    for (_, own, arm, baseline), found, verdict in zip(contests, differences, verdicts, strict=True):
+    verdicts = decide([found and found.times(metric.sign) for found in differences], within / metric.scale)
+    for (_, arms, arm, baseline), found, verdict in zip(contests, differences, verdicts, strict=True):
         allowed = vars(_allowing_for_lost_runs(verdict, arm, baseline))
-        own[arm.label] = replace(arm, comparison=Comparison(found, _wins(arm, baseline), within, **allowed))
-    return [_section(section, own, results) for section, own in zip(sections, arms, strict=True)]
+        arms[arm.label] = replace(arm, comparison=Comparison(found, _wins(arm, baseline), within, **allowed))
+    return [_section(section, arms, results) for section, arms in zip(sections, by_section, strict=True)]
 
 
 def _section(section: Section, arms: dict[str, ArmSummary], results: Mapping[str, Result]) -> SectionSummary:
@@ -137,16 +139,16 @@ def _arm(arm: Arm, results: Mapping[str, Result], metric: Metric) -> ArmSummary:
 def _wins(arm: ArmRuns, baseline: ArmRuns) -> int:
     seeds, metric = shared_seeds(arm, baseline), arm.metric
     pairs = zip(arm.values(metric.name, seeds), baseline.values(metric.name, seeds), strict=True)
-    return sum(metric.sign * (own - other) > 1e-12 * abs(other) for own, other in pairs)
+    return sum(metric.sign * (value - other) > 1e-12 * abs(other) for value, other in pairs)
 
 
 def _allowing_for_lost_runs(verdict: Verdict, arm: ArmRuns, baseline: ArmRuns) -> Verdict:
-    own, others = _lost_runs(arm, baseline), _lost_runs(baseline, arm)
-    if verdict.outcome in ("better", "equal") and own:
-        return Verdict("undecided", verdict.holm_p, own)
-    if verdict.outcome in ("worse", "equal") and others:
-        return Verdict("undecided", verdict.holm_p, f"baseline {others}")
-    if verdict.outcome == "undecided" and (own == "diverged" or (arm.diverged and not arm.finished)):
+    arm_lost, baseline_lost = _lost_runs(arm, baseline), _lost_runs(baseline, arm)
+    if verdict.outcome in ("better", "equal") and arm_lost:
+        return Verdict("undecided", verdict.holm_p, arm_lost)
+    if verdict.outcome in ("worse", "equal") and baseline_lost:
+        return Verdict("undecided", verdict.holm_p, f"baseline {baseline_lost}")
+    if verdict.outcome == "undecided" and (arm_lost == "diverged" or (arm.diverged and not arm.finished)):
         return Verdict("undecided", verdict.holm_p, "diverged")
     return verdict
 

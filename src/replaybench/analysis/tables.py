@@ -86,7 +86,7 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
         columns.append(Column(f"Verdict on {words}" if section.baseline else "Runs", verdicts, numeric=False))
     if any(run["spec"].get("engine") == "graph" for arm in arms for run in arm.runs):
         note += " Under the graph engine runs take turns, so their times do not compare; their FLOPs do."
-    return Table(section.title, [replace(own, bold=()) for own in columns], note + _data_note(section))
+    return Table(section.title, [replace(each, bold=()) for each in columns], note + _data_note(section))
 
 
 def paper_table(section: SectionSummary) -> Table:
@@ -117,9 +117,10 @@ def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
     for section in sections:
         arms = [next((arm for arm in section.arms if arm.label == label), None) for label in labels]
         comparisons = [arm.comparison if arm else None for arm in arms]
-        meanings |= {own.outcome: own.short_verdict for own in comparisons if own}
+        meanings |= {comparison.outcome: comparison.short_verdict for comparison in comparisons if comparison}
+        marks = [_MARKS[comparison.outcome] if comparison else "" for comparison in comparisons]
         columns.append(replace(_level(arms, first.metric), heading=str(section.sweep), spare=0))
-        columns.append(Column("", [_MARKS[own.outcome] if own else "" for own in comparisons], numeric=False))
+        columns.append(Column("", marks, numeric=False))
     note = f"{first.metric.heading}: means ± the 95% interval."
     if first.baseline and meanings:
         key = ", ".join(f"{mark} {meanings[outcome]}" for outcome, mark in _MARKS.items() if outcome in meanings)
@@ -128,7 +129,7 @@ def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
 
 
 def tuning_table(section: SectionSummary) -> Table | None:
-    """A row per trial would bury the choice, so an arm's trials share one."""
+    """A row per arm, with all its trials in one cell. With a row per trial, the choice would be hard to find."""
     searches = {arm.label: arm.search for arm in section.arms if arm.search}
     if not searches:
         return None
@@ -155,19 +156,19 @@ def controls_table(
     controls, metric = list(filter(only, section.controls)), section.metric
     if not controls:
         return None
-    arms = [own.arm for own in controls]
+    arms = [row.arm for row in controls]
     details = [
         replace(_level(arms, metric), heading=f"Control {metric.heading.lower()}", bold=()),
         Column("GFLOPs", [_gigaflops(arm) for arm in arms]),
         Column("Seeds", [_seeds(arm) for arm in arms]),
     ]
     columns = [
-        Column("Strategy", [own.strategy for own in controls], numeric=False),
-        Column("Control", [own.control for own in controls], numeric=False),
+        Column("Strategy", [row.strategy for row in controls], numeric=False),
+        Column("Control", [row.control for row in controls], numeric=False),
         *([] if compact else details),
-        Column("Gain", [change(own.gain, metric) for own in controls]),
-        Column("Over control", [change(own.surviving, metric) for own in controls]),
-        Column("Survives", [NOTHING if own.share is None else f"{own.share:z.0%}" for own in controls]),
+        Column("Gain", [change(row.gain, metric) for row in controls]),
+        Column("Over control", [change(row.surviving, metric) for row in controls]),
+        Column("Survives", [NOTHING if row.share is None else f"{row.share:z.0%}" for row in controls]),
         Column("Finding", [_with_lost_runs(c.finding, c.arm) if compact else c.finding for c in controls], False),
     ]
     note = (
@@ -180,7 +181,7 @@ def controls_table(
 
 def metrics_table(section: SectionSummary) -> Table | None:
     """The metrics that `section_table` has no room for."""
-    others = [own for name, own in _measured(section).items() if name not in _main_metrics(section)]
+    others = [metric for name, metric in _measured(section).items() if name not in _main_metrics(section)]
     if not others:
         return None
     columns = [_labels(section), *(_level(section.arms, metric, ranked=not metric.is_users) for metric in others)]
@@ -200,7 +201,7 @@ def holm_p(arm: ArmSummary) -> str:
 
 def _measured(section: SectionSummary) -> Mapping[str, Metric]:
     if not section.metric.is_users:
-        return {name: own for name, own in METRICS.items() if any(name in arm.estimates for arm in section.arms)}
+        return {name: METRICS[name] for name in METRICS if any(name in arm.estimates for arm in section.arms)}
     names = (name for arm in section.arms for run in arm.finished.values() for name in run["metrics"])
     return {name: Metric(name, name, kind="user") for name in names}
 
@@ -227,7 +228,7 @@ def _levels(section: SectionSummary, with_paper: bool, narrow: bool) -> list[Col
 def _level(arms: Sequence[ArmSummary | None], metric: Metric, ranked: bool = True) -> Column:
     """The best mean is in bold, with any that print alike.
 
-    A bound is not in the running, and nor is an arm that lost runs, since those may have been its worst.
+    A bound is never in bold. Nor is an arm with diverged or missing runs, since those may have been its worst.
     """
     found = [arm.estimates.get(metric.name) if arm else None for arm in arms]
     rivals = [row for row, arm in enumerate(arms) if arm and found[row] and not arm.bound]
@@ -235,14 +236,14 @@ def _level(arms: Sequence[ArmSummary | None], metric: Metric, ranked: bool = Tru
     means = {row: estimate.mean for row in whole if (estimate := found[row])}
     best = max(means.values(), key=lambda mean: metric.sign * mean, default=0)
     bold = [row for row, mean in means.items() if single(mean, metric) == single(best, metric)]
-    return Column(
-        metric.heading, [level(own, metric) for own in found], bold=bold if ranked and len(rivals) > 1 else ()
-    )
+    cells = [level(estimate, metric) for estimate in found]
+    return Column(metric.heading, cells, bold=bold if ranked and len(rivals) > 1 else ())
 
 
 def _stored(arms: Sequence[ArmSummary]) -> list[Column]:
     found = [arm.estimates.get("stored_bytes") for arm in arms]
-    return [Column("Stored", [size(own.mean) if own else NOTHING for own in found], spare=3)] if any(found) else []
+    cells = [size(estimate.mean) if estimate else NOTHING for estimate in found]
+    return [Column("Stored", cells, spare=3)] if any(found) else []
 
 
 def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) -> list[Column]:
@@ -268,7 +269,7 @@ def _data_note(section: SectionSummary) -> str:
 
 
 def _work_note(section: SectionSummary) -> str:
-    """More replay or more passes can explain a difference better than an arm's name does."""
+    """Says where arms do unequal work, since more replay or more passes may be the real cause of a difference."""
     specs = {arm.label: arm.runs[0]["spec"] for arm in section.arms if arm.runs and not arm.bound}
     differences = []
     for setting, words in _WORK.items() if not section.metric.is_users else ():
@@ -300,7 +301,7 @@ def _verdict(arm: ArmSummary, section: SectionSummary) -> str:
 
 
 def _with_lost_runs(verdict: str, arm: ArmSummary) -> str:
-    """For a table whose Seeds column does not count them. The counts replace a reason that only repeats them."""
+    """Adds the counts of lost runs, which a compact table shows nowhere else. They replace a reason that says less."""
     lost = lost_runs(arm)
     if not lost or not verdict:
         return verdict or lost

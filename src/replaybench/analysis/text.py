@@ -20,11 +20,11 @@ def points(value: Estimate | None) -> str:
 
 
 def level(value: Estimate | None, metric: Metric) -> str:
-    return percent(value) if metric.is_share else _in_own_units(value, "", metric)
+    return percent(value) if metric.is_share else _unscaled(value, "", metric)
 
 
 def change(value: Estimate | None, metric: Metric) -> str:
-    return points(value) if metric.is_share else _in_own_units(value, "+", metric)
+    return points(value) if metric.is_share else _unscaled(value, "+", metric)
 
 
 def single(value: float, metric: Metric) -> str:
@@ -34,7 +34,7 @@ def single(value: float, metric: Metric) -> str:
 
 
 def size(count: float) -> str:
-    """Of bytes, to three digits."""
+    """A number of bytes, to three digits and with its unit."""
     rounded = float(f"{count:.3g}")
     power = min(4, int(math.log10(max(1, rounded))) // 3)
     return f"{rounded / 1000**power:g} {('B', 'kB', 'MB', 'GB', 'TB')[power]}"
@@ -65,12 +65,12 @@ def settings_text(settings: Mapping[str, object]) -> str:
 
 
 def _is_usual_loss(value: float, metric: Metric) -> bool:
-    """These get three decimals, so that a column of them lines up."""
+    """Losses of this size get three decimals, so that a column of them lines up."""
     return metric.is_loss and 0.02 <= abs(value) < 1000
 
 
-def _in_own_units(value: Estimate | None, sign: str, metric: Metric) -> str:
-    """With the decimals that give the interval two digits."""
+def _unscaled(value: Estimate | None, sign: str, metric: Metric) -> str:
+    """For a metric that is not a share. A usual loss gets three decimals, and others give the interval two digits."""
     if value and (_is_usual_loss(value.mean, metric) or _is_usual_loss(value.margin, metric)):
         return _with_margin(value, 1, f"{sign}z.3f", ".3f")
     if value and 1e-6 < value.margin < 1e9:

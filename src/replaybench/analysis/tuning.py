@@ -31,13 +31,14 @@ class Search:
 
     @property
     def chosen(self) -> Tried | None:
-        """The first of the best. Nothing is chosen until every trial has had all its seeds."""
-        ranked = [(-self.metric.sign * own.mean, at) for at, own in enumerate(self.trials) if own.mean is not None]
+        """The best trial, or the first of equals. Nothing is chosen until every trial has had all its seeds."""
+        sign = self.metric.sign
+        ranked = [(-sign * trial.mean, at) for at, trial in enumerate(self.trials) if trial.mean is not None]
         return self.trials[min(ranked)[1]] if ranked and self.is_complete else None
 
     @property
     def at_edge(self) -> dict[str, Any]:
-        """The chosen numbers beyond which nothing was tried. Nothing lies beyond zero."""
+        """The chosen numbers that are the least or greatest tried. Zero is left out, as a grid cannot go below it."""
         edges = {}
         for name, value in (self.chosen.settings if self.chosen else {}).items():
             values = [trial.settings[name] for trial in self.trials]

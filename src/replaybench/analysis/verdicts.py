@@ -11,7 +11,7 @@ from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS, Estimate, holm
 Outcome = Literal["better", "worse", "equal", "undecided"]
 
 MORE_TEST_DATA = "needs more test data"
-# The reasons that more seeds may remove, besides an estimate of how many.
+# Reasons for "undecided" that more seeds may remove. So may "~N seeds", which `seeds_needed` marks.
 OPEN = _ONE_SEED, _FEW_SEEDS, _TOO_CLOSE = "one seed", "few seeds", "too close to call"
 _MOST_SEEDS = 1000
 _FOR_80_PERCENT_POWER = 0.8416
@@ -28,7 +28,10 @@ class Verdict:
 
 
 def decide(gains: Sequence[Estimate | None], within: float) -> list[Verdict]:
-    """A gain is positive if the arm is ahead. An arm without one still counts, or losing it would help the others."""
+    """A gain is positive if the arm is ahead, and None if the arm has no paired runs.
+
+    Such an arm still counts in Holm's correction. Otherwise its failure would make the other verdicts easier to reach.
+    """
     differs = holm([gain.p if gain else 1.0 for gain in gains])
     is_close = holm([gain.p_beyond(within) if gain else 1.0 for gain in gains])
     next_levels = [ALPHA / max(1, sum(p >= ALPHA for p in family)) for family in (differs, is_close)]
@@ -44,7 +47,7 @@ def decide(gains: Sequence[Estimate | None], within: float) -> list[Verdict]:
 
 
 def seeds_needed(gain: Estimate, within: float, level: float, level_of_equality: float) -> int | None:
-    """The seeds in all with which the sequential test would decide this mean and spread four times out of five."""
+    """The total number of seeds that gives the sequential test 80% power, if this mean and spread are true."""
 
     def decides(n: int) -> bool:
         later, luck = replace(gain, n=n, sequential=True), _FOR_80_PERCENT_POWER * gain.sd / math.sqrt(n)

@@ -30,7 +30,7 @@ def _elementwise(loss: Callable[..., Tensor]) -> Formula:
 
 
 def formula_of(outputs: Any, labels: Tensor) -> Formula | None:
-    """The one that gives the model's own loss, if any does. A class's name would not tell whether it shifts labels."""
+    """The formula that reproduces the model's loss, if any. The model's class does not say if it shifts labels."""
     logits, loss = (outputs.get(key) if isinstance(outputs, Mapping) else None for key in ("logits", "loss"))
     if not (isinstance(logits, Tensor) and isinstance(loss, Tensor)):
         return None
@@ -48,7 +48,7 @@ def formula_of(outputs: Any, labels: Tensor) -> Formula | None:
 
 
 def last_rows_losses(outputs: Any, labels: Tensor, formula: Formula) -> tuple[Tensor, Tensor] | None:
-    """For as many of the batch's last rows as there are labels; None if the outputs do not tell."""
+    """The formula's result for the batch's last `len(labels)` rows, or None if the outputs are not enough."""
     k, parts = len(labels), outputs if isinstance(outputs, Mapping) else {}
     if formula is _next_tokens and "log_probs" in parts and "label_mask" in parts:  # TRL's head makes no logits.
         mask = parts["label_mask"][-k:]
@@ -57,7 +57,7 @@ def last_rows_losses(outputs: Any, labels: Tensor, formula: Formula) -> tuple[Te
     if not isinstance(logits, Tensor) or (logits.ndim == 3 and logits.shape[1] != labels.shape[-1]):
         return None
     if formula in (_classes, _next_tokens) and (kept := _kept_for_backward(parts.get("loss"), logits)):
-        log_probabilities, targets = (own.unflatten(0, (len(logits), -1))[-k:] for own in kept)
+        log_probabilities, targets = (part.unflatten(0, (len(logits), -1))[-k:] for part in kept)
         counts = targets != IGNORED
         losses = -log_probabilities.gather(2, targets.clamp(min=0)[..., None])[..., 0].float()
         return losses.where(counts, 0).sum(1), counts.sum(1)
@@ -65,9 +65,9 @@ def last_rows_losses(outputs: Any, labels: Tensor, formula: Formula) -> tuple[Te
 
 
 def _kept_for_backward(loss: Any, logits: Tensor) -> tuple[Tensor, Tensor] | None:
-    """The log-probabilities and targets of the model's own loss. A second softmax would slow the step."""
+    """The log-probabilities and targets that autograd saved for the loss. Reusing them saves a second softmax."""
     node = getattr(loss, "grad_fn", None)
-    if node is not None and node.name() == "DivBackward0":  # By the tokens of all the accumulated batches.
+    if node is not None and node.name() == "DivBackward0":  # The loss was divided by a count of tokens.
         node = node.next_functions[0][0]
     if node is None or node.name() != "NllLossBackward0":
         return None

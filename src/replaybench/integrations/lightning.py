@@ -102,10 +102,11 @@ class ReplayCallback(Callback):
     def state_dict(self) -> dict[str, Any]:
         if not self._has_started:
             return {}
-        # Every process is asked, and only the first one's answer is written.
-        states = [own := self._mixer.state_dict()] * self._mixer.host.processes
+        # Lightning calls this in every process but saves only the first one's result, so all states are gathered.
+        state = self._mixer.state_dict()
+        states = [state] * self._mixer.host.processes
         if len(states) > 1:
-            distributed.all_gather_object(states, own)
+            distributed.all_gather_object(states, state)
         return {"processes": states}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -124,7 +125,7 @@ class ReplayCallback(Callback):
 
 
 def _as_a_new_batch(trainer: Trainer, batch: Any) -> Any:
-    """Through the hooks that Lightning calls between the loader and a callback. A data module's own hook wins."""
+    """Applies the hooks that Lightning runs between the loader and a callback. A data module's hook has priority."""
     datamodule = getattr(trainer, "datamodule", None)
     hook = getattr(datamodule, "on_before_batch_transfer", None)
     if getattr(hook, "__func__", hook) in (None, DataHooks.on_before_batch_transfer):

@@ -32,9 +32,9 @@ def samples_every_row(loader: Any, processes: int) -> bool:
         return False
     if hasattr(sampler, "weights"):
         return len(sampler) >= n and int(torch.as_tensor(sampler.weights).count_nonzero()) >= n
-    # A pass over the sampler itself might change its next one.
+    # Iterate over a copy, since iterating over the sampler might change its next epoch.
     twin: Any = copy.deepcopy(sampler, {id(loader.dataset): loader.dataset})
-    rows = {int(row) for own in islice(twin, len(twin)) for row in (own if isinstance(own, list) else [own])}
+    rows = {int(row) for item in islice(twin, len(twin)) for row in (item if isinstance(item, list) else [item])}
     return len(rows) * (processes if hasattr(sampler, "rank") else 1) >= n
 
 
@@ -46,7 +46,7 @@ def side_of_mask(batch: Any) -> Side | None:
 
 
 def side_of_collator(collate: Callable[[list[Any]], Any], rows: list[Any], padding: Padding) -> Side | None:
-    """Where it puts what a row gains beside longer ones."""
+    """The side on which it pads, found by collating rows together and alone."""
     try:
         together = collate(rows)
     except (RuntimeError, ValueError, AssertionError):  # It does not pad, which is enough for batches of one.

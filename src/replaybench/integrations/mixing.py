@@ -33,7 +33,7 @@ _ROWS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Host:
-    """What a framework tells of one training run."""
+    """What the mixer needs to know about the framework's training run."""
 
     new_dataset: Any
     collate: Callable[[list[Any]], Any]
@@ -86,12 +86,15 @@ class Mixer:
     def start_padding(
         self, values: Mapping[Any, float], said: Side | None, batch: Any = None, usual: Side | None = None
     ) -> None:
-        """The side is as the user said, as the collator pads, or the usual one. A buffer without one takes it."""
+        """Settles the padding, and gives it to a buffer that has none.
+
+        The side is the one that the user `said`, or else the one that the collator is seen to pad on, or else `usual`.
+        """
         held = self.buffer._memory.contents.padding
         padding, side = Padding(held.values | dict(values)), said or loaders.side_of_mask(batch)
         for dataset in (self.host.new_dataset, self.dataset):
             if padding and not side and not is_stream(dataset):
-                with self._own_randomness("trying"), self._reading(dataset):
+                with self._separate_randomness("trying"), self._reading(dataset):
                     side = loaders.side_of_collator(self.host.collate, _some_rows(dataset), padding)
         if held and side not in (None, held.side):
             raise ReplayBenchError(
@@ -111,7 +114,7 @@ class Mixer:
         memory = self.buffer._memory
         if {"logits", "features"} & set(memory.policy.needs):
             raise ReplayBenchError(f"keep={memory.policy.name} needs the model, so it cannot fill a replay_buffer")
-        with self._own_randomness("storing"):
+        with self._separate_randomness("storing"):
             for _, batch in islice(self._new_batches(2), 1):
                 memory.contents.unpack(batch)
                 if "classes" in memory.policy.needs and memory.access.labels_of(batch) is None:
@@ -141,7 +144,7 @@ class Mixer:
         drawn: list[Any] = []
         if k:
             buffer = self._buffer_for_host()
-            with self._own_randomness("drawing"):
+            with self._separate_randomness("drawing"):
                 while wanted := k - sum(map(count, drawn)):
                     try:
                         drawn.append(buffer.sample(wanted, model, incoming=batch, optimizer=optimizer))
@@ -171,7 +174,7 @@ class Mixer:
             raise ReplayBenchError(str(error).replace(" pad=", " replay_pad=")) from None
 
     def store_new_samples(self) -> None:
-        """After training, so that they neither push out nor pass for the old ones during it.
+        """Called after training. Stored sooner, new samples would evict old ones and be replayed as if old.
 
         Every process offers the same samples, and so ends with the same buffer.
         """
@@ -181,10 +184,10 @@ class Mixer:
         if name in contents.datasets and not contents.takes_ids:
             return
         buffer = copy.copy(self.buffer)
-        buffer._doubts_lists = False  # These are collated.
+        buffer._checks_lists = False  # A list from the collator is always one batch.
         if contents.folder:
-            buffer.save()  # So that no new sample takes the cell of one that a failure would bring back.
-        with self._own_randomness("storing"):
+            buffer.save()  # Saved cells are never overwritten, so a failure can restore the evicted samples.
+        with self._separate_randomness("storing"):
             _add_data_set(buffer, name, self._checked_new_batches())
         if contents.folder:
             buffer.save()
@@ -253,15 +256,15 @@ class Mixer:
         return digest.hexdigest()
 
     def _buffer_for_host(self) -> ReplayBuffer:
-        """The same contents, used in this run's way. The user's own object keeps nothing of the run."""
+        """A shallow copy that shares the contents and has this run's functions, so the user's buffer keeps its own."""
         host, held = self.host, self.buffer._memory
         buffer, memory = copy.copy(self.buffer), copy.copy(held)
         read = held.transform if self.dataset is None else lambda rows: self._collated(self.dataset, rows.tolist())
-        memory.transform, memory.drawer = lambda stored: host.prepare(read(stored)), f"/{host.rank}"
-        # A buffer that was told how to get logits, and no loss, means their cross-entropy.
+        memory.transform, memory.draw_suffix = lambda stored: host.prepare(read(stored)), f"/{host.rank}"
+        # A user who gave the buffer forward= and no loss= wants the cross-entropy of those logits, not the host's loss.
         if not held.access.forward:
             memory.access = replace(held.access, forward=host.forward, loss=held.access.loss or host.loss)
-        buffer._memory, buffer._doubts_lists = memory, False
+        buffer._memory, buffer._checks_lists = memory, False
         return buffer
 
     def _new_batches(self, trained: int) -> Iterator[tuple[np.ndarray, Any]]:
@@ -291,8 +294,11 @@ class Mixer:
             raise
 
     @contextmanager
-    def _own_randomness(self, purpose: str) -> Iterator[None]:
-        """A collator may draw on the global generators, which a resumed Trainer restores only after its first batch."""
+    def _separate_randomness(self, purpose: str) -> Iterator[None]:
+        """Seeds the global generators for a collator that uses them, and restores them afterwards.
+
+        Their state could not be relied on, since a resumed Trainer restores it only after its first batch.
+        """
         with kept_random_state():
             is_drawing = purpose == "drawing"
             seed_global_generators(self._streams.at(f"{purpose}/{self.host.rank * is_drawing}", self.new * is_drawing))
@@ -306,7 +312,7 @@ def _start_padding(buffer: ReplayBuffer, padding: Padding) -> None:
 
 @all_or_nothing
 def _add_data_set(buffer: ReplayBuffer, name: str, batches: Iterator[tuple[np.ndarray, Any]]) -> None:
-    """Half of a data set would be stored again, as another one, when the training is repeated."""
+    """All or nothing, since repeating the training would store a half-stored data set again as a new one."""
     memory, contents = buffer._memory, buffer._memory.contents
     used = contents.offered.blocks(_ID_BITS) | set(contents.datasets.values())
     block = contents.datasets.get(name, min(set(range(len(used) + 1)) - used))

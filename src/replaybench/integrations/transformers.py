@@ -65,19 +65,19 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         self._replay_pad, self._replay_pad_side = checked_padding(replay_pad, replay_pad_side)
         self._replayed: deque[dict[str, Tensor] | None] = deque()
         self._loss_sums: Tensor | float = 0.0
-        self._formulas: list[Formula | None] = []  # Empty until it is known.
+        self._formulas: list[Formula | None] = []  # Holds the model's formula, or None, once that is known.
         self._loader: Any = None  # Known from the first batch on.
         is_trl = any(kind.__module__.startswith("trl.") for kind in type(self).__mro__)
         if not (is_trl and hasattr(replay_dataset, "column_names")):
             super().__init__(*args, **kwargs)
             return
-        # TRL tokenises and truncates the data sets that it is given, and takes any number of them for evaluation.
-        own = kwargs.pop("eval_dataset", None)
-        named = {} if own is None else own if isinstance(own, dict) else {"eval": own}
+        # TRL tokenises and truncates every evaluation set, so the replay data is passed as one and then taken back.
+        users_sets = kwargs.pop("eval_dataset", None)
+        named = {} if users_sets is None else users_sets if isinstance(users_sets, dict) else {"eval": users_sets}
         super().__init__(*args, eval_dataset={**named, "replaybench": replay_dataset}, **kwargs)
         prepared: Any = self.eval_dataset  # type: ignore[has-type]
         self._mixer.dataset = prepared.pop("replaybench")
-        self.eval_dataset = prepared if isinstance(own, dict) else prepared.get("eval")
+        self.eval_dataset = prepared if isinstance(users_sets, dict) else prepared.get("eval")
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         check_type("resume_from_checkpoint", resume_from_checkpoint, str | os.PathLike | bool | None, "a path or True")
@@ -101,7 +101,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         if folder:
             self._load_replay(self._replay_file(folder))
         output = super().train(resume_from_checkpoint, *args, **kwargs)
-        if self._loader is None:  # It resumed at its end.
+        if self._loader is None:  # A run that resumes at its end reads no batch.
             self._take_loader()
         if not self.state.is_hyper_param_search:  # Every trial starts from the same buffer.
             self._mixer.store_new_samples()
@@ -126,7 +126,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
 
         with model.register_forward_hook(read_losses):
             loss = super().training_step(model, inputs, *args, **kwargs)
-        if not (found and found[0]):  # The weights have not moved yet.
+        if not (found and found[0]):  # The optimiser has not stepped yet, so a second pass sees the same weights.
             with isolated(self.model), torch.no_grad():
                 found = [self._summed_losses(self.model, old)]
         self._loss_sums = self._loss_sums + torch.stack([part.sum().float() for part in found[0] or ()])
@@ -183,14 +183,14 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         return mixed
 
     def _take_loader(self) -> None:
-        """The one that callbacks are given, since a subclass may build it from any rows."""
+        """Uses the loader that is really trained on, since a subclass may not build it from `train_dataset`."""
         self._loader = self.callback_handler.train_dataloader
         self._mixer.check_sampled_whole(self._loader)
         if not is_stream(self._loader.dataset):  # A stream in a loader may be this process's part only.
             self._mixer.host = replace(self._mixer.host, new_dataset=self._loader.dataset)
 
     def _collate(self, rows: list[Any]) -> Any:
-        """With the columns that the Trainer has left in the new samples."""
+        """Collates the rows, keeping only the columns that the Trainer has kept in the new samples."""
         dataset = self._loader.dataset
         kept = getattr(dataset, "column_names", None) or getattr(
             getattr(dataset, "dataset", None), "column_names", None
@@ -205,7 +205,8 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
     def _fills(self, batch: Mapping[str, Tensor]) -> dict[str, float]:
         tokenizer = getattr(self.data_collator, "tokenizer", None)
         owners = self.data_collator, tokenizer, self.processing_class, getattr(self.model, "config", None)
-        token = next((own for owner in owners if (own := getattr(owner, "pad_token_id", None)) is not None), 0)
+        tokens = (getattr(owner, "pad_token_id", None) for owner in owners)
+        token = next((token for token in tokens if token is not None), 0)
         # Without a mask, the model would read padding as text.
         fills = _FILLS | {"decoder_input_ids": token} | ({"input_ids": token} if "attention_mask" in batch else {})
         fills = {key: fill for key, fill in fills.items() if key in batch and batch[key].ndim == 2}

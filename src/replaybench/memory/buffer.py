@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
 from replaybench.memory.drawing import Candidates
-from replaybench.memory.folder import Folder
+from replaybench.memory.folder import RecordFolder
 from replaybench.memory.ids import IdSet, checked_ids
 from replaybench.memory.memory import Memory, check_logits, loose_pool
 from replaybench.memory.packed import PackedContents, empty_contents
@@ -104,7 +104,7 @@ class ReplayBuffer:
         check_type("labels", labels, Hashable | Callable, "a key, a position or a function")
         if capacity is None and keep != "reservoir":
             raise ReplayBenchError(f"an unbounded buffer keeps everything, so keep={policy.name!r} would do nothing")
-        self._norm, self._doubts_lists = scoring_norm, True
+        self._norm, self._checks_lists = scoring_norm, True
         self._memory = Memory(
             None if capacity is None else whole("capacity", capacity, 1),
             strategies.parse(select),
@@ -115,13 +115,13 @@ class ReplayBuffer:
             transform or (lambda batch: batch),
         )
         self._part_states()  # A state that cannot be saved is better found now than after training.
-        padding, folder = Padding.checked(pad, pad_side), None if storage is None else Folder(storage)
+        padding, folder = Padding.checked(pad, pad_side), None if storage is None else RecordFolder(storage)
         self._memory.contents = empty_contents(self._memory.contents, padding, folder)
         if folder:
             try:
                 self._open(folder)
             except BaseException:
-                folder.close()  # The traceback would keep it locked.
+                folder.close()  # Otherwise the traceback's reference to the folder would keep it locked.
                 raise
 
     def __len__(self) -> int:
@@ -140,7 +140,7 @@ class ReplayBuffer:
         ids: Any = None,
         scores: Any = None,
     ) -> None:
-        """Offer a batch, less any sample whose id has been offered before.
+        """Offer a batch. A sample whose id has been offered before is skipped.
 
         A cached strategy takes `scores`, or scores the batch from `logits` or `model`, or else at the next `sample`.
         """
@@ -149,10 +149,11 @@ class ReplayBuffer:
             raise ReplayBenchError(
                 "give ids= with every batch or with none, since a sample without one has its position"
             )
-        if isinstance(batch, list) and not memory.contents.tensors and self._doubts_lists:
+        if isinstance(batch, list) and not memory.contents.tensors and self._checks_lists:
             self._check_list(batch, ids, scores, logits)
         if ids is None and not memory.contents.seen:
-            memory.contents.removed = IdSet()  # They were barred as ids, and are no positions.
+            # This buffer will name samples by position. Ids removed before the first batch must not bar positions.
+            memory.contents.removed = IdSet()
         if ids is not None or scores is not None:
             structure, tensors = memory.contents.unpack(batch)
             n = len(tensors[0])
@@ -207,7 +208,7 @@ class ReplayBuffer:
         view = self._view(model, incoming, optimizer)
         excluded = None if exclude_task is None else whole("exclude_task", exclude_task, 0)
         pool = self._memory.propose(whole("k", k, 0), view, excluded)
-        # The caller's copy is not the one that is scored, since a model may change its input in place.
+        # The caller gets a separate copy, since the model may change its input in place while scoring.
         draw = Draw(pool[:].samples, pool.slots, self._memory.contents.ids_of(pool.slots))
         if model is not None:
             self._memory.rescore(pool, view)
@@ -248,7 +249,7 @@ class ReplayBuffer:
         return state
 
     def save(self) -> None:
-        """Make the folder open at this point, whatever happens to the process afterwards."""
+        """Write the buffer's state to its folder, which then reopens in this state even if the process is killed."""
         if not self._memory.contents.folder:
             raise ReplayBenchError("save() needs ReplayBuffer(storage=FOLDER); otherwise save the state_dict()")
         self.state_dict()
@@ -264,7 +265,7 @@ class ReplayBuffer:
 
     # Saving and loading
 
-    def _open(self, folder: Folder) -> None:
+    def _open(self, folder: RecordFolder) -> None:
         try:
             if (state := folder.last_save()) is not None:
                 self._load(state)
@@ -303,7 +304,10 @@ class ReplayBuffer:
             self._saved_state()
 
     def _wipe_if_due(self) -> None:
-        """A wipe cannot be undone, so it comes after its change. If it is cut short, the next save finishes it."""
+        """Overwrites removed samples on disk. That cannot be undone, so it waits until the removal has succeeded.
+
+        If it is interrupted, the next save finishes it.
+        """
         if folder := self._memory.contents.folder:
             folder.wipe_if_due()
 
@@ -327,7 +331,7 @@ class ReplayBuffer:
     def _note_start(self) -> None:
         memory = self._memory
         if folder := memory.contents.folder:
-            memory.journal.note(lambda: folder.reclaim(self._places()))  # Noted first, so done last.
+            memory.journal.note(lambda: folder.reclaim(self._places()))  # Undoing runs in reverse, so this is last.
         memory.journal.note_attributes(memory)
         memory.journal.note_attributes(memory.contents)
 
@@ -375,7 +379,7 @@ class ReplayBuffer:
         return ModelView(model, self._memory.access, self._norm, new, optimizer)
 
     def _incoming_pool(self, incoming: Any) -> Pool:
-        if self._doubts_lists and not isinstance(self._memory.contents.structure, list | tuple):
+        if self._checks_lists and not isinstance(self._memory.contents.structure, list | tuple):
             samples.may_be_rows(incoming)
         pool = loose_pool(incoming, self._memory.access, self._memory.contents.padding)
         if not len(pool):

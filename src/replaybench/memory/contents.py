@@ -10,7 +10,7 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
-from replaybench.memory.folder import Folder
+from replaybench.memory.folder import RecordFolder
 from replaybench.memory.ids import IdSet
 from replaybench.memory.journal import Journal, Rows, read_rows, write_rows
 from replaybench.memory.padding import NO_PADDING, check_shapes
@@ -24,7 +24,7 @@ class Contents:
     """Each part of the samples is one tensor, with a row for each slot."""
 
     padding = NO_PADDING
-    folder: Folder | None = None
+    folder: RecordFolder | None = None
 
     def __init__(self, capacity: int | None, journal: Journal) -> None:
         self.capacity, self.journal = capacity, journal
@@ -36,7 +36,7 @@ class Contents:
         self.tensors: list[Tensor] = []
         self.columns: dict[str, np.ndarray] = {name: np.empty(0, np.int64) for name in ("id", "label", "priority")}
         self.notes: dict[int, list[int]] = {}
-        self.offered, self.removed = IdSet(), IdSet()  # Only users' own ids are noted as offered.
+        self.offered, self.removed = IdSet(), IdSet()  # `offered` stays empty unless the user gives ids.
         self.datasets: dict[str, int] = {}  # For each data set that an integration has offered, its block of ids.
 
     @property
@@ -88,7 +88,7 @@ class Contents:
         return samples.assemble(self.structure, iter(self._read(slots)))
 
     def remove(self, slots: np.ndarray) -> None:
-        """The last items move into the gaps."""
+        """Deletes these items, and moves the last ones into the gaps."""
         size = self.size - len(slots)
         gaps, vacated = slots[slots < size], np.arange(size, self.size)
         self.journal.note_items(self._all_rows(), np.concatenate([gaps, vacated]))
@@ -115,7 +115,7 @@ class Contents:
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
-        """For contents that are still empty."""
+        """Call this only on contents that are still empty."""
         self.seen, self.draws = int(state["seen"]), int(state["draws"])
         self.notes = {int(label): list(note) for label, note in state["notes"].items()}
         self.offered, self.removed = IdSet(state.get("offered")), IdSet(state.get("removed"))
@@ -138,9 +138,10 @@ class Contents:
         return [*self.columns.values(), *self._sample_rows()]
 
     def _grow(self, size: int) -> None:
-        """Room follows the items, so a huge capacity costs nothing.
+        """Memory is allocated as items arrive, so a huge capacity costs nothing until it is used.
 
-        Growing holds the old rows beside the new. So the last step, to the capacity, starts from a quarter of it.
+        While growing, the old rows and the new are both in memory. To keep that peak low, the last step goes straight
+        to the capacity from at most a quarter of it.
         """
         room = self.capacity if self.capacity and 8 * size >= self.capacity else 2 * size
         try:

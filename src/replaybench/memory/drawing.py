@@ -32,7 +32,7 @@ class Drawing:
         if not self.strategy.balanced:
             return self._apply(self.candidates(candidates, exclude_task), k)
         stored = self.items.columns["task"][: self.size]
-        # A large buffer holds its tasks in long runs, and one item of each run is enough to name them.
+        # A large buffer stores a task's items mostly side by side, so dropping repeats first makes np.unique cheap.
         run_starts = np.append(stored[:1], stored[1:][stored[1:] != stored[:-1]])
         tasks = [task for task in np.unique(run_starts) if task != exclude_task]
         if len(tasks) > k:

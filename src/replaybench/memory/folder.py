@@ -1,7 +1,9 @@
 """Records in memory-mapped files.
 
-A file holds cells of one size, and a cell holds a record's stamp and then the record. No cell that the last save
-names is written to before the next save, so a killed process leaves that save whole.
+A file holds cells of one size. A cell holds a stamp, which is a checksum that is never zero, and then the record.
+A record's place is four numbers: its cell's size and number, and the record's length and stamp. A save writes the
+index, which lists the places. No cell in the index is written to before the next save, so a killed process leaves
+the last save whole.
 """
 
 import gc
@@ -29,7 +31,7 @@ _STAMP = 8  # Bytes. They are all zero in a wiped cell.
 NO_PLACES = np.empty((0, 4), np.int64)
 
 
-class Folder:
+class RecordFolder:
     def __init__(self, path: str | os.PathLike[str]) -> None:
         if not isinstance(path, str | os.PathLike) or not os.fspath(path):
             raise ReplayBenchError(f"storage must be a folder's path, not {shown(path)}")
@@ -40,15 +42,16 @@ class Folder:
         self._free: dict[int, array[int]] = {}
         self._saved: dict[int, np.ndarray] = {}  # For each size, the sorted cells that the index on disk may name.
         self._lock = FileLock(self.path / "buffer.lock", blocking=False, thread_local=False)
-        with self._in_words():
+        with self._explaining_os_errors():
             self.path.mkdir(parents=True, exist_ok=True)
-            if not self._locked() and not (gc.collect() and self._locked()):  # A buffer lets go when it is collected.
+            # An unreachable buffer holds its lock until it is garbage-collected.
+            if not self._try_lock() and not (gc.collect() and self._try_lock()):
                 raise ReplayBenchError(
                     f"another buffer, in this process or another, has {self.path} open; "
                     "carry on with that buffer, wait until its program ends, or give this one another storage= folder"
                 )
 
-    def _locked(self) -> bool:
+    def _try_lock(self) -> bool:
         try:
             return bool(self._lock.acquire())
         except Timeout:
@@ -74,7 +77,7 @@ class Folder:
         except ReplayBenchError:
             self._saved = before
             raise
-        self._flush_names()
+        self._flush_directory()
         self.take_as_saved(places, state["seen"])
 
     def take_as_saved(self, places: np.ndarray, seen: int) -> None:
@@ -82,7 +85,7 @@ class Folder:
         self._find_free_cells(places)
 
     def reclaim(self, places: np.ndarray) -> None:
-        """After a failed change. If that filled the disk, a save needs the room back."""
+        """Frees the cells that a failed change wrote. If it filled the disk, the next save needs that room."""
         self._free = {}
         with suppress(OSError, ReplayBenchError):  # Unused cells do no harm, and the next save finds them.
             for size, file in self._files().items():
@@ -97,19 +100,19 @@ class Folder:
 
     def _find_free_cells(self, places: np.ndarray) -> None:
         free = {}
-        with self._in_words():
+        with self._explaining_os_errors():
             for size, file in self._files().items():
                 cells = np.arange(file.stat().st_size // size, dtype=np.int64)
                 free[size] = array("q", cells[~np.isin(cells, self._used_cells(size, places))][::-1].tobytes())
         self._free = free
 
     def write(self, records: list[bytes]) -> np.ndarray:
-        """Returns each one's place: its cell's size and number, and its own length and stamp."""
+        """Returns each record's place."""
         places = np.array([(_cell_size(len(record)), 0, len(record), _stamp_of(record)) for record in records])
         for size in np.unique(places[:, 0]).tolist():
             free, path = self._free.get(size), self._file(size)
-            # A full disk is an error here, where writing through a map would kill the process.
-            with self._in_words(), path.open("r+b" if path.exists() else "wb") as file:
+            # On a full disk a plain write raises an error, whereas a write through mmap would kill the process.
+            with self._explaining_os_errors(), path.open("r+b" if path.exists() else "wb") as file:
                 new_cells = count(file.seek(0, os.SEEK_END) // size)
                 for row in np.flatnonzero(places[:, 0] == size).tolist():
                     places[row, 1] = cell = free.pop() if free else next(new_cells)
@@ -118,7 +121,7 @@ class Folder:
         return places
 
     def release(self, places: np.ndarray) -> None:
-        """Their cells may be written to, unless a save names them. A place of all zeros is no cell."""
+        """Frees these cells, except those in the saved index. A place of all zeros is an empty slot, and is skipped."""
         for size, cell in places[places[:, 0] > 0, :2].tolist():
             saved = self._saved.get(size)
             if saved is None or saved.take(saved.searchsorted(cell), mode="clip") != cell:
@@ -135,7 +138,7 @@ class Folder:
         return records
 
     def check_holds(self, places: np.ndarray) -> None:
-        with self._in_words():
+        with self._explaining_os_errors():
             for size in np.unique(places[:, 0]).tolist():
                 _, cells, _, stamps = places[places[:, 0] == size].T
                 found = self._stamps(size)
@@ -145,14 +148,14 @@ class Folder:
                     )
 
     def plan_wipe(self) -> None:
-        with self._in_words():
+        with self._explaining_os_errors():
             self._wipe_is_due.touch()
 
     def wipe_if_due(self) -> None:
-        """Overwrites the free cells. Straight after a save, these are all that it does not name."""
+        """Overwrites the free cells with zeros. Straight after a save, every cell outside the index is free."""
         if not self._wipe_is_due.exists():
             return
-        with self._in_words():
+        with self._explaining_os_errors():
             for size, free in self._free.items():
                 stamps = self._stamps(size)
                 with self._file(size).open("r+b") as file:
@@ -170,7 +173,7 @@ class Folder:
     def _stamps(self, size: int) -> np.ndarray:
         if not self._file(size).exists():
             return np.empty(0, np.int64)
-        # Not through a map, which would hold a page of every cell at once.
+        # Plain reads, since mmap would keep a page of every cell in memory at once.
         with self._file(size).open("rb", buffering=0) as file:
             stamps = np.empty(file.seek(0, os.SEEK_END) // size, np.int64)
             for cell in range(len(stamps)):
@@ -179,23 +182,23 @@ class Folder:
         return stamps
 
     def _maps(self, places: np.ndarray) -> Iterator[tuple[int, mmap.mmap]]:
-        """A map lasts for one read, so the pages that it touched do not stay with the process."""
+        """Each file is mapped for one read only, so that the pages read do not stay in the process's memory."""
         for size in np.unique(places[:, 0]).tolist():
             with (
-                self._in_words(),
+                self._explaining_os_errors(),
                 self._file(size).open("rb") as file,
                 mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as cells,
             ):
                 yield size, cells
 
     def _flush(self) -> None:
-        with self._in_words():
+        with self._explaining_os_errors():
             for path in self._files().values():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
 
-    def _flush_names(self) -> None:
-        """Otherwise a power cut could bring back the old index after its cells have been reused."""
+    def _flush_directory(self) -> None:
+        """Makes the index's renaming durable. A power cut could otherwise restore an index with reused cells."""
         with suppress(OSError):  # Windows and some network disks cannot flush a folder.
             descriptor = os.open(self.path, os.O_RDONLY)
             try:
@@ -211,7 +214,7 @@ class Folder:
         return {int(size): path for size, path in sizes.items() if size.isdecimal()}
 
     @contextmanager
-    def _in_words(self) -> Iterator[None]:
+    def _explaining_os_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
@@ -233,7 +236,7 @@ def _cells_by_size(places: np.ndarray) -> dict[int, np.ndarray]:
 
 
 def _loadable(state: Mapping[str, Any]) -> bytes:
-    """A save that would not open must not replace one that does."""
+    """The state as bytes, after a trial load, so that an unreadable save never replaces a good one."""
     try:
         torch.save(state, content := io.BytesIO())
         content.seek(0)

@@ -41,7 +41,7 @@ class IdSet:
             self._words[one >> 6] = self._words.get(one >> 6, 0) | 1 << (one & 63)
 
     def restorer(self, ids: np.ndarray) -> Callable[[], None]:
-        """A function that takes back a coming `add` of these ids."""
+        """Call this before `add(ids)`. It returns a function that undoes the addition."""
         before = {place: self._words.get(place) for place in (ids >> 6).tolist()}
 
         def restore() -> None:
@@ -59,7 +59,7 @@ class IdSet:
         return np.array(ids, np.int64)
 
     def blocks(self, bits: int) -> set[int]:
-        """The numbers of the runs of 2**bits ids that hold any of these."""
+        """Which blocks of 2**bits consecutive ids hold any id of this set."""
         return {place >> (bits - 6) for place in self._words}
 
     def state(self) -> Tensor:

@@ -1,7 +1,7 @@
 """Changes that happen whole or not at all.
 
-Code notes how to undo a write before it writes. Any step may be repeated, so an undoing that a second Ctrl-C cuts
-short is taken up again before the buffer is next used.
+Before code writes, it notes how to undo the write. Every undo step is safe to repeat. So if a second Ctrl-C interrupts
+the undoing, it can be finished before the buffer is next used.
 """
 
 from collections.abc import Callable, Iterable
@@ -27,7 +27,7 @@ class Journal:
         self._noted_slots: set[int] = set()
 
     def run(self, begin: Callable[[], None], change: Callable[[], Result]) -> Result:
-        """`begin` makes the first notes. A change within a change is part of it."""
+        """Runs `change`, and undoes it if it raises. `begin` makes the first notes. A nested call joins the outer."""
         if self._is_open:
             return change()
         self.undo_unfinished()
@@ -53,7 +53,7 @@ class Journal:
             self._undo_steps.append(undo)
 
     def note_attributes(self, owner: object) -> None:
-        """Covers assignments to them, but not writes into the values that they hold."""
+        """Lets assignments to the owner's attributes be undone, but not writes into the values that they hold."""
         self.note(partial(vars(owner).update, dict(vars(owner))))
 
     def note_rows(self, rows: Rows, slots: np.ndarray) -> None:
@@ -61,7 +61,7 @@ class Journal:
             self.note(partial(write_rows, rows, slots.copy(), read_rows(rows, slots)))
 
     def note_items(self, parts: Iterable[Rows], slots: np.ndarray) -> None:
-        """Only a slot's first item is noted, so a long change never holds more than one copy of the buffer."""
+        """A slot is noted only before its first write, so the notes never exceed one copy of the buffer."""
         if self._is_open and (fresh := set(slots.tolist()) - self._noted_slots):
             slots = np.fromiter(fresh, np.int64)
             for rows in parts:

@@ -41,7 +41,8 @@ class Memory:
         self.access, self.transform, self.targets = access, transform, targets
         self.journal = Journal()
         self.contents, self.streams = Contents(capacity, self.journal), Streams(seed)
-        self.drawer = ""  # Copies of one buffer that differ in this keep the same items, but draw different ones.
+        # Added to the names of the drawing streams, so that processes can store the same items but draw others.
+        self.draw_suffix = ""
 
     def __len__(self) -> int:
         return self.contents.size
@@ -96,7 +97,7 @@ class Memory:
             contents.remove(slots)
         if were_offered.any() and self.policy.place is reservoir:
             note_removals(self._notes_to_change(), len(slots), int(were_offered.sum()) - len(slots))
-        # An id of the user's may be barred before it is offered. A position that is still to come names nothing.
+        # A user's id can be barred before it is offered. A position not yet reached is not a sample, so it is ignored.
         contents.add_ids(contents.removed, ids if contents.takes_ids else ids[were_offered])
         return len(slots)
 
@@ -122,7 +123,7 @@ class Memory:
         contents, step = self.contents, self.contents.draws + 1
         items = self._items(contents.read, contents.columns, step)
         items.is_filling = contents.capacity is not None and contents.seen <= contents.capacity
-        return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use + self.drawer, step))
+        return Drawing(items, contents.size, self.strategy, lambda use: self.streams.at(use + self.draw_suffix, step))
 
     def record(self, pool: Pool) -> None:
         self.contents.draws = pool.items.step
@@ -175,14 +176,14 @@ class Memory:
             self.remove(removed)
 
     def start_padding(self, padding: Padding) -> None:
-        """Samples that are in a folder already stay as they are."""
+        """Repacks the held samples with this padding, unless they are already stored in a folder."""
         if not (self.contents.folder and self.contents.tensors):
             state = self.state() | {"pad": {"values": padding.values, "side": padding.side}}
             state.pop("records", None)
             self.load(state)
 
     def _notes_to_change(self) -> dict[int, list[int]]:
-        """A copy takes their place, since the journal holds on to the old ones."""
+        """The policy's notes, copied first so that the journal can restore the old ones unchanged."""
         self.contents.notes = {label: list(note) for label, note in self.contents.notes.items()}
         return self.contents.notes
 
@@ -214,7 +215,7 @@ def check_logits(logits: Any, n: int) -> None:
 
 def _label_column(batch: Any, access: Access, n: int, padding: Padding) -> dict[str, np.ndarray]:
     if padding and access.labels is None and usual_target_key(batch) in padding.values:
-        return {}  # A sequence is no class label, even in a batch that is one position wide.
+        return {}  # A padded target is a sequence, not a class label, even where its length is 1.
     labels = access.labels_of(batch)
     if labels is not None and labels.shape[0] != n:
         raise ReplayBenchError(f"labels= gives {len(labels)} labels for {n} samples")

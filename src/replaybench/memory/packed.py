@@ -15,19 +15,19 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.memory.contents import Contents, with_room
-from replaybench.memory.folder import NO_PLACES, Folder
+from replaybench.memory.folder import NO_PLACES, RecordFolder
 from replaybench.memory.journal import Journal, Rows
 from replaybench.memory.padding import Padding
 
 
 class PackedContents(Contents):
-    """Its `tensors` have no rows, and give only each part's type, shape and device."""
+    """Here `tensors` are empty. They only record each part's type, shape and device."""
 
-    def __init__(self, capacity: int | None, journal: Journal, padding: Padding, folder: Folder | None) -> None:
+    def __init__(self, capacity: int | None, journal: Journal, padding: Padding, folder: RecordFolder | None) -> None:
         super().__init__(capacity, journal)
         self.padding, self.folder = padding, folder
         self._entries = NO_PLACES if folder else np.empty(0, object)  # Each slot's place in the folder, or its record.
-        # Parts that were equally wide in every batch share a number, and come back equally wide.
+        # A group number for each part. Parts that were equally wide in every batch share one, and are padded alike.
         self._groups: list[int] = []
 
     @property
@@ -124,20 +124,20 @@ def _joined(records: list[bytes]) -> dict[str, Any]:
 
 
 def _split(joined: Mapping[str, Tensor]) -> list[bytes]:
-    """No records, if the ends do not fit the bytes."""
+    """Undoes `_joined`. A damaged state, whose ends do not fit its bytes, gives an empty list."""
     content, ends = joined["bytes"].cpu().numpy(), [0, *joined["ends"].tolist()]
     return [content[start:end].tobytes() for start, end in pairwise(ends)] if ends[-1] == len(content) else []
 
 
 def _bytes_of(tensor: Tensor) -> np.ndarray:
-    """A contiguous tensor's own memory, shaped (rows, positions, bytes)."""
+    """A view of a contiguous tensor's memory, shaped (rows, positions, bytes)."""
     shape = len(tensor), math.prod(tensor.shape[1:2]), math.prod(tensor.shape[2:]) * tensor.element_size()
     if not tensor.numel():
         return np.empty(shape, np.uint8)
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8).numpy().reshape(shape)
 
 
-def empty_contents(like: Contents, padding: Padding, folder: Folder | None) -> Contents:
+def empty_contents(like: Contents, padding: Padding, folder: RecordFolder | None) -> Contents:
     if padding or folder:
         return PackedContents(like.capacity, like.journal, padding, folder)
     return Contents(like.capacity, like.journal)

@@ -59,7 +59,7 @@ class Padding:
                 raise ReplayBenchError(f"{key!r} is {tensor.dtype}, which cannot hold the padding value {fill}")
 
     def lengths(self, tensor: Tensor, fill: float) -> Tensor:
-        """Of each row, without the padding on its side."""
+        """Each row's length without its padding."""
         used = (tensor != fill).unsqueeze(-1).flatten(2).any(2)
         from_the_padded_end = used.flip(1) if self.side == "right" else used
         return (from_the_padded_end.cumsum(1) > 0).sum(1)

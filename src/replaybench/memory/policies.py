@@ -28,7 +28,7 @@ DROP = -1
 
 @dataclass
 class Arrival:
-    """A new batch, and the buffer as it finds it."""
+    """A new batch, and the buffer as it is before the batch is stored."""
 
     new: Pool
     size: int
@@ -50,7 +50,10 @@ def reservoir(arrival: Arrival) -> np.ndarray:
 
 
 def note_removals(notes: dict[int, list[int]], held: int, not_held: int) -> None:
-    """For the reservoir: the held and the other removed items that no new one has made up for, and all removed."""
+    """Counts removals for the reservoir. `held` of the removed items were in the buffer, and `not_held` were not.
+
+    `notes[0]` holds three counts: those two, less the removals that new items have since replaced, and the total.
+    """
     notes[0] = np.add(notes.get(0, 0), [held, not_held, held + not_held]).tolist()
 
 
@@ -92,7 +95,7 @@ def class_balanced(arrival: Arrival) -> np.ndarray:
 
 
 def ring(arrival: Arrival) -> np.ndarray:
-    """The newest items of each class. A class grows at the cost of the oldest item of a larger one."""
+    """The newest items of each class. In a full buffer, a small class grows by evicting a large one's oldest item."""
     labels, slots = _Labels(arrival), []
     ids = np.concatenate([arrival.stored().ids, arrival.new.ids])
     for label, position in zip(arrival.new.labels.tolist(), arrival.new.ids, strict=True):
@@ -188,7 +191,7 @@ class _Labels:
 
 
 def highest_stay(rule: Score) -> Callable[[Arrival], np.ndarray]:
-    """A user's rule scores the stored and the new items together. Of equal ones, the stored stay."""
+    """A user's rule scores the stored and the new items together. In a tie, the stored item stays."""
 
     def place(arrival: Arrival) -> np.ndarray:
         pool = _joined(arrival.stored(), arrival.new, arrival.padding)

@@ -27,9 +27,9 @@ def outline(batch: Any) -> Any:
 
 
 def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
-    """Whether a list could be single samples as well as a batch's parts, which a loader gives as a list too.
+    """Whether a list is ambiguous: it could hold single samples, or the parts of one batch, as a DataLoader gives.
 
-    One that is plainly single samples is refused. `counts` are the lengths of whatever came with it, such as ids.
+    A list that plainly holds samples is refused. `counts` are the lengths of whatever came with it, such as ids.
     """
     structure = outline(batch)
     if type(batch) is not list or not batch or any(part != structure[0] for part in structure):
@@ -39,7 +39,7 @@ def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
     if len(kinds) > 1 or not rows[0]:
         return False
     dimensions, first = {ndim for _, ndim in kinds.pop()}, rows[0][0]
-    # A loader makes no tuples, and a tokenizer's batch has two dimensions.
+    # Tuples or dicts of vectors are samples: a DataLoader turns tuples into lists, and a batch of input_ids is 2-D.
     are_records = isinstance(batch[0], Mapping | tuple) and (len(batch) > 1 or "input_ids" in structure[0])
     if (
         0 in dimensions
@@ -131,7 +131,7 @@ def write(stored: Tensor, rows: np.ndarray, new: Tensor) -> None:
 
 
 def _suits_numpy(tensor: Tensor) -> bool:
-    """On row numbers and labels, torch's indexing would take a twentieth of a small network's step."""
+    """NumPy indexes row numbers and labels faster than torch, which would take 5% of a small network's step."""
     return tensor.dtype is torch.int64 and tensor.is_cpu and type(tensor) is Tensor
 
 

@@ -9,7 +9,7 @@ from replaybench.errors import ReplayBenchError, unknown_name
 
 
 def shown(value: Any) -> str:
-    """On one short line, whatever it is."""
+    """Any value as one short line, for an error message."""
     return " ".join(reprlib.repr(value).split())
 
 

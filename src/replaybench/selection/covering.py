@@ -23,10 +23,10 @@ def kmeans(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     distances, k = _squared_distances(pool, view), min(k, len(pool))
     xp, positions = library_of(distances), counting(len(pool), distances)
     to_centres, clusters = lloyd(distances, plus_plus_seeds(distances, k, rng))
-    own = xp.where(clusters[:, None] == positions[:k], to_centres, np.inf)
-    # Both members of a pair are equally near, and rounding must not choose between them.
-    nearest = as_float64(own <= xp.amin(own, 0) + 1e-9 * distances.max()).argmax(0)
-    # Identical candidates can leave fewer than k clusters, and the first of the others then fill in.
+    to_its_centre = xp.where(clusters[:, None] == positions[:k], to_centres, np.inf)
+    # In a cluster of two, both members are equally near the centre. The tolerance keeps rounding from choosing.
+    nearest = as_float64(to_its_centre <= xp.amin(to_its_centre, 0) + 1e-9 * distances.max()).argmax(0)
+    # Identical candidates can leave fewer than k clusters. The first unchosen candidates then make up the number.
     return pool[least_first(xp.where(nearest[clusters] == positions, clusters, k + positions))[:k]]
 
 
@@ -41,7 +41,7 @@ def plus_plus_seeds(distances: Array, k: int, rng: Generator) -> Array:
 def _farthest_in_turn(distances: Array, divisors: Array) -> Array:
     """After the first point, each pick is the farthest from those before it, once divided by its row of divisors."""
     xp = library_of(distances)
-    # Picks keep a dimension, since indexing by a bare number would make the host wait for it.
+    # Each pick is an array of length 1. Indexing by a scalar tensor would make the CPU wait for the GPU.
     picks, nearest = [counting(1, distances)], distances[:1]
     for divisor in divisors:
         picks.append((nearest / divisor).argmax(1))
@@ -61,7 +61,7 @@ def lloyd(distances: Array, seeds: Array) -> tuple[Array, Array]:
         mean_distances = distances @ shares
         to_centres = xp.where(sizes > 0, mean_distances - (shares * mean_distances).sum(0) / 2, to_centres)
         previous, clusters = clusters, to_centres.argmin(1)
-        # A device cannot stop early, and the rounds that it adds change nothing.
+        # A captured graph cannot branch, so it runs every iteration. Those after convergence change nothing.
         if xp is np and (previous == clusters).all():
             break
     return to_centres, clusters

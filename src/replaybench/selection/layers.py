@@ -15,7 +15,7 @@ from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.selection.row_order import RowWatch, keeps_row_order
 from replaybench.selection.tracing import HeadTrace
 
-# Models whose last linear layer has given the logits themselves, and so need no tracing.
+# Models whose logits were seen to be exactly their last linear layer's output. They need no tracing.
 _PLAIN: WeakSet[nn.Module] = WeakSet()
 
 
@@ -24,11 +24,11 @@ class HeadPass:
     """A forward pass, as seen from the linear layers that its logits came from."""
 
     heads: list[nn.Linear]
-    inputs: list[Tensor]  # Each that differs.
+    inputs: list[Tensor]  # The heads' inputs, without repeats.
     logits: Tensor
     head_gives_logits: bool
     remedy: str
-    keeps_row_order: Callable[[], bool] | None = None  # Given if that is in doubt.
+    keeps_row_order: Callable[[], bool] | None = None  # A test, given only if the model may reorder its rows.
 
     @property
     def features(self) -> Tensor:
@@ -51,7 +51,7 @@ class HeadPass:
 def through_head(model: nn.Module, forward: Callable[[], Tensor], remedy: str) -> HeadPass:
     last: list[Any] = []
     trace, watch = (None, None) if model in _PLAIN else (HeadTrace(), RowWatch())
-    moves: dict[nn.Module, int] = {}  # Those before each layer first ran.
+    moves: dict[nn.Module, int] = {}  # How many row moves the watch had seen when each layer first ran.
 
     def record(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
         last[:] = layer, inputs[0], output, None if output.is_inference() else output._version
@@ -109,7 +109,7 @@ def head_under_scales(seen: HeadPass, scales: Tensor) -> Tensor:
     head, features, n = seen.heads[0], seen.features.flatten(0, -2), len(scales)
     is_plain = type(head) is nn.Linear and not (head._forward_hooks or head._forward_pre_hooks)
     if is_plain and head.out_features < len(features):
-        # The weights are the smaller thing to scale, and then all the masks take one product.
+        # The weights are smaller than the features, so scale them instead, and apply all masks in one product.
         outputs = (features @ (scales[:, None] * head.weight).flatten(0, 1).T).view(len(features), n, -1)
         outputs = outputs if head.bias is None else outputs.add_(head.bias)
     else:

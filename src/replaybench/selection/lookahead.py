@@ -18,14 +18,15 @@ def trained_parameters(optimizer: Optimizer) -> list[Tensor]:
 
 
 def as_vector(gradients: Sequence[Tensor | None], weights: Sequence[Tensor]) -> Tensor:
-    """Every weight has its place, whether its gradient is missing, sparse or dense."""
+    """The gradients as one dense vector, with zeros for the weights that have none."""
     pairs = zip(gradients, weights, strict=True)
-    return torch.cat([(torch.zeros_like(weight) if own is None else own.to_dense()).flatten() for own, weight in pairs])
+    dense = (torch.zeros_like(weight) if gradient is None else gradient.to_dense() for gradient, weight in pairs)
+    return torch.cat([gradient.flatten() for gradient in dense])
 
 
 @torch.no_grad()
 def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | None]) -> dict[Tensor, Tensor]:
-    # A framework's wrapper decides when to step, and is tied to the real run. The optimiser within it says how.
+    # A framework's wrapper may skip steps and is tied to the real run, so use the plain optimiser inside it.
     while len(within := _optimizers_within(optimizer)) == 1:
         (optimizer,) = within
     if _is_plain_sgd(optimizer):
@@ -38,10 +39,10 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
     try:
         if within:
             raise TypeError("it holds several optimisers")
-        state = (value for own in optimizer.state.values() for value in own.values() if isinstance(value, Tensor))
+        state = (value for held in optimizer.state.values() for value in held.values() if isinstance(value, Tensor))
         # Cloning is an operation on the device, where deepcopy would go through the tensor's storage.
         twin = copy.deepcopy(optimizer, {id(value): value.clone() for value in state})
-        # A copied function is the function itself, so a patch on the instance would still reach the real one.
+        # deepcopy shares functions, so a method patched onto the instance would still step the real optimiser.
         for name in [name for name, value in vars(twin).items() if callable(value) and hasattr(type(twin), name)]:
             delattr(twin, name)
         stepped = dict(zip(trained_parameters(optimizer), trained_parameters(twin), strict=True))
@@ -79,7 +80,7 @@ def _is_plain_sgd(optimizer: Optimizer) -> bool:
 
 @contextmanager
 def weights_replaced(weights: Mapping[Tensor, Tensor]) -> Iterator[None]:
-    """Works for any way of calling the model, which torch.func.functional_call does not."""
+    """Swaps the weights in place. Unlike torch.func.functional_call, this works however the model is called."""
     originals = {weight: weight.data for weight in weights}
     try:
         for weight, replacement in weights.items():

@@ -22,9 +22,9 @@ class Items:
     load: Callable[[np.ndarray], Any]
     columns: dict[str, np.ndarray]
     step: int = 0
-    targets: Callable[[np.ndarray], Any] | None = None  # By slot. Without it, the labels are what is learned.
+    targets: Callable[[np.ndarray], Any] | None = None  # By slot. If None, the targets are the labels.
     is_filling: bool = False  # The buffer has a capacity, and has had room for every item so far.
-    before_write: Callable[[np.ndarray, np.ndarray], None] | None = None  # Told of the column and the slots.
+    before_write: Callable[[np.ndarray, np.ndarray], None] | None = None  # Called with the column and the slots.
 
 
 def _column(name: str, doc: str) -> Any:

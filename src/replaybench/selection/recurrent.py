@@ -9,10 +9,10 @@ from torch import nn
 
 @contextmanager
 def recurrent_gradients(model: nn.Module) -> Iterator[None]:
-    """For a forward pass that a backward pass follows. Enter it once the model's modes are set.
+    """Wrap a forward pass in this if a backward pass will follow. Enter it once the model's modes are set.
 
-    cuDNN refuses that for a recurrent layer in evaluation mode, and training mode would turn its dropout on.
-    Torch's own kernels have no such limit.
+    cuDNN cannot backpropagate through a recurrent layer in evaluation mode, and training mode would turn dropout on.
+    So this turns cuDNN off, as torch's native kernels have no such limit.
     """
     cudnn, before = torch.backends.cudnn, torch.backends.cudnn.enabled
     try:

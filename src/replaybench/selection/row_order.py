@@ -18,7 +18,8 @@ class RowWatch(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.moves: list[tuple[Any, int]] = []  # An index, if there was one, and the rows that it chose among.
+        # For each such operation: its row index or None, and the number of rows that it indexed.
+        self.moves: list[tuple[Any, int]] = []
 
     def has_moved(self, since: int = 0) -> bool:
         return not all(
@@ -40,7 +41,7 @@ class RowWatch(TorchFunctionMode):
 
 
 def keeps_row_order(model: nn.Module, layer: nn.Module, forward: Callable[[], Tensor]) -> bool:
-    """By one more pass, in which gradients show which of the layer's rows each row of the result comes from."""
+    """Runs one more pass, whose gradients show which of the layer's rows each row of the result comes from."""
     outputs: list[Tensor] = []
 
     def follow(layer: nn.Module, inputs: Any, output: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def top(score: scores.Score, sign: int = 1) -> Rule:
 def proportional(score: scores.Score, sign: int, inverse: bool) -> Rule:
     def rule(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         weights = replay_weights(sign * scores.evaluate(score, pool, view, rng), inverse)
-        # A race of exponential clocks is Gumbel top-k without the logarithms.
+        # The k least of exponential noise over weight are a weighted sample without replacement, as in Gumbel top-k.
         return pool[least(proportional_noise(rng, len(pool), k, None) / weights, k)]
 
     return rule
@@ -54,7 +54,7 @@ def class_balanced(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
 
 
 def even_aser(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
-    """The candidates give way to as many that are even by class, and each class has as many evaluation points."""
+    """ASER on new candidates that are even by class, with as many evaluation points as candidates in each class."""
     if pool.items.is_filling:
         return pool[:k]
     even = class_balanced(pool.everything(), len(pool), view, rng)[rng.permutation(len(pool))]
@@ -66,7 +66,7 @@ def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     """Class by class, the most typical items first. Each draw makes an item less likely to return."""
     classes, distances = pool.by_class(), pool.scores
     unmeasured = np.isnan(distances)
-    # A rehearsal phase lasts until a class, or a tenth of the items, is new.
+    # Distances are measured afresh, which starts a new phase, once a whole class or a tenth of the items has none.
     if unmeasured.mean() > 0.1 or any(unmeasured[members].all() for members in classes):
         features = view.features(pool, final=True)
         view.refuse_non_finite()
@@ -87,7 +87,7 @@ def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
             yield picked
 
     chosen = _in_turns(pool, k, [picks(members) for members in classes])
-    # A new item only borrows its class's largest distance, so that it still counts towards the phase's end.
+    # A new item used its class's largest distance for this draw only. It stays NaN, to count as unmeasured above.
     pool.set_column("score", np.where(unmeasured, np.nan, distances))
     return chosen
 

@@ -51,7 +51,7 @@ def interference(pool: Pool, view: ModelView, rng: Generator) -> Tensor:
 
 
 def rise_over_least(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
-    """As `interference`, but from the least loss that an item has had as a candidate, which it keeps."""
+    """As `interference`, but measured from the item's least loss as a candidate, which is cached as its score."""
     ahead = view.lookahead().losses(pool).numpy()
     pool.set_column("score", np.fmin(pool.scores, view.losses(pool).numpy()))
     return ahead - pool.scores

@@ -88,7 +88,7 @@ RECIPES = {
         defaults="hard top",
     ),
 }
-# Their paper reports both directions, so their names always spell it out.
+# Yang et al. report both directions of these, so their full names always include :hard or :easy.
 BOTH_WAYS = ("entropy", "confidence", "margin", "bald")
 _CHOICES = (("hard", "easy"), ("live", "cached"), ("top", "proportional"), ("unbalanced", "balanced"))
 SUFFIXES = tuple(suffix for choice in _CHOICES for suffix in choice)
@@ -104,7 +104,7 @@ class Strategy:
     balanced: bool = False
     samples: bool = False  # Its choice is a random draw, so it can be repeated with replacement.
     noise: tuple[Noise, ...] = ()
-    score: Score | None = None  # It may have state.
+    score: Score | None = None  # Kept so that a user's score with state can be saved.
 
     @property
     def is_blind(self) -> bool:
@@ -131,7 +131,7 @@ def is_control(select: object) -> bool:
 
 
 def own_name(function: object, taken: Container[str]) -> str:
-    """A user's function must not pass for the built-in part whose name it has."""
+    """The name of a user's function, with a prefix if a built-in part has the same name."""
     name = getattr(function, "__name__", type(function).__name__)
     return f"own-{name}" if name in taken else name
 

@@ -10,10 +10,12 @@ from torch.overrides import TorchFunctionMode
 _PRODUCTS = {"linear", "bilinear", "matmul", "__matmul__", "mm", "bmm", "addmm", "einsum", "cdist", "cosine_similarity"}
 _READ_ONLY_THE_FIRST = {"to", "type_as", "view_as", "reshape_as", "expand_as"}
 _ARITHMETIC = {"add", "iadd", "sub", "isub", "mul", "imul", "div", "truediv", "lerp", "max", "maximum", "logaddexp"}
-_KEPT_INPUTS = 32 << 20  # Values. Holding every layer's input would take as much memory as training does.
-_OTHER = -1  # Stands for a layer that is no nn.Linear, such as a cosine head.
+# The most values to keep of earlier layers' inputs. Keeping them all would take as much memory as training does.
+_KEPT_INPUTS = 32 << 20
+# A tensor's sources are the numbers of the nn.Linear calls that it came from, and any of these markers.
+_OTHER = -1  # A layer that is not an nn.Linear, such as a cosine head.
 _APART = -2  # Layers gave different parts of the tensor, as the heads of different tasks do.
-_STACKED = -3  # The same, unless the next operation averages them.
+_STACKED = -3  # Layers' outputs were stacked. This becomes _APART unless the next operation averages them.
 
 
 class HeadTrace(TorchFunctionMode):
@@ -25,7 +27,7 @@ class HeadTrace(TorchFunctionMode):
         self._layers: list[Any] = []
         self._inputs: dict[int, Tensor] = {}
         self._outputs: dict[int, ref[Tensor]] = {}
-        self._fed_by: dict[int, int] = {}  # The call whose very output each call took.
+        self._fed_by: dict[int, int] = {}  # For a call that took an earlier call's output unchanged, that call.
 
     def record(self, layer: nn.Module, features: Tensor, output: Tensor) -> None:
         call = len(self._layers)
@@ -35,14 +37,14 @@ class HeadTrace(TorchFunctionMode):
                 self._fed_by[call] = earlier
         self._outputs[call] = ref(output)
         self._inputs[call], self._sources[_key(output)] = features, frozenset([call])
-        older = {id(own): own.numel() for own in self._inputs.values() if own is not features}
+        older = {id(kept): kept.numel() for kept in self._inputs.values() if kept is not features}
         if sum(older.values()) > _KEPT_INPUTS:
-            self._inputs = {number: own for number, own in self._inputs.items() if own is features}
+            self._inputs = {number: kept for number, kept in self._inputs.items() if kept is features}
 
     def heads_of(self, logits: Tensor) -> tuple[list[nn.Linear], list[Tensor], bool]:
         """The layers, their distinct inputs, and whether the logits have another path too, such as a skip connection.
 
-        There are no layers if something else with weights had the last word.
+        No layers are returned if the last operation with weights was not an nn.Linear.
         """
         sources = self._sources.get(_key(logits), frozenset())
         calls, adapters = sorted(call for call in sources if call >= 0), []
@@ -100,14 +102,14 @@ def _is_matrix(tensor: Tensor) -> bool:
 
 
 def _same(first: Tensor | None, second: Tensor) -> bool:
-    """Values are read only if need be, which a captured step forbids."""
+    """Compares addresses first, because a captured step may not read values."""
     if first is None or first.shape != second.shape:
         return False
     return (first.data_ptr(), first.stride()) == (second.data_ptr(), second.stride()) or first.equal(second)
 
 
 def _key(tensor: Tensor) -> int:
-    """Shared with its views, so that writing through one counts. A new tensor overwrites a dead one's entry."""
+    """A view has its base's key, so writes through it are traced. If an id is reused, its entry is overwritten."""
     return id(tensor if tensor._base is None else tensor._base)
 
 

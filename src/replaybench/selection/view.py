@@ -26,7 +26,7 @@ DROPOUT_REMEDY = "bald puts its dropout before that layer, so choose another sco
 
 
 class ModelView:
-    """Every result is in float64, because float32 softmax saturates at a logit gap of 17, and is where the pool is."""
+    """Results are in float64, since float32 softmax saturates at a logit gap of 17. They are on the pool's device."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class ModelView:
         target: Target = CLASSIFICATION,
         watch: Callable[[Tensor], None] = lambda values: None,
     ) -> None:
-        """`stepped` is for a caller that has the incoming batch's gradient already. `count` is told of every pass.
+        """`stepped` gives the look-ahead weights, for a caller that has the incoming batch's gradient already.
 
-        A stateless model has no mode, buffers or randomness to protect. `watch` gets values that should be finite
-        but cannot be looked at yet.
+        `count` is called for every pass. `is_stateless` says that the model has no mode, buffers or randomness to
+        protect. `watch` is given values to check for NaN later, since a captured step may not read them.
         """
         self._model, self._access, self._norm = model, access or Access(), norm
         self._incoming, self._optimizer, self._stepped = incoming, optimizer, stepped
@@ -62,7 +62,7 @@ class ModelView:
     def losses(self, pool: Pool) -> Tensor:
         """Each item's loss."""
         if self._access.loss:
-            return self._passes(pool, "forward", self._own_losses)
+            return self._passes(pool, "forward", self._users_losses)
         logits = self.logits(pool)
         return self._target.losses(logits, self._target.beside(logits, pool.targets))
 
@@ -149,7 +149,7 @@ class ModelView:
     def _forward(self, samples: Any) -> Tensor:
         return self._access.logits_of(self._network, samples)
 
-    def _own_losses(self, pool: Pool) -> Tensor:
+    def _users_losses(self, pool: Pool) -> Tensor:
         return self._access.losses_of(self._network, pool.samples, len(pool))
 
     def _embedding(self, samples: Any) -> Tensor:
@@ -162,7 +162,7 @@ class ModelView:
         if callable(where):
             return _flat(where(self._network, samples))
         if where is not None:
-            run = partial(self._own_losses, pool) if self._access.loss and not self._access.forward else forward
+            run = partial(self._users_losses, pool) if self._access.loss and not self._access.forward else forward
             return _flat(layers.layer_output(self._network, where, run, len(pool)))
         seen = layers.through_head(self._network, forward, "say where its features are with features=...")
         return seen.features.reshape(len(seen.logits), -1)
@@ -171,7 +171,7 @@ class ModelView:
         self._count("training", len(pool))
         with torch.enable_grad(), recurrent_gradients(self._network):
             if self._access.loss:
-                loss = self._own_losses(pool).mean()
+                loss = self._users_losses(pool).mean()
             else:
                 logits = self._forward(pool.samples)
                 loss = self._target.loss(logits, self._target.beside(logits, pool.targets))
@@ -209,7 +209,7 @@ def dropout_noise(rng: np.random.Generator, width: int, n: int = _DROPOUT_SAMPLE
 
 
 def _are_values_to_predict(targets: Any, outputs: int) -> bool:
-    """A number for each output, or a single one that is no class. Stored logits look the same, and need labels=."""
+    """Whether these look like regression targets. Stored logits look the same, so their user must give labels=."""
     if not isinstance(targets, Tensor):
         return False
     each = targets.shape[1:].numel()
