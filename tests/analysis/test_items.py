@@ -7,7 +7,7 @@ from analysis.synthetic import by_id, result, with_items
 from replaybench import metrics
 from replaybench.analysis.arms import runs_of
 from replaybench.analysis.items import Items, encode
-from replaybench.analysis.measures import METRICS
+from replaybench.analysis.measures import METRICS, figures_of
 from replaybench.analysis.plan import Arm
 
 SIZES = [13, 40, 7]
@@ -46,7 +46,8 @@ def test_the_items_scores_add_up_to_every_metric(seed, seen):
     items = Items(result)
     assert items.rows.tolist() == result["rows"].tolist()
     omega = metrics.omega(result["accuracy_matrix"], np.mean(offline["accuracy_matrix"], axis=1))
-    for name, value in (result["metrics"] | {"omega": omega}).items():
+    declared = figures_of(result["accuracy_matrix"], None, on_losses=False)
+    for name, value in (declared | result["metrics"] | {"omega": omega}).items():
         found = items.task_means(items.scores(name, Items(offline))).mean()
         assert found == pytest.approx(value, abs=1e-3 if name == "anytime_accuracy" else 1e-12), name
 

@@ -163,9 +163,9 @@ def test_sparse_gradients_keep_and_draw_what_dense_ones_do():
         torch.manual_seed(0)
         model = nn.Sequential(nn.EmbeddingBag(50, 8, sparse=sparse), nn.Linear(8, 2))
         buffer, batches = ReplayBuffer(10, "mir", keep="gss"), [(torch.randint(50, (8, 6)), Y) for _ in range(3)]
-        for batch in batches:
-            buffer.add(batch, model=model)
-        return buffer.draw(4, model, incoming=batch, optimizer=torch.optim.SGD(model.parameters(), 0.5)).ids.tolist()
+        for new in batches:
+            buffer.add(new, model=model)
+        return buffer.draw(4, model, incoming=new, optimizer=torch.optim.SGD(model.parameters(), 0.5)).ids.tolist()
 
     assert outcome(sparse=True) == outcome(sparse=False)
 

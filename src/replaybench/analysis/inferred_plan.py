@@ -26,7 +26,7 @@ def plan_of_every_run(stored_plan: Plan | None, results: Mapping[str, Result]) -
     for section in plan.sections:
         is_uneven = len({len(arm.runs) for arm in section.arms}) > 1  # A sign that seeds were automatic.
         section.sequential = is_uneven or any(planned.sequential for planned in stored)
-    judged = [section for section in stored if section.higher_is_better is not None]
+    judged = [section for section in stored if section.measure.is_users]
     return Plan(title=judged[0].title if judged and not plan.sections else plan.title, sections=plan.sections + judged)
 
 
