@@ -6,7 +6,7 @@ from analysis.synthetic import by_id, result, with_items
 
 from replaybench import metrics
 from replaybench.analysis.arms import runs_of
-from replaybench.analysis.items import Items, encode
+from replaybench.analysis.items import ItemOutcomes, encode
 from replaybench.analysis.measures import METRICS, figures_of
 from replaybench.analysis.plan import Arm
 
@@ -43,17 +43,17 @@ def run(seed, seen=(1, 1, 2, 2, 2, 3, 3), sizes=SIZES):
 @pytest.mark.parametrize("seed", range(3))
 def test_the_items_scores_add_up_to_every_metric(seed, seen):
     result, offline = run(seed, seen), run(99)
-    items = Items(result)
+    items = ItemOutcomes(result)
     assert items.rows.tolist() == result["rows"].tolist()
     omega = metrics.omega(result["accuracy_matrix"], np.mean(offline["accuracy_matrix"], axis=1))
     declared = figures_of(result["accuracy_matrix"], None, on_losses=False)
     for name, value in (declared | result["metrics"] | {"omega": omega}).items():
-        found = items.task_means(items.scores(name, Items(offline))).mean()
+        found = items.task_means(items.scores(name, ItemOutcomes(offline))).mean()
         assert found == pytest.approx(value, abs=1e-3 if name == "anytime_accuracy" else 1e-12), name
 
 
 def test_no_item_moves_the_offline_runs_own_omega():
-    items = Items(run(0))
+    items = ItemOutcomes(run(0))
     assert items.scores("omega", items) == pytest.approx(1)
     assert items.scores("omega") is None
 
@@ -69,7 +69,7 @@ def test_the_size_does_not_grow_with_the_number_of_evaluations():
 def test_damaged_items_are_named(damage):
     result = run(0)
     with pytest.raises(ValueError, match=f"items.{next(iter(damage))}"):
-        Items(result | {"items": result["items"] | damage})
+        ItemOutcomes(result | {"items": result["items"] | damage})
 
 
 def test_items_of_one_group_count_as_one():

@@ -9,14 +9,13 @@ from analysis.synthetic import by_id, comparison, result, with_losses, write_fol
 from replaybench.analysis.charts import palette_of, tradeoff_figure
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_from_results
-from replaybench.analysis.items import Items, encode
+from replaybench.analysis.items import ItemOutcomes, encode
 from replaybench.analysis.measures import figures_of, metric_for
 from replaybench.analysis.plan import Trial, Tuning
 from replaybench.analysis.report import write_report
 from replaybench.analysis.results import DamagedResult, flat_record, read_result, read_results
-from replaybench.analysis.summary import summarise
+from replaybench.analysis.summary import search_of, summarise
 from replaybench.analysis.tables import paper_table, section_table
-from replaybench.analysis.tuning import search_of
 from replaybench.errors import ReplayBenchError
 
 ITEMS = np.random.default_rng(0).uniform(3, 5, (2, 40))
@@ -49,7 +48,7 @@ def test_the_items_losses_add_up_to_every_metric():
     means = ([[task.mean() for task in row] for row in rows] for rows in (matrix, curve))
     figures = figures_of(*means, on_losses=True) | {"steady_loss": np.mean([task.mean() for task in steady])}
     stored = encode(np.split(np.arange(60), [13, 53]), matrix, curve, steady)
-    items = Items({"items": stored, "tasks": [{"test": size} for size in sizes], "loss_matrix": []})
+    items = ItemOutcomes({"items": stored, "tasks": [{"test": size} for size in sizes], "loss_matrix": []})
     assert {name: items.task_means(items.scores(name)).mean() for name in figures} == pytest.approx(figures, rel=1e-5)
 
 

@@ -4,7 +4,7 @@ import torch
 from streams import COLOUR, REGRESSION, learner_for, noisy_net, result_of
 
 import replaybench
-from replaybench.analysis.items import Items
+from replaybench.analysis.items import ItemOutcomes
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 from replaybench.training.steady import snapshot_steps
@@ -32,7 +32,7 @@ def test_steady_is_the_mean_of_what_the_final_test_would_give_at_those_steps(set
     learner, tests = learner_for(**settings), []
     train(learner, Checkpoints(on_step=lambda *_: tests.append(np.concatenate(learner.test(3)))))
     tests, result = np.array(tests[-4:], float), result_of(**settings)
-    found = Items(result).scores("steady_loss" if is_loss else "steady_accuracy")
+    found = ItemOutcomes(result).scores("steady_loss" if is_loss else "steady_accuracy")
     # Of five snapshots in a row, one tests the same slice as another, so each item counts twice at one of the steps.
     possible = (tests.sum(0) + tests) / 5
     assert np.isclose(found, possible, atol=1e-3).any(0).all()
@@ -80,7 +80,7 @@ class Decays(replaybench.Method):
     ids=lambda settings: "-".join(getattr(value, "__name__", str(value)) for value in settings.values()),
 )
 def test_steady_is_the_final_figure_where_snapshots_would_misjudge_the_run(settings):
-    items = Items(replaybench.run(**JITTERY, **settings))
+    items = ItemOutcomes(replaybench.run(**JITTERY, **settings))
     assert np.array_equal(items.scores("steady_accuracy"), items.scores("accuracy"))
 
 
@@ -98,14 +98,14 @@ def test_a_large_test_set_is_tested_once_in_all():
     y = np.arange(5400) % 4
     x = np.random.default_rng(0).normal(size=(5400, 4)) + np.eye(4)[y]
     result = replaybench.run(data={"train": (x[:300], y[:300]), "test": (x[300:], y[300:])})
-    assert set(Items(result).scores("steady_accuracy")) == {0, 1}
+    assert set(ItemOutcomes(result).scores("steady_accuracy")) == {0, 1}
     assert result["metrics"]["steady_accuracy"] != result["metrics"]["accuracy"]
 
 
 @pytest.mark.parametrize("settings", [{"eval_every": 2}, {"method": "offline", "patience": 1}, {"test_per_task": 1}])
 def test_a_results_items_add_up_to_its_metrics(settings):
     result = result_of(model=noisy_net, class_order="seeded", **settings)
-    items = Items(result)
+    items = ItemOutcomes(result)
     assert "steady_accuracy" in result["metrics"]
     for metric, value in result["metrics"].items():
         assert items.task_means(items.scores(metric)).mean() == pytest.approx(value, abs=1e-3)

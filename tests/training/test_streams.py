@@ -4,7 +4,7 @@ from streams import GREY, learner_for, noisy_net, result_of, rows_of_steps, run_
 
 import replaybench
 from replaybench import ReplayBenchError
-from replaybench.analysis.items import Items
+from replaybench.analysis.items import ItemOutcomes
 from replaybench.data.blurry import placed
 from replaybench.spec import Spec
 
@@ -111,7 +111,7 @@ def test_blurry_anytime_accuracy_is_over_the_classes_seen_so_far():
     rows_of_steps(learner)
     result = result_of(**settings)
     assert result["metrics"]["anytime_accuracy"] == pytest.approx(np.mean(points))
-    items = Items(result)
+    items = ItemOutcomes(result)
     assert items.task_means(items.scores("anytime_accuracy")).mean() == pytest.approx(np.mean(points), abs=1e-3)
     assert result["replay"]["by_age"][1] > 0
 

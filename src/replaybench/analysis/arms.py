@@ -7,14 +7,16 @@ from typing import Literal
 
 import numpy as np
 
-from replaybench.analysis.items import Items
+from replaybench.analysis.items import ItemOutcomes
 from replaybench.analysis.measures import METRICS, Array, Metric
 from replaybench.analysis.plan import Arm
 from replaybench.analysis.results import Result, curve_of, is_judged, matrix_of
 from replaybench.analysis.statistics import Estimate, ItemNoise, estimate, item_noise, low_outliers, paired_difference
 from replaybench.errors import ReplayBenchError
 
-_Tested = tuple[Items, Items | None]  # A run's items, and those of the offline run that its omega is relative to.
+_Tested = tuple[
+    ItemOutcomes, ItemOutcomes | None
+]  # A run's items, and those of the offline run that its omega is relative to.
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,8 @@ class ArmRuns:
     def tested(self, seeds: Sequence[int]) -> list[_Tested] | None:
         if not seeds or not all("items" in self.finished[seed] for seed in seeds):
             return None
-        offline = {seed: Items(run) for seed, run in self.offline.items() if seed in seeds and "items" in run}
-        return [(Items(self.finished[seed]), offline.get(seed)) for seed in seeds]
+        offline = {seed: ItemOutcomes(run) for seed, run in self.offline.items() if seed in seeds and "items" in run}
+        return [(ItemOutcomes(self.finished[seed]), offline.get(seed)) for seed in seeds]
 
 
 def runs_of(arm: Arm, results: Mapping[str, Result], metric: Metric) -> ArmRuns:

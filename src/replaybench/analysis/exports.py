@@ -10,7 +10,7 @@ from typing import Any
 from replaybench.analysis.arms import replay_shares, unlike_hardware
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.tables import Column, Table
+from replaybench.analysis.tables import Column, TextTable
 from replaybench.analysis.text import printable
 
 Record = dict[str, Any]
@@ -35,7 +35,7 @@ _LATEX = str.maketrans(
 )
 
 
-def as_markdown(table: Table) -> str:
+def as_markdown(table: TextTable) -> str:
     def cells(column: Column) -> list[str]:
         body = [f"**{_markdown(c)}**" if row in column.bold else _markdown(c) for row, c in enumerate(column.cells)]
         return [_markdown(column.heading), "---:" if column.numeric else ":---", *body]
@@ -44,7 +44,7 @@ def as_markdown(table: Table) -> str:
     return "\n".join([f"### {_markdown(table.title)}", "", *lines, "", _markdown(table.note), ""])
 
 
-def as_latex(table: Table) -> str:
+def as_latex(table: TextTable) -> str:
     def cells(column: Column) -> list[str]:
         body = [re.sub(r"^-(?=\d)", "$-$", _latex(c)) if column.numeric else _latex(c) for c in column.cells]
         return [

@@ -56,7 +56,7 @@ def encode(
     return stored
 
 
-class Items:
+class ItemOutcomes:
     """A finished run's test items, task after task. Damaged ones raise a ValueError."""
 
     def __init__(self, result: Mapping[str, Any]) -> None:
@@ -96,7 +96,7 @@ class Items:
         weights = np.sqrt(counts / np.maximum(1, counts - 1)) / (self._tasks * self.sizes)
         return (scores - means[self._matrix.task]) * weights[self._matrix.task]
 
-    def scores(self, name: str, offline: "Items | None" = None) -> Array | None:
+    def scores(self, name: str, offline: "ItemOutcomes | None" = None) -> Array | None:
         """The metric's item scores, or None if they are not known."""
         metric, matrix = METRICS[name], self._matrix
         if name in self._stored:

@@ -7,7 +7,7 @@ from typing import Any
 from replaybench.analysis.inferred_plan import settings_of
 from replaybench.analysis.results import Result, holds_losses, is_judged
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.tables import Table, table_of
+from replaybench.analysis.tables import TextTable, table_of
 
 
 def shared_settings(section: SectionSummary) -> dict[str, str]:
@@ -18,7 +18,7 @@ def shared_settings(section: SectionSummary) -> dict[str, str]:
     return {key: value for key, value in arms[0].items() if all(arm.get(key) == value for arm in arms)} if arms else {}
 
 
-def differing_settings(section: SectionSummary) -> Table | None:
+def differing_settings(section: SectionSummary) -> TextTable | None:
     """For each arm, how it departs from `shared_settings`."""
     shared, rows = shared_settings(section), []
     for arm in section.every_arm:
@@ -30,7 +30,7 @@ def differing_settings(section: SectionSummary) -> Table | None:
     return table_of("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
 
 
-def tasks_table(section: SectionSummary) -> Table | None:
+def tasks_table(section: SectionSummary) -> TextTable | None:
     runs = [run for arm in section.every_arm for run in arm.runs]
     if not runs or is_judged(runs[0]):
         return None
@@ -48,7 +48,7 @@ def tasks_table(section: SectionSummary) -> Table | None:
     return replace(table, columns=shown, note=note)
 
 
-def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], Table | None]]:
+def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], TextTable | None]]:
     """For each data set whose reader had something to say: its name, the notes, and its columns by role."""
     found = []
     for data in {run["data"]["checksum"]: run["data"] for run in runs if not is_judged(run)}.values():

@@ -106,7 +106,7 @@ def _table_content(
     """What the page shows of a section, or of all those of a sweep. Their exports are added to `files`."""
     basis, cautions = caveats.basis(sections), caveats.cautions(sections)
 
-    def add_table(name: str, shown: tables.Table, printed: tables.Table) -> None:
+    def add_table(name: str, shown: tables.TextTable, printed: tables.TextTable) -> None:
         for suffix, written, table in (("md", exports.as_markdown, shown), ("tex", exports.as_latex, printed)):
             note = " ".join([table.note, basis, *cautions]) if name.endswith(("results", "sweep")) else table.note
             files[f"tables/{name}.{suffix}"] = written(replace(table, note=note))

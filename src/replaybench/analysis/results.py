@@ -182,7 +182,7 @@ def _check_figures(result: Result) -> None:
         if metric.is_required and metric.name not in stored:
             raise ValueError(f"metrics lacks {metric.name}")
     if "items" in result:
-        items.Items(result).check(matrix, stored)
+        items.ItemOutcomes(result).check(matrix, stored)
     if any(point != matrix[seen - 1][:seen] for seen, point in dict(zip(reached, curve, strict=True)).items()):
         raise ValueError("curve does not agree with the matrix")
     _check_metrics(result)

@@ -1,14 +1,15 @@
-"""From a plan and its results to estimates, paired comparisons and verdicts."""
+"""From a plan and its results to estimates, tuned settings, paired comparisons and verdicts."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from statistics import fmean
+from typing import Any
 
 from replaybench.analysis.arms import ArmRuns, difference, runs_of, shared_seeds
-from replaybench.analysis.measures import Metric
-from replaybench.analysis.plan import Arm, Plan, Section, Sweep
+from replaybench.analysis.measures import METRICS, Metric
+from replaybench.analysis.plan import Arm, Plan, Section, Sweep, Tuning
 from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import Estimate
-from replaybench.analysis.tuning import Search, search_of
 from replaybench.analysis.verdicts import OPEN, Outcome, Verdict, decide
 
 NO_GAIN = "no established gain"
@@ -37,6 +38,45 @@ class Comparison:
     @property
     def verdict(self) -> str:
         return f"{self.outcome}: {self.reason}" if self.reason else self.short_verdict
+
+
+@dataclass(frozen=True)
+class Tried:
+    """`mean` is over the `done` runs, and is None if there are none or one diverged."""
+
+    settings: dict[str, Any]
+    mean: float | None
+    done: int
+    planned: int
+
+
+@dataclass(frozen=True)
+class Search:
+    """What an arm's trials on validation data found."""
+
+    metric: Metric
+    trials: list[Tried]
+
+    @property
+    def is_complete(self) -> bool:
+        return all(trial.done == trial.planned for trial in self.trials)
+
+    @property
+    def chosen(self) -> Tried | None:
+        """The best trial, or the first of equals. Nothing is chosen until every trial has had all its seeds."""
+        sign = self.metric.sign
+        ranked = [(-sign * trial.mean, at) for at, trial in enumerate(self.trials) if trial.mean is not None]
+        return self.trials[min(ranked)[1]] if ranked and self.is_complete else None
+
+    @property
+    def at_edge(self) -> dict[str, Any]:
+        """The chosen numbers that are the least or greatest tried. Zero is left out, as a grid cannot go below it."""
+        edges = {}
+        for name, value in (self.chosen.settings if self.chosen else {}).items():
+            values = [trial.settings[name] for trial in self.trials]
+            if all(type(each) in (int, float) for each in values) and value and value in (min(values), max(values)):
+                edges[name] = value
+        return edges
 
 
 @dataclass(frozen=True)
@@ -96,6 +136,17 @@ def summarise(plan: Plan, results: Mapping[str, Result]) -> list[SectionSummary]
 
 def summarise_tables(plan: Plan, results: Mapping[str, Result]) -> list[list[SectionSummary]]:
     return [_table(sections, results) for sections in plan.tables()]
+
+
+def search_of(tuning: Tuning, results: Mapping[str, Result]) -> Search:
+    trials = []
+    for trial in tuning.trials:
+        runs = [results[run] for run in trial.runs if run in results]
+        values = [run["metrics"][tuning.metric] for run in runs if tuning.metric in run["metrics"]]
+        diverged = sum(run["status"] == "diverged" for run in runs)
+        mean = fmean(values) if values and not diverged else None
+        trials.append(Tried(trial.settings, mean, len(values) + diverged, len(trial.runs)))
+    return Search(METRICS[tuning.metric], trials)
 
 
 def _table(sections: list[Section], results: Mapping[str, Result]) -> list[SectionSummary]:

@@ -34,7 +34,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Table:
+class TextTable:
     """`note` explains the columns."""
 
     title: str
@@ -50,11 +50,11 @@ class Table:
         return [list(row) for row in zip(*(column.cells for column in self.columns), strict=True)]
 
 
-def table_of(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> Table:
-    return Table(title, [Column(name, [row[at] for row in rows], numeric[at]) for at, name in enumerate(header)])
+def table_of(title: str, header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool]) -> TextTable:
+    return TextTable(title, [Column(name, [row[at] for row in rows], numeric[at]) for at, name in enumerate(header)])
 
 
-def section_table(section: SectionSummary, compact: bool = False) -> Table:
+def section_table(section: SectionSummary, compact: bool = False) -> TextTable:
     """A row per strategy. The compact form leaves out FLOPs and the paper's figures, to fit a terminal."""
     arms, metric = section.arms, section.metric
 
@@ -86,10 +86,10 @@ def section_table(section: SectionSummary, compact: bool = False) -> Table:
         columns.append(Column(f"Verdict on {words}" if section.baseline else "Runs", verdicts, numeric=False))
     if any(run["spec"].get("engine") == "graph" for arm in arms for run in arm.runs):
         note += " Under the graph engine runs take turns, so their times do not compare; their FLOPs do."
-    return Table(section.title, [replace(each, bold=()) for each in columns], note + _data_note(section))
+    return TextTable(section.title, [replace(each, bold=()) for each in columns], note + _data_note(section))
 
 
-def paper_table(section: SectionSummary) -> Table:
+def paper_table(section: SectionSummary) -> TextTable:
     """The results as a paper would print them."""
     arms = section.arms
     columns = [_labels(section), *_levels(section, with_paper=True, narrow=True)]
@@ -103,10 +103,10 @@ def paper_table(section: SectionSummary) -> Table:
         verdicts = [arm.comparison.short_verdict if arm.comparison else _verdict(arm, section) for arm in arms]
         columns += [Column("Difference", [_difference(arm) for arm in arms]), Column(heading, verdicts, False)]
         note += f" {_difference_note(section)} Verdicts are Holm-corrected."
-    return Table(section.title, columns, note + _data_note(section))
+    return TextTable(section.title, columns, note + _data_note(section))
 
 
-def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
+def sweep_table(sections: Sequence[SectionSummary]) -> TextTable | None:
     """A row per arm and a column per value, each with its verdicts."""
     first = sections[0]
     if not first.sweep:
@@ -125,10 +125,10 @@ def sweep_table(sections: Sequence[SectionSummary]) -> Table | None:
     if first.baseline and meanings:
         key = ", ".join(f"{mark} {meanings[outcome]}" for outcome, mark in _MARKS.items() if outcome in meanings)
         note += f" Against {first.baseline.label}, paired by seed and corrected over the whole table: {key}."
-    return Table(first.sweep.title, columns, note + _data_note(first))
+    return TextTable(first.sweep.title, columns, note + _data_note(first))
 
 
-def tuning_table(section: SectionSummary) -> Table | None:
+def tuning_table(section: SectionSummary) -> TextTable | None:
     """A row per arm, with all its trials in one cell. With a row per trial, the choice would be hard to find."""
     searches = {arm.label: arm.search for arm in section.arms if arm.search}
     if not searches:
@@ -147,12 +147,12 @@ def tuning_table(section: SectionSummary) -> Table | None:
     columns.append(Column(f"{search.metric.heading} on validation data", trials, numeric=False))
     seeds = counted(search.trials[0].planned, "seed")
     note = f"Means over {seeds} that the comparison does not use." + _loss_note(section)
-    return Table(f"{section.title}: tuning", columns, note)
+    return TextTable(f"{section.title}: tuning", columns, note)
 
 
 def controls_table(
     section: SectionSummary, compact: bool = False, only: Callable[[ControlSummary], bool] = lambda control: True
-) -> Table | None:
+) -> TextTable | None:
     controls, metric = list(filter(only, section.controls)), section.metric
     if not controls:
         return None
@@ -176,16 +176,16 @@ def controls_table(
         " paired by seed, ± the uncorrected 95% interval. Survives: the second as a share of the first, for an"
         " established gain."
     )
-    return Table(f"{section.title}: controls", columns, note)
+    return TextTable(f"{section.title}: controls", columns, note)
 
 
-def metrics_table(section: SectionSummary) -> Table | None:
+def metrics_table(section: SectionSummary) -> TextTable | None:
     """The metrics that `section_table` has no room for."""
     others = [metric for name, metric in _measured(section).items() if name not in _main_metrics(section)]
     if not others:
         return None
     columns = [_labels(section), *(_level(section.arms, metric, ranked=not metric.is_users) for metric in others)]
-    return Table(f"{section.title}: other metrics", columns, "Means ± the 95% interval." + _loss_note(section))
+    return TextTable(f"{section.title}: other metrics", columns, "Means ± the 95% interval." + _loss_note(section))
 
 
 def lost_runs(arm: ArmSummary) -> str:

@@ -74,11 +74,11 @@ def _decided(section: SectionSummary) -> list[str]:
     ]
 
 
-def _main_table(sections: list[SectionSummary]) -> tables.Table:
+def _main_table(sections: list[SectionSummary]) -> tables.TextTable:
     return tables.sweep_table(sections) or tables.section_table(sections[0], compact=True)
 
 
-def _fitted(table: tables.Table, width: float) -> list[str]:
+def _fitted(table: tables.TextTable, width: float) -> list[str]:
     """Without as many of the columns that can be spared as it takes."""
     columns = list(table.columns)
     while True:

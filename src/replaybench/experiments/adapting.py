@@ -4,8 +4,7 @@ from collections.abc import Mapping
 
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result
-from replaybench.analysis.summary import summarise
-from replaybench.analysis.tuning import search_of
+from replaybench.analysis.summary import search_of, summarise
 from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.designer import with_control
 

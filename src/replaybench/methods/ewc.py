@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from replaybench.methods.base import Method, Step, TaskView
+from replaybench.selection.access import recurrent_gradients
 from replaybench.selection.isolation import isolated
-from replaybench.selection.recurrent import recurrent_gradients
 
 _FISHER_BATCH = 32
 

@@ -1,6 +1,7 @@
 """How to call a user's model on a user's samples."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,6 +73,22 @@ class Access:
         if labels is None:
             raise ReplayBenchError(f"labels={self.labels!r} must give a tensor with one integer per sample")
         return labels
+
+
+@contextmanager
+def recurrent_gradients(model: nn.Module) -> Iterator[None]:
+    """Wrap a forward pass in this if a backward pass will follow. Enter it once the model's modes are set.
+
+    cuDNN cannot backpropagate through a recurrent layer in evaluation mode, and training mode would turn dropout on.
+    So this turns cuDNN off, as torch's native kernels have no such limit.
+    """
+    cudnn, before = torch.backends.cudnn, torch.backends.cudnn.enabled
+    try:
+        if any(isinstance(module, nn.RNNBase) and not module.training for module in model.modules()):
+            cudnn.enabled = False
+        yield
+    finally:
+        cudnn.enabled = before
 
 
 def usual_target(samples: Any) -> Any:

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from replaybench.selection.access import recurrent_gradients
 from replaybench.selection.isolation import isolated
-from replaybench.selection.recurrent import recurrent_gradients
 
 _MOVERS = ("index_", "gather", "scatter", "masked_scatter", "take", "flip", "roll", "cat", "concat", "stack", "vstack")
 

@@ -13,11 +13,10 @@ from torch.optim import Optimizer
 
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.selection import layers
-from replaybench.selection.access import Access, usual_target
+from replaybench.selection.access import Access, recurrent_gradients, usual_target
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
-from replaybench.selection.recurrent import recurrent_gradients
 from replaybench.targets import CLASSIFICATION, Target, are_probabilities
 
 _LARGEST_PASS = 256
