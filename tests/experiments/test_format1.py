@@ -35,7 +35,7 @@ def test_the_study_file_still_means_the_same_runs(monkeypatch):
     # The file names the CPU, which is in an id only where `auto` is something else.
     monkeypatch.setattr("replaybench.training.run.device_of", lambda name: torch.device("cuda"))
     stored = {record["method"]: record for record in replaybench.load_results(FILES)}
-    runs = open_study(FILES / "study.toml", {}).design(Designer()).runs()
+    runs = open_study(FILES / "study.toml", {}).design().runs()
     assert [run.spec.method for run in runs] == ["replay", "finetune"]
     for run in runs:
         assert run.id == stored[run.spec.method]["id"]

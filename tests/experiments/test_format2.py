@@ -10,7 +10,6 @@ import replaybench
 from replaybench.analysis.plan import read_plan
 from replaybench.analysis.results import DamagedResult, read_result, read_results
 from replaybench.analysis.summary import summarise
-from replaybench.experiments.designer import Designer
 from replaybench.experiments.study import open_study
 
 FILES = Path(__file__).with_name("format2")
@@ -26,7 +25,7 @@ def test_the_plan_and_the_items_still_give_the_same_interval():
 def test_the_study_file_still_means_the_same_trials(monkeypatch):
     # The file names the CPU, which is in an id only where `auto` is something else.
     monkeypatch.setattr("replaybench.training.run.device_of", lambda name: torch.device("cuda"))
-    assert open_study(FILES / "study.toml", {}).design(Designer()).plan("").trial_ids() == read_plan(FILES).trial_ids()
+    assert open_study(FILES / "study.toml", {}).design().plan("").trial_ids() == read_plan(FILES).trial_ids()
 
 
 def test_a_result_of_judge_still_opens():

@@ -4,7 +4,7 @@ from analysis.test_losses import runs
 
 from replaybench.analysis.plan import Arm, Plan, Section
 from replaybench.analysis.summary import summarise
-from replaybench.experiments import replay_shares
+from replaybench.experiments.choosing import choose
 
 SHARES = {"random": 0.25, "picky": 0.25, "five": 0.05, "one": 0.01, "none": 0}
 
@@ -12,10 +12,11 @@ SHARES = {"random": 0.25, "picky": 0.25, "five": 0.05, "one": 0.01, "none": 0}
 def verdict(*old_losses):
     """An arm's mean loss moves by half of its old loss."""
     made = {label: runs(label, old or 0, seeds=5 * bool(old)) for label, old in zip(SHARES, old_losses, strict=True)}
-    arms = [Arm(label=label, runs=[run["id"] for run in own]) for label, own in made.items()]
+    arms = [Arm(label=label, runs=[run["id"] for run in results]) for label, results in made.items()]
     plan = Plan(title="", sections=[Section(title="", baseline="random", arms=arms, metric="loss", within=0.01)])
-    [section] = summarise(plan, by_id(run for own in made.values() for run in own))
-    return replay_shares.verdict(section, SHARES)
+    [section] = summarise(plan, by_id(run for results in made.values() for run in results))
+    arm, reason = choose(section, SHARES, is_decided=True)
+    return arm.label, reason
 
 
 @pytest.mark.parametrize(

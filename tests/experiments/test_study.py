@@ -6,10 +6,10 @@ import pytest
 from experiments.commands import TINY, command, stored, succeed
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.designer import Designer
 from replaybench.experiments.procedure import procedure_from
 from replaybench.experiments.study import open_study
 from replaybench.experiments.study_file import read_study
+from replaybench.running.execution import Execution
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 GRID = "[grid]\nselect = ['random', 'mir']\n"
@@ -38,10 +38,7 @@ def written(text, name="study.toml"):
 
 
 def designed(text, overrides=(), name="study.toml", **options):
-    designer = Designer()
-    design = open_study(written(text, name), dict(overrides), **options).design(designer)
-    designer.check(design.first_runs())
-    return design
+    return open_study(written(text, name), dict(overrides), **options).checked_design(Execution(Path("out")))
 
 
 def outline(design):

@@ -5,7 +5,7 @@ import pytest
 from experiments.commands import succeed
 
 import replaybench
-from replaybench.experiments import recommendation, replay_shares
+from replaybench.experiments import recommendation
 from replaybench.experiments.designer import Designer
 
 
@@ -19,7 +19,7 @@ def settings(gpt, tmp_path, monkeypatch):
 
 def test_a_language_model_is_told_how_much_to_replay_and_a_repeat_finds_its_runs(settings, monkeypatch):
     monkeypatch.setattr("replaybench.experiments.findings.report_on", lambda plan, out: out)
-    monkeypatch.setattr(replay_shares, "FEWEST_SEEDS", 2)
+    monkeypatch.setattr(recommendation, "FEWEST_SEEDS", 2)
     settings |= {"samples_per_task": 64, "test_per_task": 8}
     given = [word for name, value in settings.items() for word in ("--set", f"{name}={value}")]
     command = ("recommend", *given, "--lr", 0.05, "--metric", "old-loss", "--jobs", 1, "--out", "out")

@@ -1,7 +1,7 @@
 """Printing a recommendation."""
 
 from replaybench.cli.terminal import say
-from replaybench.experiments.advice import Advice
+from replaybench.experiments.recommendation import Advice
 from replaybench.training.run import Run
 
 
@@ -21,7 +21,7 @@ def python_lines(advice: Advice) -> str:
         f"result = replaybench.run({', '.join(f'{name}={value!r}' for name, value in typed.items())})",
     ]
     if run.parts.method.replays:
-        lines += ["", *(_in_a_trainer(run) if spec.model.startswith("hf:") else _in_own_loop(run))]
+        lines += ["", *(_in_a_trainer(run) if spec.model.startswith("hf:") else _in_a_loop(run))]
     if spec.average:
         lines.append(f"# Before training: averaged = replaybench.parts.AveragedWeights(model, {spec.average:.2g})")
         lines.append("# Call averaged.update() after each step, and predict with averaged.model.")
@@ -31,7 +31,7 @@ def python_lines(advice: Advice) -> str:
     return "\n".join(lines)
 
 
-def _in_own_loop(run: Run) -> list[str]:
+def _in_a_loop(run: Run) -> list[str]:
     spec = run.spec
     buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={_select(run)}"]
     buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
@@ -67,7 +67,7 @@ def _in_a_trainer(run: Run) -> list[str]:
 
 
 def _select(run: Run) -> str:
-    """A user's score goes as the function itself."""
+    """A built-in strategy is quoted. A user's score is written as its function's name, with any suffixes."""
     name, *suffixes = run.spec.select.split(".py:")[-1].split(":")
-    own = f"({', '.join([name, *map(repr, suffixes)])})" if suffixes else name
-    return own if "select" in run.functions else repr(run.spec.select)
+    function = f"({', '.join([name, *map(repr, suffixes)])})" if suffixes else name
+    return function if "select" in run.functions else repr(run.spec.select)

@@ -1,24 +1,29 @@
 """Listing what a command would run, and how long it would take."""
 
+from dataclasses import replace
+
 from replaybench.analysis.text import counted, printable
 from replaybench.cli.terminal import duration, show_table
+from replaybench.data.sources import DATA_SETS
+from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Design
-from replaybench.experiments.designer import Designer
-from replaybench.experiments.findings import refuse_shards
+from replaybench.experiments.outline import Outline
 from replaybench.experiments.procedure import MOST_AUTOMATIC_SEEDS, seed_list
 from replaybench.experiments.study import Study
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder, Needs
+from replaybench.spec import checked, without_keywords
 from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.run import Run
 
 
-def show_study(designer: Designer, study: Study, execution: Execution) -> None:
+def show_study(study: Study, execution: Execution) -> None:
     """A section whose data set is not here yet is listed all the same."""
-    absent = {outline: reason for outline in study.outlines if (reason := outline.why_no_data(designer))}
+    absent = {outline: reason for outline in study.outlines if (reason := _why_no_data(study, outline))}
     if present := [outline for outline in study.outlines if outline not in absent]:
-        show_design(designer, study.only(present).design(designer), execution)
+        # Times are estimated on this machine, so the runs must work here even if they are meant for a cluster.
+        _show_design(study.only(present).checked_design(replace(execution, dask=None)), execution)
     for outline, reason in absent.items():
         print(f"\n{printable(outline.title)}: no estimate, since {reason}")
         show_table(
@@ -26,12 +31,21 @@ def show_study(designer: Designer, study: Study, execution: Execution) -> None:
         )
 
 
-def show_design(designer: Designer, design: Design, execution: Execution) -> None:
-    refuse_shards(design, execution)
-    designer.check(design.first_runs())
-    own, folder = execution.own_share([*design.trial_runs(), *design.runs()]), Folder(execution.out)
+def _why_no_data(study: Study, outline: Outline) -> str | None:
+    """Why a named data set cannot be read. Other data that cannot be read is an error, raised when runs are made."""
+    given = checked(without_keywords(outline.shared))
+    if (data := given.get("data")) in DATA_SETS:
+        try:
+            study.designer.maker.dataset(data, given)
+        except ReplayBenchError as reason:
+            return str(reason)
+    return None
+
+
+def _show_design(design: Design, execution: Execution) -> None:
+    share, folder = execution.own_share([*design.trial_runs(), *design.runs()]), Folder(execution.out)
     metrics = design.metrics_needed()
-    needs = {run.id: Needs(execution.save_model, metrics[run.id]) for run in own}
+    needs = {run.id: Needs(execution.save_model, metrics[run.id]) for run in share}
     left = {run_id for run_id in needs if not folder.suffices(folder.finished(run_id, only_look=True), needs[run_id])}
     seconds: dict[str, float] = {}
     for section in design.sections:
@@ -50,13 +64,13 @@ def show_design(designer: Designer, design: Design, execution: Execution) -> Non
         for arm in section.arms:
             if arm.run.spec.engine == "graph" and (reason := why_not_captured(arm.run)):
                 print(printable(f"{arm.label} goes a step at a time: {reason}."))
-    width = min(execution.width(own), max(1, len(left)))
+    width = min(execution.width(share), max(1, len(left)))
     wall = max([sum(seconds.values()) / width, *seconds.values()])
     print(
-        f"\n{counted(len(own), 'run')}, {len(left):,} to do: "
+        f"\n{counted(len(share), 'run')}, {len(left):,} to do: "
         f"about {duration(wall)} on this machine with {counted(width, 'job')}."
     )
-    pending = [run for run in own if isinstance(run, Run) and run.id in left]
+    pending = [run for run in share if isinstance(run, Run) and run.id in left]
     for model, family in {run.spec.model: run.family for run in pending}.items():
         if work := family.work_before([run for run in pending if run.spec.model == model]):
             print(f"That leaves out {work}, which come first and are then cached.")

@@ -1,4 +1,4 @@
-"""The commands that train."""
+"""The commands that train. Flags that several of them share are read by `_execution` and `_procedure`."""
 
 import logging
 import shlex
@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,9 +17,9 @@ from replaybench.cli.terminal import complain, progress
 from replaybench.errors import ReplayBenchError
 
 if TYPE_CHECKING:
-    from replaybench.experiments.design import Design
-    from replaybench.experiments.designer import Designer
     from replaybench.experiments.findings import Findings
+    from replaybench.experiments.procedure import Procedure
+    from replaybench.experiments.study import Study
     from replaybench.running.execution import Execution
 
 log = logging.getLogger("replaybench")
@@ -26,6 +27,7 @@ log = logging.getLogger("replaybench")
 
 @with_settings()
 def run(
+    context: typer.Context,
     *,
     settings: dict[str, Any],
     out: options.Out = DEFAULT_OUT,
@@ -38,14 +40,13 @@ def run(
     with _resumable():
         from replaybench.cli.findings import show_run
         from replaybench.experiments.findings import train_one
-        from replaybench.running.execution import Execution
         from replaybench.running.folder import Folder, as_json
 
         if any("," in settings.get(name, "") for name in ("select", "method")):
             raise ReplayBenchError("run takes one strategy and one method; compare takes several")
         # A user's own code may print.
         with progress("tasks") as advance, redirect_stdout(sys.stderr):
-            execution = Execution(out, 1, None, None, save_model, tensorboard, checkpoint_every, on_step=advance)
+            execution = _execution(context, jobs=1, on_step=advance)
             result = train_one(settings, execution, raises=False)
     if json:
         print(as_json(result), end="")
@@ -87,20 +88,11 @@ def compare(
     strategies, or on RAVEN 3 seeds of Hayes and Kanan's. --select all takes every strategy.
     """
     with _resumable():
-        from replaybench.cli.dry_run import show_design
-        from replaybench.experiments.comparison import design_comparison
-        from replaybench.experiments.designer import Designer
-        from replaybench.experiments.procedure import procedure_from
-        from replaybench.running.execution import Execution
+        from replaybench.experiments.comparison import comparison_study
 
-        execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
-        grids = options.grid("tune", tune), options.grid("sweep", sweep)
-        procedure = procedure_from(metric, within, budget, *grids, bounds, options.labels(label))
-        design = design_comparison(designer, settings, options.seed_count(seeds), controls, omega, procedure)
-        if dry_run:
-            show_design(designer, design, execution)
-        else:
-            _train(context, designer, design, execution)
+        execution, procedure = _execution(context), _procedure(context)
+        built = comparison_study(settings, procedure, seeds=options.seed_count(seeds), controls=controls, omega=omega)
+        _run_study(context, built, execution)
 
 
 @with_settings(without="seed")
@@ -132,20 +124,13 @@ def study(
 ) -> None:
     """Run a grid of settings and seeds. Settings given here win over the study's."""
     with _resumable():
-        from replaybench.cli.dry_run import show_study
-        from replaybench.experiments.designer import Designer
-        from replaybench.experiments.procedure import procedure_from
         from replaybench.experiments.study import open_study
-        from replaybench.running.execution import Execution
 
-        execution, designer = Execution(out, jobs, dask, shard, save_model, tensorboard, checkpoint_every), Designer()
-        grids = options.grid("tune", tune), options.grid("sweep", sweep)
-        procedure = procedure_from(metric, within, budget, *grids, bounds, options.labels(label))
-        opened = open_study(name, settings, options.seed_count(seeds), quick, only, procedure)
-        if dry_run:
-            show_study(designer, opened, execution)
-        else:
-            _train(context, designer, opened.design(designer), execution)
+        execution, procedure = _execution(context), _procedure(context)
+        opened = open_study(
+            name, settings, seeds=options.seed_count(seeds), quick=quick, only=only, procedure=procedure
+        )
+        _run_study(context, opened, execution)
 
 
 @with_settings(
@@ -171,27 +156,46 @@ def recommend(
     with _resumable():
         from replaybench.cli.advice import show_advice
         from replaybench.cli.findings import show_sections, watched
-        from replaybench.experiments.procedure import procedure_from
         from replaybench.experiments.recommendation import recommend
-        from replaybench.running.execution import Execution
 
-        execution = Execution(out, jobs, dask)
+        execution = _execution(context)
         with watched() as watch:
-            advice = recommend(settings, procedure_from(metric, within, budget), execution, _command(context), watch)
+            advice = recommend(settings, _procedure(context), execution, _command(context), watch=watch)
         if advice.findings and advice.findings.results:
             show_sections(advice.findings.plan, advice.findings.results)
             _report(advice.findings, execution)
         show_advice(advice)
 
 
-def _train(context: typer.Context, designer: "Designer", design: "Design", execution: "Execution") -> None:
-    from replaybench.cli.findings import show_sections, watched
-    from replaybench.experiments.findings import refuse_shards, train_design
+def _execution(context: typer.Context, **fixed: Any) -> "Execution":
+    """From those of the command's flags that say where and how runs are carried out."""
+    from replaybench.running.execution import Execution
 
-    refuse_shards(design, execution)
-    designer.check(design.first_runs(), runs_here=execution.dask is None)
+    names = ("jobs", "dask", "shard", "save_model", "tensorboard", "checkpoint_every")
+    flags = {name: value for name, value in context.params.items() if name in names}
+    return Execution(Path(context.params["out"]), **flags, **fixed)
+
+
+def _procedure(context: typer.Context) -> "Procedure":
+    """From those of the command's flags that say how arms are judged."""
+    from replaybench.experiments.procedure import procedure_from
+
+    flags = {name: context.params.get(name) for name in ("metric", "within", "budget", "bounds")}
+    grids: dict[str, Any] = {name: options.grid(name, context.params.get(name)) for name in ("tune", "sweep")}
+    return procedure_from(**flags, **grids, labels=options.labels(context.params.get("label")))
+
+
+def _run_study(context: typer.Context, study: "Study", execution: "Execution") -> None:
+    from replaybench.cli.dry_run import show_study
+    from replaybench.cli.findings import show_sections, watched
+    from replaybench.experiments.findings import train_design
+
+    if context.params["dry_run"]:
+        show_study(study, execution)
+        return
+    design = study.checked_design(execution)
     with watched() as watch:
-        findings = train_design(design, execution, _command(context), watch)
+        findings = train_design(design, execution, _command(context), watch=watch)
     if findings.results:
         show_sections(findings.plan, findings.results)
     if findings.out_of_time:

@@ -28,7 +28,7 @@ def watched() -> Iterator[Watch]:
     def describe(width: int | None) -> list[str]:
         assert latest
         plan = latest.plan.early_look(latest.ended)
-        begun = [own for own in plan.tables() if Plan(title="", sections=own).run_ids()] or plan.tables()[:1]
+        begun = [table for table in plan.tables() if Plan(title="", sections=table).run_ids()] or plan.tables()[:1]
         [sections] = summarise_tables(Plan(title="", sections=begun[-1]), latest.results)
         if width is None:
             return [line for section in sections for line in _decided(section)]
@@ -79,7 +79,7 @@ def _main_table(sections: list[SectionSummary]) -> tables.TextTable:
 
 
 def _fitted(table: tables.TextTable, width: float) -> list[str]:
-    """Without as many of the columns that can be spared as it takes."""
+    """The table's lines, after dropping its least needed columns until it fits the width."""
     columns = list(table.columns)
     while True:
         kept = replace(table, columns=columns)

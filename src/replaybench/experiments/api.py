@@ -16,12 +16,11 @@ from replaybench.analysis.results import Result, flat_record
 from replaybench.analysis.summary import summarise, summarise_tables
 from replaybench.errors import ReplayBenchError, refuse_other_types, unknown_name
 from replaybench.experiments import recommendation
-from replaybench.experiments.comparison import design_comparison
-from replaybench.experiments.designer import Designer
+from replaybench.experiments.comparison import comparison_study
 from replaybench.experiments.findings import Findings, report_on, train_design, train_one
 from replaybench.experiments.judging import design_judgement
 from replaybench.experiments.procedure import procedure_from, seconds_in
-from replaybench.experiments.study import open_study
+from replaybench.experiments.study import Study, open_study
 from replaybench.running.execution import Execution
 
 Out = str | os.PathLike[str] | None
@@ -31,8 +30,8 @@ Grid = Mapping[str, Sequence[Any]]
 
 def run(*, out: Out = None, save_model: bool = False, **settings: Any) -> Result:
     """One run, as the dictionary that its JSON file holds. Without `out`, nothing is kept."""
-    with _folder(out, save_model) as folder:
-        return train_one(settings, Execution(folder, jobs=1, save_model=save_model), raises=True)
+    with _execution(out, jobs=1, save_model=save_model) as execution:
+        return train_one(settings, execution, raises=True)
 
 
 def compare(
@@ -60,13 +59,10 @@ def compare(
     _check_flags(controls=controls, omega=omega, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
-    designer, settings = Designer(), settings | {"select": select}
-    design = design_comparison(designer, settings, seeds, controls, omega, procedure_from(**how))
+    settings = settings | {"select": select}
+    built = comparison_study(settings, procedure_from(**how), seeds=seeds, controls=controls, omega=omega)
     call = _call("compare", settings | {"seeds": seeds, "controls": controls or None, "omega": omega} | how)
-    with _folder(out, save_model) as folder:
-        execution = Execution(folder, jobs, dask, shard, save_model)
-        designer.check(design.first_runs(), runs_here=dask is None)
-        return _records(train_design(design, execution, call), None if out is None else execution.out)
+    return _train(built, call, out=out, jobs=jobs, dask=dask, shard=shard, save_model=save_model)
 
 
 def study(
@@ -95,13 +91,10 @@ def study(
     _check_flags(quick=quick, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
-    designer, name = Designer(), os.fspath(name_or_file)
-    design = open_study(name, settings, seeds, quick, only, procedure_from(**how)).design(designer)
+    name = os.fspath(name_or_file)
+    opened = open_study(name, settings, seeds=seeds, quick=quick, only=only, procedure=procedure_from(**how))
     call = _call("study", settings | {"quick": quick or None, "only": only, "seeds": seeds} | how, name)
-    with _folder(out, save_model) as folder:
-        execution = Execution(folder, jobs, dask, shard, save_model)
-        designer.check(design.first_runs(), runs_here=dask is None)
-        return _records(train_design(design, execution, call), None if out is None else execution.out)
+    return _train(opened, call, out=out, jobs=jobs, dask=dask, shard=shard, save_model=save_model)
 
 
 def judge(
@@ -131,14 +124,12 @@ def judge(
                 raise unknown_name("metric", metric, result["metrics"])
 
     procedure = procedure_from(within=within, budget=budget)
-    design = design_judgement(train, arms, baseline, seeds, metric, higher_is_better, threads, procedure)
-    given = {"arms": arms, "baseline": baseline, "seeds": seeds, "metric": metric, "higher_is_better": higher_is_better}
-    call = _call("judge", given | {"within": within, "budget": budget, "threads": threads}, train)
-    with _folder(out) as folder:
-        execution = Execution(folder, jobs, dask, shard)
-        return _records(
-            train_design(design, execution, call, refuse_other_metrics), None if out is None else execution.out
-        )
+    how: dict[str, Any] = {"baseline": baseline, "seeds": seeds, "metric": metric, "higher_is_better": higher_is_better}
+    design = design_judgement(train, arms, threads=threads, procedure=procedure, **how)
+    call = _call("judge", {"arms": arms, **how, "within": within, "budget": budget, "threads": threads}, train)
+    with _execution(out, jobs=jobs, dask=dask, shard=shard) as execution:
+        findings = train_design(design, execution, call, watch=refuse_other_metrics)
+        return _records(findings, report_in=None if out is None else execution.out)
 
 
 def recommend(
@@ -153,13 +144,13 @@ def recommend(
     **settings: Any,
 ) -> dict[str, Any]:
     """What to replay, by a race on validation data. If it is not `decided`, the `choice` is only where to start."""
-    settings, procedure = settings | {"select": select}, procedure_from(metric, within, seconds_in(budget))
+    settings = settings | {"select": select}
+    procedure = procedure_from(metric=metric, within=within, budget=seconds_in(budget))
     call = _call("recommend", settings | {"budget": budget, "metric": metric, "within": within})
-    with _folder(out) as folder:
-        execution = Execution(folder, jobs, dask)
+    with _execution(out, jobs=jobs, dask=dask) as execution:
         advice, arms = recommendation.recommend(settings, procedure, execution, call), []
         if advice.findings:
-            _records(advice.findings, None if out is None else execution.out)
+            _records(advice.findings, report_in=None if out is None else execution.out)
             arms = arm_records(*summarise(advice.findings.plan, advice.findings.results))
     return {
         "choice": advice.choice,
@@ -170,22 +161,29 @@ def recommend(
     }
 
 
+def _train(study: Study, call: str, out: Out, **where: Any) -> list[dict[str, Any]]:
+    with _execution(out, **where) as execution:
+        findings = train_design(study.checked_design(execution), execution, call)
+        return _records(findings, report_in=None if out is None else execution.out)
+
+
 def _check_flags(**flags: object) -> None:
-    """The text "false" would count as true."""
+    """Refuses text for a flag, since "false" would count as true."""
     refuse_other_types(int | np.integer | np.bool_ | None, "True or False", **flags)
 
 
 @contextmanager
-def _folder(out: Out, save_model: bool = False) -> Iterator[Path]:
+def _execution(out: Out, save_model: bool = False, **where: Any) -> Iterator[Execution]:
+    """Without `out`, results go to a folder that is deleted afterwards."""
     refuse_other_types(str | os.PathLike | None, "a folder's path", out=out)
     _check_flags(save_model=save_model)
     if out is not None:
-        yield Path(out)
+        yield Execution(Path(out), save_model=save_model, **where)
         return
     if save_model:
         raise ReplayBenchError("save_model needs out=, a folder to save in")
     with tempfile.TemporaryDirectory(prefix="replaybench-") as scratch:
-        yield Path(scratch)
+        yield Execution(Path(scratch), **where)
 
 
 def _records(findings: Findings, report_in: Path | None) -> list[dict[str, Any]]:
@@ -205,7 +203,7 @@ def _call(function: str, settings: dict[str, Any], *positional: Any) -> str:
 
 
 def _as_python(value: Any) -> str:
-    """A function goes by its name, and data by an ellipsis."""
+    """The value as it would be typed in a call. A function is shown by its name, and data as an ellipsis."""
     if isinstance(value, list | tuple):
         parts = ", ".join(map(_as_python, value))
         return f"[{parts}]" if isinstance(value, list) else f"({parts})"

@@ -1,14 +1,13 @@
-"""The design behind `compare`: methods and strategies beside random replay."""
+"""The study that `compare` runs: methods and strategies beside random replay."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from replaybench.analysis.plan import Sweep
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.designer import Designer
+from replaybench.experiments.outline import Arms, Outline, full_label, labels_of, short_label
 from replaybench.experiments.procedure import Procedure
+from replaybench.experiments.study import Study
 from replaybench.methods.table import Method
 from replaybench.selection.strategies import BOTH_WAYS, RECIPES, is_control
 from replaybench.settings.presets import PRESETS
@@ -22,36 +21,23 @@ EVERY_STRATEGY = [
 ]
 _FIRST_PAPERS = EVERY_STRATEGY[: EVERY_STRATEGY.index("placebo") + 1]
 
-log = logging.getLogger("replaybench")
 
-
-def design_comparison(
-    designer: Designer,
-    settings: Mapping[str, Any],
-    seeds: Any,
-    controls: bool,
-    omega: bool | None,
-    procedure: Procedure,
-) -> Design[Run]:
+def comparison_study(
+    settings: Mapping[str, Any], procedure: Procedure, *, seeds: Any, controls: bool, omega: bool | None
+) -> Study:
+    """One section, or one for each value of a sweep."""
     procedure.refuse_if_set(settings)
-    swept = [{name: value} for name, values in procedure.sweep.items() for value in values]
-    sections = [_section(designer, {**settings, **own}, seeds, controls, omega, procedure) for own in swept or [{}]]
-    name = " and ".join(dict.fromkeys(section.title for section in sections))
-    for section, own in zip(sections, swept, strict=False):
-        [(setting, value)] = own.items()
-        section.sweep = Sweep(title=f"{name} by {setting}", setting=setting, value=str(value))
-        section.title += f", {setting}={value}"
-    return Design(f"Replay on {name}", "", sections, procedure.budget, procedure.labels)
+    designer = Designer()
+    swept = [(setting, value) for setting, values in procedure.sweep.items() for value in values]
+    variants = [{**settings, setting: value} for setting, value in swept] or [dict(settings)]
+    outlines = [_outline(designer, variant, procedure, seeds, controls=controls, omega=omega) for variant in variants]
+    name = " and ".join(dict.fromkeys(outline.title for outline in outlines))
+    if swept:
+        outlines = [outline.as_column(name, *column) for outline, column in zip(outlines, swept, strict=True)]
+    return Study(f"Replay on {name}", outlines, procedure, designer)
 
 
-def _section(
-    designer: Designer,
-    settings: Mapping[str, Any],
-    seeds: Any,
-    controls: bool,
-    omega: bool | None,
-    procedure: Procedure,
-) -> SectionDesign[Run]:
+def _outline(designer: Designer, settings: dict[str, Any], procedure: Procedure, seeds: Any, **extras: Any) -> Outline:
     shared = {name: value for name, value in settings.items() if value is not None}
     selects, methods = (listed_values(shared.pop(name, None), name) for name in ("select", "method"))
     if "seed" in shared and not isinstance(seeds, int | str | None):
@@ -59,90 +45,63 @@ def _section(
     first_seed = checked({"seed": shared.get("seed", 0)})["seed"]
     recipe = PRESETS.get(shared.get("preset", ""))
     if recipe and recipe.method and not selects and not methods:
-        # A recipe on its own is a contender; the baseline stays plain.
-        arms = [ArmDesign("random", designer.run_for(shared | {"preset": None}))]
-        arms.append(
-            ArmDesign(f"preset {shared['preset']}", designer.run_for(shared, label=f"preset {shared['preset']}"))
-        )
+        # A preset that defines a whole learner is compared with plain random replay, which does not use it.
+        arms: Arms = {"random": {"preset": None}, full_label({"preset": shared["preset"]}): {}}
     else:
-        methods = methods or ([recipe.method] if recipe and recipe.method else [])
-        arms = _arms(designer, shared, selects, methods)
-    if "control" in shared and not any(arm.run.spec.control for arm in arms):
+        arms = _arms(designer, shared, selects, methods or ([recipe.method] if recipe and recipe.method else []))
+    baseline = next(iter(arms))
+    dataset = designer.run_for(shared, arms[baseline]).dataset
+    if "control" in shared and not any(designer.run_for(shared, arms[label], label).spec.control for label in arms):
         raise ReplayBenchError("the setting control has no effect without a strategy other than random")
-    dataset = arms[0].run.dataset
-    seeds = (3 if dataset.kind == "puzzles" else 20) if seeds is None else seeds
-    return designer.section(dataset.name, seeds, arms, arms[0].label, shared, controls, omega, procedure, first_seed)
+    if seeds is None:
+        seeds = 3 if dataset.kind == "puzzles" else 20
+    return Outline(dataset.name, shared, arms, seeds, procedure, baseline=baseline, first_seed=first_seed, **extras)
 
 
-def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> list[ArmDesign]:
+def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> Arms:
     """The baseline comes first, and is added if it was not asked for."""
+
+    def arms_of(methods: list[Any], selects: list[Any]) -> list[dict[str, Any]]:
+        arms = []
+        for method in methods:
+            if not designer.maker.method(method, shared).takes_a_strategy:
+                arms.append({"method": method})
+                continue
+            for select in selects or ["random"]:
+                # A shared control is not for random replay or the placebo, which are controls themselves.
+                arms.append({"method": method, "select": select} | ({"control": None} if is_control(select) else {}))
+        return arms
+
+    def run_of(arm: dict[str, Any]) -> Run:
+        return designer.run_for(shared, arm, short_label(arm["method"], arm.get("select")))
+
     replaying = [method for method in methods if designer.maker.method(method, shared).replays]
     if selects and methods and not any(designer.maker.method(method, shared).takes_a_strategy for method in methods):
         raise ReplayBenchError(f"--select has no effect with method {methods[0]}")
     # Strategies that choose among generated samples are compared with a random choice of those.
     sources = {designer.maker.method(method, shared).source for method in replaying}
-    base_method = replaying[0] if sources == {"generator"} else "replay"
-    [baseline] = _runs_of(designer, shared, base_method, [])
-    if not selects and not methods and baseline.dataset.target != "class":
+    [baseline] = arms_of(replaying[:1] if sources == {"generator"} else ["replay"], [])
+    plain = run_of(baseline)
+    if not selects and not methods and plain.dataset.target != "class":
         selects = list(_BY_LOSS)
     elif not selects and not methods:
-        selects = list(_POLICIES if baseline.dataset.kind == "puzzles" else _FIRST_PAPERS)
+        selects = list(_POLICIES if plain.dataset.kind == "puzzles" else _FIRST_PAPERS)
     elif selects == ["all"]:
-        selects = [select for select in EVERY_STRATEGY if _applies(designer, shared, replaying or ["replay"], select)]
-    runs = [run for method in methods or ["replay"] for run in _runs_of(designer, shared, method, selects)]
-    if not any(run.id == baseline.id for run in runs):
-        runs.append(baseline)
-    runs.sort(key=lambda run: run.id != baseline.id)
-    return [ArmDesign(numbered_label(run, runs), run) for run in runs]
-
-
-def _applies(designer: Designer, shared: dict[str, Any], methods: list[Any], select: str) -> bool:
-    try:
-        for method in methods:
-            _runs_of(designer, shared, method, [select])
-    except ReplayBenchError as reason:
-        log.info("%s is left out: %s", select, reason.__cause__ or reason)  # The cause does not name the arm again.
-        return False
-    return True
-
-
-def numbered_label(run: Run, runs: list[Run]) -> str:
-    """Lambdas, and partials of one function, share a name."""
-    namesakes = list(dict.fromkeys(other.id for other in runs if label_of(other) == label_of(run)))
-    return label_of(run) + f" #{namesakes.index(run.id) + 1}" * (len(namesakes) > 1)
-
-
-def _runs_of(designer: Designer, shared: dict[str, Any], method: Any, selects: list[Any]) -> list[Run]:
-    if not designer.maker.method(method, shared).takes_a_strategy:
-        return [designer.run_for(shared, {"method": method}, arm_name(_name_of(method), None))]
-    uncontrolled = shared | {"control": None}
-    return [
-        designer.run_for(
-            uncontrolled if is_control(select) else shared,
-            {"method": method, "select": select},
-            arm_name(_name_of(method), _name_of(select)),
-        )
-        for select in selects or ["random"]
-    ]
-
-
-def _name_of(part: Any) -> str:
-    if isinstance(part, tuple):
-        return ":".join(map(_name_of, part))
-    return part if isinstance(part, str) else getattr(part, "__name__", type(part).__name__)
-
-
-def arm_name(method: str, select: str | None) -> str:
-    if method in RECIPES:  # Such as mir, which is a strategy's name too.
-        return f"method {method}"
-    return f"{method} {select or 'random'}".removeprefix("replay ").removesuffix(" random")
-
-
-def label_of(run: Run) -> str:
-    return ", ".join(filter(None, [arm_name(run.spec.method, run.spec.select), run.spec.control]))
+        tried = replaying or ["replay"]
+        selects = [select for select in EVERY_STRATEGY if designer.can_run(shared, arms_of(tried, [select]), select)]
+    arms = arms_of(methods or ["replay"], selects)
+    runs = [run_of(arm) for arm in arms]
+    if not any(run.id == plain.id for run in runs):
+        arms, runs = [baseline, *arms], [plain, *runs]
+    labels = labels_of(runs)
+    if twice := next((label for place, label in enumerate(labels) if label in labels[:place]), None):
+        raise ReplayBenchError(f"{twice} is listed twice")
+    first = next(label for label, run in zip(labels, runs, strict=True) if run.id == plain.id)
+    return {first: baseline} | dict(zip(labels, arms, strict=True))
 
 
 def listed_values(value: Any, name: str) -> list[Any]:
+    """The strategies or methods in a list, in text with commas, or given alone."""
     if value is None:
         return []
     values: Sequence[Any] = [part.strip() for part in value.split(",")] if isinstance(value, str) else value

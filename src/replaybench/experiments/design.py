@@ -1,20 +1,23 @@
-"""An experiment before it runs: sections of arms, each arm a run for every seed."""
+"""An experiment before it runs: sections of arms, each arm a run for every seed, and how results change it."""
 
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from replaybench.analysis import plan
+from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import FEWEST_SEEDS
+from replaybench.analysis.summary import search_of, summarise
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.study_file import refuse_too_many_runs
 from replaybench.running.own_training import OwnRun
+from replaybench.spec import Control
 from replaybench.training.run import Run
 
 _Run = TypeVar("_Run", Run, OwnRun)
 _FIRST_TUNING_SEED = 2000
-_SEEDS_OF_A_BOUND = 2  # With automatic seeds, which it has no verdict to earn.
+_SEEDS_OF_A_BOUND = 2  # A bound is never tested, so with automatic seeds it gets only these.
 
 
 @dataclass(frozen=True)
@@ -28,7 +31,7 @@ class TrialDesign:
 
 @dataclass
 class ArmDesign(Generic[_Run]):
-    """With `trials`, `run` is the first one's until they have chosen."""
+    """In an arm with `trials`, `run` has the first trial's settings until tuning has chosen the best."""
 
     label: str
     run: _Run
@@ -67,16 +70,29 @@ class SectionDesign(Generic[_Run]):
         return "accuracy" if self.metric == "omega" else self.metric  # Omega would need a reference for every trial.
 
     def trial_runs(self, trial: TrialDesign) -> list[Run]:
-        """Seeds of their own keep the search's luck out of the comparison."""
+        """Tuning uses other seeds than the comparison, so that a lucky trial does not flatter its arm."""
         taken = set(self.seeds)
         spare = (seed for seed in itertools.count(_FIRST_TUNING_SEED) if seed not in taken)
         return [trial.on_validation.with_seed(seed) for seed in itertools.islice(spare, self.seeds_to_tune)]
 
     def tuning(self, arm: ArmDesign[_Run]) -> plan.Tuning | None:
         trials = [
-            plan.Trial(settings=own.settings, runs=[run.id for run in self.trial_runs(own)]) for own in arm.trials
+            plan.Trial(settings=trial.settings, runs=[run.id for run in self.trial_runs(trial)]) for trial in arm.trials
         ]
         return plan.Tuning(metric=self.tuning_metric, trials=trials) if trials else None
+
+    def adopt_tuned_settings(self, arm: ArmDesign, results: Mapping[str, Result]) -> None:
+        """Gives the arm and its controls the best trial's settings, or no seeds if no trial finished."""
+        if not (tuning := self.tuning(arm)):
+            return
+        chosen = search_of(tuning, results).chosen
+        best = next((trial for trial in arm.trials if chosen and trial.settings == chosen.settings), None)
+        follower: ArmDesign
+        for follower in [arm, *(control for control in self.arms if control.explains == arm.label)]:
+            if best:
+                follower.run = with_control(best.final, follower.run.spec.control)
+            else:
+                self.counts[follower.label] = 0
 
     def planned(self) -> plan.Section:
         arms = [
@@ -111,12 +127,12 @@ class Design(Generic[_Run]):
         refuse_too_many_runs(sum(section.count(arm) for section in self.sections for arm in section.arms))
         self.plan("")  # Bad labels are refused before anything trains.
 
-    @property
-    def follows_results(self) -> bool:
-        return any(section.automatic or any(arm.trials for arm in section.arms) for section in self.sections)
+    def refuse_shard(self, shard: str | None) -> None:
+        if shard and any(section.automatic or any(arm.trials for arm in section.arms) for section in self.sections):
+            raise ReplayBenchError("shards cannot share automatic seeds or tuning, which depend on results; use --dask")
 
     def runs(self, block: int | None = None) -> list[_Run]:
-        """Arm by arm, so that runs under way together have different seeds and wait for no shared first task.
+        """Arm by arm. Runs with one seed share their first task, so started together they would wait for each other.
 
         With `block`, a section's arms get that many seeds at a time, so that its whole table fills in early.
         """
@@ -139,10 +155,10 @@ class Design(Generic[_Run]):
         return [arm.run.with_seed(section.seeds[0]) for section in self.sections for arm in section.arms]
 
     def metrics_needed(self) -> dict[str, frozenset[str]]:
-        """By run. A result of an earlier release may lack its section's metric, and its run is then repeated."""
+        """By run id. A stored result that lacks its section's metric does not count, and its run is repeated."""
         needed: dict[str, frozenset[str]] = {}
         for section in self.sections:
-            if section.higher_is_better is None:  # A user's own function would return the same numbers again.
+            if section.higher_is_better is None:  # Repeating a run of `judge` would give the same numbers.
                 alone: Design = Design(self.title, "", [section])
                 for run in (*alone.runs(), *alone.trial_runs()):
                     needed[run.id] = needed.get(run.id, frozenset()) | {section.tuning_metric}
@@ -158,7 +174,35 @@ class Design(Generic[_Run]):
             for run in section.runs(arm)
         }
 
+    def add_seeds(self, results: Mapping[str, Result]) -> bool:
+        """Gives each undecided arm a quarter more seeds, and at least two. Returns whether any arm got more.
+
+        Its controls and the baseline get as many. The steps ignore the number of workers, so the verdicts do too.
+        """
+        if not any(section.automatic for section in self.sections):
+            return False
+        added = False
+        planned = plan.Plan(title=self.title, sections=[section.planned() for section in self.sections])
+        for section, summary in zip(self.sections, summarise(planned, results), strict=True):
+            if not section.automatic or not summary.baseline or summary.baseline.missing:
+                continue
+            arms = {arm.label: arm for arm in section.arms}
+            for found in summary.arms:
+                count = section.count(arms[found.label])
+                if not (found.comparison and found.comparison.is_open) or found.missing or count == len(section.seeds):
+                    continue
+                added, count = True, min(count + max(2, count // 4), len(section.seeds))
+                for arm in section.arms:
+                    is_needed = arm.label in (found.label, section.baseline) or arm.explains == found.label
+                    if is_needed or (arm is section.reference and section.count(arm)):
+                        section.counts[arm.label] = max(count, section.count(arm))
+        return added
+
     def plan(self, command: str) -> plan.Plan:
         sections = [section.planned() for section in self.sections]
         whole = plan.Plan(title=self.title, description=self.description, command=command, sections=sections)
         return whole.relabelled(self.labels)
+
+
+def with_control(run: Run, control: Control | None) -> Run:
+    return replace(run, spec=run.spec.model_copy(update={"control": control}))

@@ -8,8 +8,9 @@ from typing import Any, get_args
 
 from replaybench.analysis.measures import RENAMED_IN_FORMAT_3, metric_for
 from replaybench.errors import Conflict, ReplayBenchError, naming_arm, unknown_name
-from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign
-from replaybench.experiments.procedure import Grid, Procedure, is_automatic, seed_list
+from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign, with_control
+from replaybench.experiments.outline import Outline
+from replaybench.experiments.procedure import Grid, is_automatic, seed_list
 from replaybench.running.maker import RunMaker
 from replaybench.running.preflight import preflight
 from replaybench.settings.checks import refuse_conflicts, why_nothing_is_replayed
@@ -29,7 +30,6 @@ class Designer:
         self.maker = RunMaker()
         self._used: set[str] = set()
         self._unused: dict[str, str] = {}
-        self._excused: set[str] = set()
         self._given: dict[str, dict[str, Any]] = {}
         self._labels: dict[str, str] = {}
 
@@ -47,61 +47,67 @@ class Designer:
         self._given[run.id] = merged
         return run
 
-    def excuse(self, names: Iterable[str]) -> None:
-        """These settings may be meant for arms that were left out."""
-        self._excused.update(names)
+    def can_run(self, shared: Mapping[str, Any], arms: Iterable[Mapping[str, Any]], name: str) -> bool:
+        """Whether all of these arms can be made. If not, the user is told why `name` is left out."""
+        try:
+            for arm in arms:
+                self.run_for(shared, arm)
+        except ReplayBenchError as reason:
+            log.info("%s is left out: %s", name, reason)
+            return False
+        return True
 
-    def section(
-        self,
-        title: str,
-        seeds: Any,
-        arms: list[ArmDesign[Run]],
-        baseline: str | None,
-        shared: Mapping[str, Any],
-        controls: bool,
-        omega: bool | None,
-        procedure: Procedure,
-        first_seed: int = 0,
-    ) -> SectionDesign[Run]:
-        for position, arm in enumerate(arms):
-            if twin := next((other for other in arms[:position] if other.run.id == arm.run.id), None):
-                raise ReplayBenchError(
-                    f"{arm.label} is listed twice" + f", also as {twin.label}" * (twin.label != arm.label)
-                )
-            if any(other.label == arm.label for other in arms[:position]):
-                raise ReplayBenchError(f"two different arms are called {arm.label}")
-            if len(arms) > 1 and (reason := why_nothing_is_replayed(arm.run.spec, arm.run.parts)):
-                raise ReplayBenchError(reason)
+    def section(self, outline: Outline) -> SectionDesign[Run]:
+        """The outline's arms as runs, with the bounds, tuning and controls that it asks for."""
+        arms, procedure, omega = self._arms(outline), outline.procedure, outline.omega
+        baseline = outline.baseline or _default_baseline(arms)
+        for label in (baseline, *outline.paper):
+            if label not in outline.arms:
+                raise unknown_name("arm", label, outline.arms)
+        _refuse_pointless(arms)
         measure = metric_for(procedure.metric, on_losses=arms[0].run.dataset.target != "class")
-        metric, within = measure.name, measure.default_within if procedure.within is None else procedure.within
         if omega and measure.is_loss:
             raise ReplayBenchError("omega is a ratio of accuracies, and this target is measured by a loss")
         if omega is None:
-            omega = metric == "omega" or arms[0].run.dataset.kind == "puzzles"
-        arms = list(arms)
+            omega = measure.name == "omega" or arms[0].run.dataset.kind == "puzzles"
         for method in BOUNDS if procedure.bounds else ("offline",) if omega else ():
             if not any(arm.run.spec.method == method for arm in arms):
                 if any(arm.label == method for arm in arms):
                     raise ReplayBenchError(f"two different arms are called {method}")
-                arms.append(ArmDesign(method, self.plain_run(shared, method), bound=bool(procedure.bounds)))
+                arms.append(ArmDesign(method, self.plain_run(outline.shared, method), bound=bool(procedure.bounds)))
         if procedure.tune:
             if arms[0].run.spec.evaluate_on == "validation":
                 raise ReplayBenchError("tuning uses the validation data, so the verdict cannot be on them too")
-            arms = [self.tuned(arm, procedure.tune) for arm in arms]
+            arms = [self._tuned(arm, procedure.tune) for arm in arms]
         for arm in arms:
-            _refuse_unmeasured(metric, arm, omega)
-        section = SectionDesign(title, seed_list(seeds, first_seed), arms, baseline, is_automatic(seeds), metric)
-        section.within = within
+            _refuse_unmeasured(measure.name, arm, omega)
+        section = SectionDesign(
+            title=outline.title,
+            seeds=seed_list(outline.seeds, outline.first_seed),
+            arms=arms,
+            baseline=baseline,
+            automatic=is_automatic(outline.seeds),
+            metric=measure.name,
+            within=measure.default_within if procedure.within is None else procedure.within,
+            reference=next(arm for arm in arms if arm.run.spec.method == "offline") if omega else None,
+            sweep=outline.sweep,
+        )
         if len(arms) > 1:
             self._labels |= {arm.run.with_seed(section.seeds[0]).id: arm.label for arm in arms}
-        section.reference = next(arm for arm in arms if arm.run.spec.method == "offline") if omega else None
-        if controls:
+        if outline.controls:
             section.arms += [control for arm in arms for control in _controls_of(arm)]
             if not any(arm.explains for arm in section.arms):
                 raise ReplayBenchError("controls need a strategy other than random to explain")
         return section
 
-    def tuned(self, arm: ArmDesign[Run], grid: Grid) -> ArmDesign[Run]:
+    def _arms(self, outline: Outline) -> list[ArmDesign[Run]]:
+        arms = []
+        for label, settings in outline.arms.items():
+            arm = ArmDesign(label, self.run_for(outline.shared, settings, label), paper=outline.paper.get(label, {}))
+            arms.append(self._tuned(arm, outline.tune_by_arm[label]) if label in outline.tune_by_arm else arm)
+        return arms
+
+    def _tuned(self, arm: ArmDesign[Run], grid: Grid) -> ArmDesign[Run]:
         """The arm with a trial for each combination of the settings that it can use."""
         trials: dict[str, TrialDesign] = {}
         given = self._given[arm.run.id]
@@ -110,16 +116,16 @@ class Designer:
             final = self.run_for(given | tried, label=arm.label)
             on_validation = self.run_for(given | tried | {"evaluate_on": "validation"}, label=arm.label)
             used = {name: final.settings[name] for name in tried if final.settings.get(name) is not None}
-            trials.setdefault(final.id, TrialDesign(used, on_validation, final))
+            trials.setdefault(final.id, TrialDesign(used, on_validation=on_validation, final=final))
         first, *others = trials.values()
         if others:
-            first.on_validation.tasks  # noqa: B018  Refused here if a task has nothing to hold out.
+            first.on_validation.tasks  # noqa: B018  Building the tasks refuses one with too few samples to validate on.
         return replace(arm, run=first.final, trials=[first, *others] if others else [])
 
     def plain_run(self, shared: Mapping[str, Any], method: str) -> Run:
         """A learner without replay, on the shared problem."""
         settings = {**shared, "method": method, "select": None, "average": None}
-        if method == "offline":  # An upper bound trains for as long as it gains.
+        if method == "offline":  # The upper bound trains until it stops improving, whatever the others get.
             settings["epochs"] = None
         if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
@@ -128,10 +134,11 @@ class Designer:
                 settings |= {name: value for name in ("crop", "flip") if (value := recipe.settings[name])}
         return self.run_for(settings, label=method)
 
-    def check(self, runs: Sequence[Run], runs_here: bool = True) -> None:
-        """To be called once every arm is known, and before any trains."""
-        self._refuse({name: reason for name, reason in self._unused.items() if name not in self._used | self._excused})
-        preflight(runs, self._used, runs_here, self._labels)
+    def check(self, runs: Sequence[Run], runs_here: bool = True, excused: Iterable[str] = ()) -> None:
+        """Refuses settings that no arm uses, and runs that cannot work. Call it once every arm has been made."""
+        allowed = self._used.union(excused)
+        self._refuse({name: reason for name, reason in self._unused.items() if name not in allowed})
+        preflight(runs, given=self._used, runs_here=runs_here, labels=self._labels)
 
     def _refuse(self, unused: Mapping[str, str]) -> None:
         for name, reason in unused.items():
@@ -140,8 +147,19 @@ class Designer:
             raise Conflict(f"the setting {name} has no effect {reason}")
 
 
-def with_control(run: Run, control: Control | None) -> Run:
-    return replace(run, spec=run.spec.model_copy(update={"control": control}))
+def _default_baseline(arms: list[ArmDesign[Run]]) -> str:
+    if any(arm.label == "random" for arm in arms):
+        return "random"
+    random = (arm for arm in arms if (arm.run.spec.method, arm.run.spec.select) == ("replay", "random"))
+    return next(random, arms[0]).label
+
+
+def _refuse_pointless(arms: list[ArmDesign[Run]]) -> None:
+    for position, arm in enumerate(arms):
+        if twin := next((other for other in arms[:position] if other.run.id == arm.run.id), None):
+            raise ReplayBenchError(f"{arm.label} is listed twice, also as {twin.label}")
+        if len(arms) > 1 and (reason := why_nothing_is_replayed(arm.run.spec, arm.run.parts)):
+            raise ReplayBenchError(reason)
 
 
 def _refuse_unmeasured(metric: str, arm: ArmDesign[Run], omega: bool) -> None:

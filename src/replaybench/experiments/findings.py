@@ -14,7 +14,6 @@ from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.analysis.tensorboard import write_events
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.adapting import add_seeds, adopt_tuned_settings
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import Designer
 from replaybench.files import held_lock
@@ -41,7 +40,7 @@ class Findings:
         return self.results.keys() | self.failures.keys()
 
     def compared(self) -> list[Result]:
-        """In the plan's order."""
+        """The results without tuning's, in the plan's order."""
         ids = (run for section in self.plan.sections for arm in section.arms for run in arm.runs)
         return [self.results[run] for run in dict.fromkeys(ids) if run in self.results]
 
@@ -57,7 +56,7 @@ class Findings:
 
 
 Watch = Callable[[Findings], None]
-# Takes the place of tuning all arms together: given the results as they come in, it yields the runs to train next.
+# A race orders its first runs itself. It is given the results, which fill as runs end, and yields what to train next.
 Opening = Callable[[Mapping[str, Result]], Iterable[Sequence[AnyRun]]]
 
 
@@ -65,7 +64,7 @@ def train_design(
     design: Design, execution: Execution, command: str, watch: Watch | None = None, opening: Opening | None = None
 ) -> Findings:
     """Tunes, trains, and adds seeds while the design wants them. `watch` is called whenever a run ends."""
-    refuse_shards(design, execution)
+    design.refuse_shard(execution.shard)
     findings, folder = Findings(design.plan(command)), Folder(execution.out.absolute())
     _warn_of_added_seeds(findings.plan, folder.path)
 
@@ -97,18 +96,18 @@ def train_design(
             train(trials, is_tuning=True)
             for section in design.sections:
                 for arm in section.arms:
-                    adopt_tuned_settings(section, arm, findings.results)
+                    section.adopt_tuned_settings(arm, findings.results)
         if execution.shard:
-            own = execution.own_share(design.runs())
-            log.info("shard %s has %d of the %d runs", execution.shard, len(own), len(design.runs()))
-            train(own)
+            share = execution.own_share(design.runs())
+            log.info("shard %s has %d of the %d runs", execution.shard, len(share), len(design.runs()))
+            train(share)
         else:
             block = max(FEWEST_SEEDS, execution.width(design.first_runs()))
             train(design.runs(block))
-            while findings.asked <= findings.ended and add_seeds(design, findings.results):
+            while findings.asked <= findings.ended and design.add_seeds(findings.results):
                 train(design.runs(block))
     _announce(execution, findings.results.values())
-    if execution.shard:  # Other shards' runs may be there too.
+    if execution.shard:  # The tables also show what other shards have finished in this folder.
         others = (run.id for run in design.runs() if run.id not in findings.results)
         findings.results |= {run_id: result for run_id in others if (result := folder.finished(run_id))}
         _join_omega(design, findings, folder)
@@ -116,11 +115,6 @@ def train_design(
         findings.out_of_time, findings.plan = True, findings.plan.early_look(findings.ended)
         folder.store_plan(findings.plan)
     return findings
-
-
-def refuse_shards(design: Design, execution: Execution) -> None:
-    if execution.shard and design.follows_results:
-        raise ReplayBenchError("shards cannot share automatic seeds or tuning, which depend on results; use --dask")
 
 
 def train_one(settings: dict[str, Any], execution: Execution, raises: bool) -> Result:

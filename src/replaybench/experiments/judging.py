@@ -20,6 +20,7 @@ from replaybench.spec import checked
 def design_judgement(
     train: Callable[..., Any],
     arms: Mapping[str, Mapping[str, Any]],
+    *,
     baseline: str | None,
     seeds: Any,
     metric: str,
@@ -48,7 +49,7 @@ def design_judgement(
         automatic=is_automatic(seeds),
         metric=metric,
         higher_is_better=higher_is_better,
-        within=procedure.within or 0,  # No margin suits every unit.
+        within=procedure.within or 0,  # The metric's unit is unknown, so there is no default margin.
     )
     return Design(section.title, "", [section], procedure.budget)
 
@@ -68,14 +69,17 @@ def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], sp
 
 
 def _folders_in(value: Any) -> list[str]:
-    """A library that is written in C reads a folder unseen. Text such as "/" or "." is unlikely to be meant as one."""
+    """The folders that an arm's arguments name, since files that C code opens there cannot be watched.
+
+    Text such as "/" or "." is unlikely to be meant as a folder.
+    """
     if isinstance(value, list | dict):
         return [path for each in (value.values() if isinstance(value, dict) else value) for path in _folders_in(each)]
     return [value] if isinstance(value, str) and value.strip("./") and os.path.isdir(value) else []  # noqa: PTH112
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it. Any other object goes by its name."""
+    """The value in a form that JSON can hold. An object that has none is replaced by its name."""
     if isinstance(value, list | tuple):
         return [_plain(each) for each in value]
     if isinstance(value, Mapping):

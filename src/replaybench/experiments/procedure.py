@@ -16,7 +16,7 @@ AUTO = "auto"
 MOST_AUTOMATIC_SEEDS = 100
 _MOST_SEEDS = 10_000
 _MOST_VALUES = 100
-_ARMS_OWN = ("select", "method", "preset", "control", "seed")
+_NOT_SWEEPABLE = ("select", "method", "preset", "control", "seed")
 # Choosing among these would choose an easier problem, not a better learner.
 _NOT_TUNABLE = (*settings_in(Scope.SOURCE | Scope.PROBLEM | Scope.MACHINE), "validation")
 
@@ -25,7 +25,7 @@ Grid = Mapping[str, list[Any]]
 
 @dataclass(frozen=True)
 class Procedure:
-    """What is None or empty was not given."""
+    """A field that is None or empty was not given, and has its default."""
 
     metric: str | None = None
     within: float | None = None
@@ -47,6 +47,7 @@ class Procedure:
 
 
 def procedure_from(
+    *,
     metric: Any = None,
     within: Any = None,
     budget: Any = None,
@@ -56,24 +57,24 @@ def procedure_from(
     labels: Any = None,
 ) -> Procedure:
     if labels is not None and not (
-        isinstance(labels, Mapping) and all(isinstance(own, str) for own in labels.values())
+        isinstance(labels, Mapping) and all(isinstance(label, str) for label in labels.values())
     ):
         raise ReplayBenchError(f"labels should map arms to their new labels, not {labels!r}")
-    if len(swept := _grid("sweep", sweep, _ARMS_OWN)) > 1:
+    if len(swept := _grid("sweep", sweep, _NOT_SWEEPABLE)) > 1:
         raise ReplayBenchError("sweep takes one setting; a study's grid takes several")
     return Procedure(
-        None if metric is None else metric_named(metric).name,
-        None if within is None else checked_within(within),
-        None if budget is None else seconds_in(budget),
-        _grid("tune", tune, (*_ARMS_OWN, *_NOT_TUNABLE)),
-        swept,
-        bounds,
-        labels or {},
+        metric=None if metric is None else metric_named(metric).name,
+        within=None if within is None else checked_within(within),
+        budget=None if budget is None else seconds_in(budget),
+        tune=_grid("tune", tune, (*_NOT_SWEEPABLE, *_NOT_TUNABLE)),
+        sweep=swept,
+        bounds=bounds,
+        labels=labels or {},
     )
 
 
 def seconds_in(budget: object) -> float:
-    """Text needs its unit. A number, from Python, is seconds."""
+    """Text must have a unit, as in 10m. A number is taken as seconds."""
     if isinstance(budget, int | float) and not isinstance(budget, bool) and budget >= 0:
         return budget
     match = re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h)?", str(budget).strip().lower())
@@ -87,7 +88,7 @@ def is_automatic(seeds: Any) -> bool:
 
 
 def seed_list(seeds: Any, first: int = 0) -> list[int]:
-    """From a count of seeds, or the seeds themselves. Automatic ones are taken from the start of their list."""
+    """From a count, or a list of seeds. For "auto" it gives all that an arm may get, in the order of their use."""
     seeds = MOST_AUTOMATIC_SEEDS if is_automatic(seeds) else seeds
     listed = range(first, first + seeds) if type(seeds) is int else seeds
     if isinstance(listed, list | tuple | range) and listed[_MOST_SEEDS:]:
@@ -103,17 +104,18 @@ def seed_list(seeds: Any, first: int = 0) -> list[int]:
 def _grid(kind: str, given: Any, refused: tuple[str, ...]) -> dict[str, list[Any]]:
     if given is None:
         return {}
-    if not isinstance(given, Mapping) or not all(isinstance(own, list | tuple | range) for own in given.values()):
+    if not isinstance(given, Mapping) or not all(isinstance(each, list | tuple | range) for each in given.values()):
         raise ReplayBenchError(f"{kind} should map a setting to a list of values, not {given!r}")
-    if math.prod(len(own[: _MOST_VALUES + 1]) for own in given.values()) > _MOST_VALUES:
+    if math.prod(len(values[: _MOST_VALUES + 1]) for values in given.values()) > _MOST_VALUES:
         raise ReplayBenchError(f"{kind} takes at most {_MOST_VALUES} values, or combinations of them")
     grid = {}
-    for name, values in given.items():
+    for name, listed in given.items():
         if name in refused:
             raise ReplayBenchError(
                 f"cannot {kind} {name}; a study's grid can vary it" if name != "seed" else "use seeds"
             )
-        grid[name] = own = [(checked(without_keywords({name: value})) or {name: value})[name] for value in values]
-        if len(own) < 2 or None in own or any(value in own[:position] for position, value in enumerate(own)):
+        values = [(checked(without_keywords({name: value})) or {name: value})[name] for value in listed]
+        if len(values) < 2 or None in values or any(value in values[:place] for place, value in enumerate(values)):
             raise ReplayBenchError(f"{kind} needs two or more different values of {name}")
+        grid[name] = values
     return grid

@@ -13,16 +13,16 @@ from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
 from replaybench.analysis.text import counted, single
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.adapting import adopt_tuned_settings
 from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.findings import Findings, Watch, train_design
 from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.training.run import Run
 
-# Workers start, write results and slow one another down.
+# A suggested budget allows for workers starting, writing results and slowing one another down.
 _SECONDS_TO_START = 10
 _SLOWDOWN = 1.25
+_SEEDS_TO_TUNE = 2
 
 log = logging.getLogger("replaybench")
 
@@ -37,7 +37,7 @@ class Race:
 
     @property
     def is_decided(self) -> bool:
-        """Whether every contender has had its first seeds."""
+        """Whether every contender has finished enough seeds for a verdict."""
         return not self.findings.out_of_time or all(map(_has_raced, self.section.arms))
 
     @property
@@ -59,15 +59,18 @@ class Race:
         return " ".join(filter(None, sentences))
 
 
-def run_race(design: Design[Run], deadline: float, execution: Execution, command: str, watch: Watch | None) -> Race:
+def run_race(design: Design[Run], execution: Execution, command: str, deadline: float, watch: Watch | None) -> Race:
     [section] = design.sections
+    section.seeds_to_tune = _SEEDS_TO_TUNE
+    if section.reference:  # Omega needs the offline arm, but it is no contender.
+        section.reference.bound = True
     seconds = {arm.label: estimated_seconds(arm.run) for arm in section.arms}
     width = execution.width(design.first_runs())
     whole = sum(seconds[arm.label] * _runs_of(section, arm, FEWEST_SEEDS) for arm in section.arms)
     contenders = ", ".join(sorted(seconds, key=seconds.__getitem__))
     log.info("racing %s; a first round takes about %s", contenders, _as_budget(whole / width))
     design.budget = max(0, deadline - time.monotonic())
-    findings = train_design(design, execution, command, watch, partial(_cheapest_first, section, seconds))
+    findings = train_design(design, execution, command, watch=watch, opening=partial(_cheapest_first, section, seconds))
     if findings.failures:
         raise ReplayBenchError("; ".join(findings.failure_lines()))
     [summary] = summarise(findings.plan, findings.results)
@@ -92,7 +95,7 @@ def _cheapest_first(
             continue
         yield trial_runs
         del section.counts[arm.label]
-        adopt_tuned_settings(section, arm, results)
+        section.adopt_tuned_settings(arm, results)
         yield section.runs(arm)
 
 

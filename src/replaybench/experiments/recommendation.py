@@ -1,23 +1,20 @@
-"""Choosing what to replay on a data set: a tuned comparison with automatic seeds, on validation data."""
+"""What to replay on a data set: the contenders, the study that races them on validation data, and the advice."""
 
-import logging
 import time
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
-from replaybench.analysis.arms import difference, shared_seeds
-from replaybench.analysis.statistics import ALPHA
-from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.text import change, size
+from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.advice import Advice, usable
-from replaybench.experiments.comparison import listed_values, numbered_label
-from replaybench.experiments.design import ArmDesign, Design
+from replaybench.experiments.choosing import WITHOUT_REPLAY, choose
+from replaybench.experiments.comparison import listed_values
 from replaybench.experiments.designer import Designer
-from replaybench.experiments.findings import Watch
+from replaybench.experiments.findings import Findings, Watch
+from replaybench.experiments.outline import Arms, Outline, full_label, labels_of
 from replaybench.experiments.procedure import AUTO, Procedure
 from replaybench.experiments.race import run_race
-from replaybench.experiments.replay_shares import recommend_share
+from replaybench.experiments.study import Study
 from replaybench.running.execution import Execution
 from replaybench.settings.checks import why_nothing_is_replayed
 from replaybench.settings.presets import averaging_rate
@@ -25,17 +22,25 @@ from replaybench.training.run import Run
 
 DEFAULT_BUDGET = "10m"
 _LR_FACTORS = (1.0, 0.3, 3.0)
-_SEEDS_TO_TUNE = 2
-# Apart from tuning's seeds, and from those of a later `compare`.
-_FIRST_SEED = 3000
-# Yang et al. found BALD best with 2 and 5 classes in a task, and poor with 121. The line between is ours.
+_FIRST_SEED = 3000  # A race shares no seed with its tuning, or with a later `compare` that tests its advice.
+_SHARES = (0.25, 0.05, 0.01, 0.0)  # For a language model. The baseline and the strategies replay the first.
+# Yang et al. found BALD best with 2 and 5 classes in a task, and poor with 121. The limit of 10 is our guess.
 _FEW_CLASSES = 10
-_BEST = "preset best"
+_BEST = full_label({"preset": "best"})
 _AVERAGED = "random, averaged weights"
-_WITHOUT_REPLAY = ("slda", "ncm")
 _WIDEST_FOR_LDA = 4096  # Its matrix grows with the square of the features, and solving it with the cube.
 
-log = logging.getLogger("replaybench")
+
+@dataclass(frozen=True)
+class Advice:
+    """`settings` are the keywords that make `run`. `findings` is None if nothing was run."""
+
+    choice: str
+    reason: str
+    settings: dict[str, Any]
+    run: Run
+    is_decided: bool = False  # If not, the choice is only where to start.
+    findings: Findings | None = None
 
 
 def recommend(
@@ -48,7 +53,8 @@ def recommend(
         if name in shared:
             raise ReplayBenchError(f"recommend chooses {name} itself")
     plain = designer.run_for(shared)
-    if plain.dataset.target == "next-token" and len(plain.tasks) < 2:
+    is_language_model = plain.dataset.target == "next-token"
+    if is_language_model and len(plain.tasks) < 2:
         raise ReplayBenchError("recommend needs an old text and a new one, as in --data old.txt,new.txt")
     if reason := why_nothing_is_replayed(plain.spec, plain.parts):
         raise ReplayBenchError(reason)
@@ -56,26 +62,79 @@ def recommend(
         if selects or procedure.metric or procedure.within is not None:
             raise ReplayBenchError("select, metric and within have no effect with a budget of 0")
         designer.check([plain])
-        return _unmeasured(designer, shared, plain)
-    deadline = start + budget
-    if plain.dataset.target == "next-token":
-        return recommend_share(designer, shared, selects, procedure, deadline, _FIRST_SEED, execution, command, watch)
-    contenders = _contenders(designer, shared, selects or shortlist(plain), {} if selects else _recipes(plain))
-    steady = "steady_accuracy" if plain.dataset.target == "class" else "steady_loss"
-    design = _design(designer, shared, contenders, procedure.over(Procedure(metric=steady)))
-    designer.check(design.first_runs(), runs_here=execution.dask is None)
-    race = run_race(design, deadline, execution, command, watch)
-    baseline = race.section.baseline
-    assert baseline and baseline.search
-    if baseline.search.is_complete and not baseline.search.chosen:
-        raise ReplayBenchError("random replay diverged at every learning rate tried; give a lower one as lr")
-    best, reason = _verdict(race.section, race.is_decided)
-    chosen = (
-        shared | contenders[best.label] | (best.search.chosen.settings if best.search and best.search.chosen else {})
+        choice, arm, reason = _unmeasured(plain, is_language_model)
+        reason = f"{reason} Nothing was measured on your data; give a budget to test this.".strip()
+        run = designer.run_for(shared | arm)
+        return Advice(choice, reason, _usable(shared | arm, run), run)
+
+    outline = Outline(
+        title=plain.dataset.name,
+        shared=shared | {"evaluate_on": "validation"},
+        arms={},
+        seeds=AUTO,
+        procedure=procedure,
+        omega=procedure.metric == "omega",
+        first_seed=_FIRST_SEED,
     )
-    run = designer.run_for(chosen)
+    if is_language_model:
+        question, outline = "How much to replay", _with_shares(designer, outline, selects)
+    else:
+        question, outline = "What to replay", _with_learners(designer, outline, selects, plain)
+    design = Study(f"{question} on {outline.title}", [outline], designer=designer).checked_design(execution)
+    race = run_race(design, execution, command, deadline=start + budget, watch=watch)
+    shares = {label: arm["replay_share"] for label, arm in outline.arms.items() if "replay_share" in arm}
+    best, reason = choose(race.section, shares, is_decided=race.is_decided)
     reason = f"{reason} {race.what_is_lacking}".strip()
-    return Advice(best.label, reason, usable(chosen, run), run, race.is_decided, race.findings)
+    tuned = best.search.chosen.settings if best.search and best.search.chosen else {}
+    chosen = shared | outline.arms[best.label] | tuned
+    run = designer.run_for(chosen)
+    return Advice(best.label, reason, _usable(chosen, run), run, is_decided=race.is_decided, findings=race.findings)
+
+
+def _usable(settings: dict[str, Any], run: Run) -> dict[str, Any]:
+    """Drops the settings that were meant for other arms, which a run of the choice alone would refuse."""
+    return {
+        name: value for name, value in settings.items() if name not in run.unused or run.settings.get(name) is not None
+    }
+
+
+def _with_learners(designer: Designer, outline: Outline, selects: list[Any], plain: Run) -> Outline:
+    """Random replay, the recipes that can run, and the strategies, each with its learning rate tuned."""
+    strategies = _strategies(designer, outline.shared, selects or shortlist(plain))
+    arms = {"random": strategies["random"]}
+    for label, arm in ({} if selects else _recipes(plain)).items():
+        if designer.can_run(outline.shared, [arm], name=str(*arm.values())):
+            arms[label] = arm
+    arms |= strategies
+    runs = {label: designer.run_for(outline.shared, arm, label) for label, arm in arms.items()}
+    grids = {label: {"lr": _rates_near(run.spec.lr)} for label, run in runs.items() if "lr" not in run.unused}
+    steady = Procedure(metric="steady_accuracy" if plain.dataset.target == "class" else "steady_loss")
+    return replace(outline, arms=arms, tune_by_arm=grids, procedure=outline.procedure.over(steady))
+
+
+def _with_shares(designer: Designer, outline: Outline, selects: list[Any]) -> Outline:
+    """For a language model: how much to replay, and whether to choose what, with every arm seeing as many tokens."""
+    if outline.shared.keys() & {"replay_share", "replay_batch"}:
+        raise ReplayBenchError("recommend chooses how much to replay; compare --sweep replay_share=... tries others")
+    first, *smaller = _SHARES
+    strategies = _strategies(designer, outline.shared, selects or ["loss:hard"], replay_share=first)
+    # A bare "loss at 25%" would read as a figure.
+    arms = {f"{'loss:hard' if label == 'loss' else label} at {first:.0%}": arm for label, arm in strategies.items()}
+    arms |= {f"random at {share:.0%}" if share else "no replay": {"replay_share": share} for share in smaller}
+    return replace(outline, arms=arms, seeds=FEWEST_SEEDS)
+
+
+def _strategies(designer: Designer, shared: Mapping[str, Any], selects: list[Any], **settings: Any) -> Arms:
+    """Random replay, and then each of the strategies once."""
+    arms = [{"select": select, **settings} for select in ("random", *selects)]
+    labelled = dict(zip(labels_of([designer.run_for(shared, arm) for arm in arms]), arms, strict=True))
+    if len(labelled) < 2:
+        raise ReplayBenchError("select needs a strategy other than random")
+    return labelled
+
+
+def _rates_near(lr: float) -> list[float]:
+    return [float(f"{lr * factor:.2g}") for factor in _LR_FACTORS]
 
 
 def shortlist(run: Run) -> list[str]:
@@ -91,120 +150,25 @@ def _is_fine_tuned(run: Run) -> bool:
     return run.spec.model.startswith("hf:")
 
 
-def _recipes(run: Run) -> dict[str, dict[str, Any]]:
-    """The best preset was found for small classifiers that are trained from scratch. Its averaging suits any model."""
+def _recipes(run: Run) -> Arms:
+    """The best preset suits small classifiers trained from scratch. Other models race only its weight averaging."""
     if run.dataset.target != "class" or _is_fine_tuned(run):
         updates = sum(len(task.train) for task in run.tasks) / run.spec.batch * run.spec.updates * run.spec.epochs
         return {} if run.spec.average else {_AVERAGED: {"average": float(f"{averaging_rate(updates):.2g}")}}
-    without_replay = list(_WITHOUT_REPLAY) if run.dataset.kind == "features" else []
+    without_replay = list(WITHOUT_REPLAY) if run.dataset.kind == "features" else []
     if without_replay and run.dataset.x.shape[1] > _WIDEST_FOR_LDA:
         without_replay.remove("slda")
     return {**{method: {"method": method} for method in without_replay}, _BEST: {"preset": "best"}}
 
 
-def _contenders(
-    designer: Designer, shared: Mapping[str, Any], selects: list[Any], recipes: Mapping[str, dict[str, Any]]
-) -> dict[str, dict[str, Any]]:
-    """Each contender's settings, by label."""
-    runs = [designer.run_for(shared, {"select": select}) for select in ("random", *selects)]
-    own = {
-        numbered_label(run, runs): {"select": select} for run, select in zip(runs, ("random", *selects), strict=True)
-    }
-    if len(own) < 2:
-        raise ReplayBenchError("select needs a strategy other than random")
-    return (
-        {"random": own["random"]}
-        | {label: arm for label, arm in recipes.items() if _works(designer, shared, arm)}
-        | own
-    )
-
-
-def _works(designer: Designer, shared: Mapping[str, Any], arm: dict[str, Any]) -> bool:
-    try:
-        designer.maker.make({**shared, **arm})
-    except ReplayBenchError as reason:
-        log.info("%s is left out: %s", *arm.values(), reason)
-        return False
-    return True
-
-
-def _design(
-    designer: Designer, shared: Mapping[str, Any], contenders: Mapping[str, dict[str, Any]], procedure: Procedure
-) -> Design[Run]:
-    settings, arms = {**shared, "evaluate_on": "validation"}, []
-    for label, own in contenders.items():
-        run = designer.run_for(settings, own, label)
-        rates = [float(f"{run.spec.lr * factor:.2g}") for factor in _LR_FACTORS]
-        arms.append(
-            ArmDesign(label, run) if "lr" in run.unused else designer.tuned(ArmDesign(label, run), {"lr": rates})
-        )
-    name = arms[0].run.dataset.name
-    omega = procedure.metric == "omega"
-    section = designer.section(name, AUTO, arms, "random", settings, False, omega, procedure, _FIRST_SEED)
-    section.seeds_to_tune = _SEEDS_TO_TUNE
-    if section.reference:
-        section.reference.bound = True
-    return Design(f"What to replay on {name}", "", [section])
-
-
-def _verdict(section: SectionSummary, is_decided: bool) -> tuple[ArmSummary, str]:
-    """The arm to use, and why."""
-    metric, baseline = section.metric, section.baseline
-    assert baseline
-    gains = {label: own.times(metric.sign) for label, own in section.differences.items()}
-    better = [arm for arm in section.arms if arm.comparison and arm.comparison.outcome == "better"]
-    if is_decided and (found := _without_replay(section)):
-        return found
-    if not better:
-        return baseline, f"Nothing is shown to beat it in {metric.words} on validation data." * is_decided
-    best = max(better, key=lambda arm: gains[arm.label].mean)
-    times = [best.estimates[cost].mean / baseline.estimates[cost].mean for cost in ("train_s", "flops")]
-    return best, (
-        f"It beat random by {change(gains[best.label], metric).removeprefix('+')} {metric.unit} on validation data "
-        f"({gains[best.label].n} seeds), for {times[0]:.1f} times its time and {times[1]:.1f} times its FLOPs."
-        + " It leads the others that beat random, but was not tested against them."
-        * (len(better) > 1)
-    )
-
-
-def _without_replay(section: SectionSummary) -> tuple[ArmSummary, str] | None:
-    """The best arm that replays nothing, if it is shown to be no worse than every arm that does, within the margin."""
-    metric, arms = section.metric, [arm for arm in section.arms if arm.finished and not arm.bound]
-    free = [arm for arm in arms if arm.label in _WITHOUT_REPLAY and not arm.diverged]
-    replaying = [arm for arm in section.arms if arm.label not in _WITHOUT_REPLAY and not arm.bound]
-    if not free or not all(arm.finished for arm in replaying):
-        return None
-    best = max(free, key=lambda arm: metric.sign * arm.estimates[metric.name].mean)
-    assert best.comparison
-    within, leads = best.comparison.within, []
-    for rival in replaying:
-        found = difference(best, rival, metric.name, shared_seeds(best, rival), sequential=True)
-        # Every rival must be ruled out, so only the choice among the arms without replay needs a correction.
-        if not found or metric.sign * found.mean - found.margin_at(ALPHA / len(free)) <= -within / metric.scale:
-            return None
-        leads.append((found.times(metric.sign), rival))
-    lead, closest = min(leads, key=lambda pair: pair[0].mean)
-    stored = [size(arm.estimates["stored_bytes"].mean) for arm in (best, closest) if "stored_bytes" in arm.estimates]
-    return best, (
-        f"You do not need replay: on validation data, no contender with replay beats it by {within:g} or more. "
-        f"Against the best of them, {closest.label}, it gains {change(lead, metric)} {metric.unit} ({lead.n} seeds)"
-        + (f", and stores {stored[0]} against {stored[1]}." if len(stored) == 2 else ".")
-    )
-
-
-def _unmeasured(designer: Designer, shared: dict[str, Any], plain: Run) -> Advice:
-    """What docs/results.md supports, for want of a measurement on the user's data."""
-    choice, settings, reason = "random", {"select": "random"}, ""
+def _unmeasured(plain: Run, is_language_model: bool) -> tuple[str, dict[str, Any], str]:
+    """The choice, its settings and the reason that docs/results.md supports, when nothing may be measured."""
     if plain.dataset.kind == "puzzles":
-        reason = "On our generated puzzles, no policy is shown to beat it."
-    elif plain.dataset.target == "next-token":
-        choice = f"random at {plain.spec.replay_share:.0%}"
-    elif plain.spec.encoder and "slda" in _recipes(plain):
-        choice, settings = "slda", {"method": "slda"}
-        reason = "It replays nothing, and on an encoder's features it often beats replay."
-    elif _BEST in _recipes(plain):
-        choice, settings = _BEST, {"preset": "best"}
-        reason = "On MNIST and CIFAR-10 it is far ahead of random replay."
-    run = designer.run_for(shared | settings)
-    reason = f"{reason} Nothing was measured on your data; give a budget to test this.".strip()
-    return Advice(choice, reason, usable(shared | settings, run), run)
+        return "random", {"select": "random"}, "On our generated puzzles, no policy is shown to beat it."
+    if is_language_model:
+        return f"random at {plain.spec.replay_share:.0%}", {"select": "random"}, ""
+    if plain.spec.encoder and "slda" in _recipes(plain):
+        return "slda", {"method": "slda"}, "It replays nothing, and on an encoder's features it often beats replay."
+    if _BEST in _recipes(plain):
+        return _BEST, {"preset": "best"}, "On MNIST and CIFAR-10 it is far ahead of random replay."
+    return "random", {"select": "random"}, ""

@@ -56,7 +56,9 @@ class SectionTable(Scale):
 
     @property
     def procedure(self) -> Procedure:
-        return procedure_from(self.metric, self.within, None, self.tune, self.sweep, self.bounds)
+        return procedure_from(
+            metric=self.metric, within=self.within, tune=self.tune, sweep=self.sweep, bounds=self.bounds
+        )
 
 
 class StudyFile(SectionTable):
@@ -66,6 +68,16 @@ class StudyFile(SectionTable):
     description: str = ""
     labels: dict[str, str] = {}
     section: list[SectionTable] = []
+
+    def tables(self) -> list[SectionTable]:
+        """Each section, with what it inherits from the top level."""
+        return [self._inherited_by(table) for table in self.section] or [self]
+
+    def _inherited_by(self, table: SectionTable) -> SectionTable:
+        unset = SectionTable.model_fields.keys() - table.model_fields_set - {"title"}
+        inherited = {name: getattr(self, name) for name in unset}
+        grid = {name: values for name, values in self.grid.items() if name not in table.settings} | table.grid
+        return table.model_copy(update=inherited | {"settings": self.settings | table.settings, "grid": grid})
 
 
 def named_studies() -> dict[str, Path]:
@@ -92,7 +104,7 @@ def read_study(path: Path) -> StudyFile:
             _check_settings(table, names_code=".py:" in str(stored))
             _check_paper(table)
             table.procedure.refuse_if_set(table.settings)
-        refuse_too_many_runs(sum(_planned_runs(table, study) for table in study.section or [study]))
+        refuse_too_many_runs(sum(map(_planned_runs, study.tables())))
         if not (study.section or study.grid or study.arm or study.settings or study.sweep):
             raise ReplayBenchError("it has no [settings], [grid] or [[section]]")
     except ValidationError as error:
@@ -110,17 +122,11 @@ def refuse_too_many_runs(count: int) -> None:
         )
 
 
-def _planned_runs(table: SectionTable, study: StudyFile) -> int:
-    """Without controls and bounds, and with one seed where their number is automatic."""
-
-    def inherited(name: str) -> Any:
-        return getattr(table if name in table.model_fields_set else study, name)
-
-    grid = {name: values for name, values in study.grid.items() if name not in table.settings} | table.grid
-    varied = (*grid.values(), *inherited("tune").values(), *inherited("sweep").values())
-    seeds = inherited("seeds")
-    count = 1 if seeds == "auto" else len(seed_list(10 if seeds is None else seeds))
-    return count * max(1, len(inherited("arm"))) * math.prod(map(len, varied))
+def _planned_runs(table: SectionTable) -> int:
+    """A low estimate: it leaves out controls and bounds, and counts automatic seeds as one."""
+    varied = (*table.grid.values(), *table.tune.values(), *table.sweep.values())
+    seeds = 1 if table.seeds == "auto" else len(seed_list(10 if table.seeds is None else table.seeds))
+    return seeds * max(1, len(table.arm)) * math.prod(map(len, varied))
 
 
 def _parsed(path: Path) -> dict[str, Any]:
@@ -144,7 +150,7 @@ def _parsed(path: Path) -> dict[str, Any]:
 
 
 def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
-    """Its repr shows what an editor hides, such as a no-break space from a web page."""
+    """The line is quoted with repr, to show what an editor hides, such as a no-break space from a web page."""
     place = re.search(r"at line (\d+)", str(error))
     lines = text.split("\n")
     return f": {lines[int(place[1]) - 1][:80]!r}" if place else ""
