@@ -120,7 +120,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
 def _equal(first: Any, second: Any) -> bool:
     if isinstance(first, Tensor) and isinstance(second, Tensor):
         # A hook on a weight's gradient has no public trace.
-        kinds = {(own.shape, len(own._backward_hooks or ())) for own in (first, second)}
+        kinds = {(tensor.shape, len(tensor._backward_hooks or ())) for tensor in (first, second)}
         return len(kinds) == 1 and torch.allclose(first.cpu().double(), second.cpu().double(), 0, 0, True)
     if isinstance(first, np.ndarray | np.number | float):
         return np.array_equal(first, second, equal_nan=np.asarray(first).dtype.kind == "f" and second is not None)

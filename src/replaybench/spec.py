@@ -402,9 +402,9 @@ def checked(settings: dict[str, Any]) -> dict[str, Any]:
     except ValidationError as error:
         problems = error.errors()
         name = str(problems[0]["loc"][0])
-        own = [problem for problem in problems if problem["loc"][0] == name]
-        if len(own) == 1 and own[0]["type"] == "literal_error":
-            known = own[0]["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
+        of_setting = [problem for problem in problems if problem["loc"][0] == name]
+        if len(of_setting) == 1 and of_setting[0]["type"] == "literal_error":
+            known = of_setting[0]["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             raise unknown_name(name, given[name], known) from None
-        wants = [problem["msg"].split("should be ")[-1].split(", unable")[0] for problem in own]
+        wants = [problem["msg"].split("should be ")[-1].split(", unable")[0] for problem in of_setting]
         raise ReplayBenchError(f"{name} should be {' or '.join(wants)}, not {given[name]!r}") from None

@@ -99,29 +99,31 @@ class Parts:
         return {"method": self.method, "loss": self.loss, "keep": self.storage.rule, "select": self.strategy.score}
 
 
-def parts_of(spec: Spec, own: Mapping[str, Any]) -> Parts:
-    """`own` holds the user's objects, by the setting that names each."""
-    storage, strategy = policy_of(own.get("keep", spec.keep)), strategy_of(spec.select, own)
-    family = family_of(spec.model, is_users="model" in own)
-    return Parts(family, method_of(spec.method, own), loss_of(spec.loss, own), storage, strategy)
+def parts_of(spec: Spec, users_parts: Mapping[str, Any]) -> Parts:
+    """`users_parts` holds the user's objects, by the setting that names each."""
+    storage, strategy = policy_of(users_parts.get("keep", spec.keep)), strategy_of(spec.select, users_parts)
+    family = family_of(spec.model, is_users="model" in users_parts)
+    return Parts(family, method_of(spec.method, users_parts), loss_of(spec.loss, users_parts), storage, strategy)
 
 
-def strategy_of(select: str, own: Mapping[str, Any]) -> strategies.Strategy:
-    return strategies.parse((own["select"], *strategies.split_suffixes(select)[1]) if "select" in own else select)
+def strategy_of(select: str, users_parts: Mapping[str, Any]) -> strategies.Strategy:
+    return strategies.parse(
+        (users_parts["select"], *strategies.split_suffixes(select)[1]) if "select" in users_parts else select
+    )
 
 
-def method_of(name: str, own: Mapping[str, Any]) -> Method:
-    method = _part("method", name, own, METHODS, Method, "gradients")
+def method_of(name: str, users_parts: Mapping[str, Any]) -> Method:
+    method = _part("method", name, users_parts, METHODS, Method, "gradients")
     usable = (("stream", "buffer"), ("stream", None), ("epochs", None), ("cumulative", None))
-    if "method" in own and (method.schedule, method.source) not in usable:
+    if "method" in users_parts and (method.schedule, method.source) not in usable:
         raise ReplayBenchError(f"the schedule and source of method {name} must be one of {', '.join(map(str, usable))}")
     if method.overrides("predict"):
         method.ignores = (*method.ignores, "predict")
     return method
 
 
-def loss_of(name: str, own: Mapping[str, Any]) -> Loss:
-    loss = _part("loss", name, own, LOSSES, Loss, "total")
+def loss_of(name: str, users_parts: Mapping[str, Any]) -> Loss:
+    loss = _part("loss", name, users_parts, LOSSES, Loss, "total")
     if type(loss.draws) is not int or loss.draws < 1:
         raise ReplayBenchError(f"the draws of loss {name} must be a whole number of 1 or more, not {loss.draws!r}")
     if loss.overrides("total"):
@@ -130,13 +132,13 @@ def loss_of(name: str, own: Mapping[str, Any]) -> Loss:
 
 
 def _part(
-    setting: str, name: str, own: Mapping[str, Any], table: Mapping[str, _Part], kind: type[_Part], hook: str
+    setting: str, name: str, users_parts: Mapping[str, Any], table: Mapping[str, _Part], kind: type[_Part], hook: str
 ) -> _Part:
-    if setting not in own:
+    if setting not in users_parts:
         if name not in table:
             raise unknown_name(setting, name, table)
         return copy.deepcopy(table[name])
-    part = _own_part(setting, name, own[setting], kind, hook)
+    part = _users_part(setting, name, users_parts[setting], kind, hook)
     if reserved := next((name for name in ("settings", "model", "target") if hasattr(part, name)), None):
         raise ReplayBenchError(
             f"the run sets self.{reserved} of the {setting} {name}; give your attribute another name"
@@ -151,7 +153,7 @@ def _part(
     return part
 
 
-def _own_part(setting: str, name: str, given: Any, kind: type[_Part], hook: str) -> _Part:
+def _users_part(setting: str, name: str, given: Any, kind: type[_Part], hook: str) -> _Part:
     if isinstance(given, type) and issubclass(given, kind):
         try:
             return given()

@@ -20,11 +20,11 @@ class Adapter(nn.Module):
 
 
 class Column(nn.Module):
-    def __init__(self, own: MLP, earlier: int) -> None:
+    def __init__(self, network: MLP, earlier: int) -> None:
         super().__init__()
-        self.own = own
+        self.own = network  # Saved models have this name in their keys.
         if earlier:
-            self.into_second, self.into_head = Adapter(earlier, own.second), Adapter(earlier, own.head)
+            self.into_second, self.into_head = Adapter(earlier, network.second), Adapter(earlier, network.head)
 
     def hidden(self, x: Tensor, earlier_firsts: list[Tensor]) -> tuple[Tensor, Tensor]:
         first = self.own.first(x.flatten(1)).relu()
@@ -42,11 +42,13 @@ class Columns(nn.Module):
     def __init__(self, first: MLP, tasks: int) -> None:
         super().__init__()
         later = (MLP((first.first.in_features,), first.head.out_features) for _ in range(1, tasks))
-        self.columns = nn.ModuleList([Column(first, 0), *(Column(own, n) for n, own in enumerate(later, start=1))])
+        self.columns = nn.ModuleList(
+            [Column(first, 0), *(Column(network, n) for n, network in enumerate(later, start=1))]
+        )
         self.task = 0  # The one in training.
 
     def forward(self, x: Tensor, task: int | None = None) -> Tensor:
-        *earlier, own = list(self.columns)[: 1 + (self.task if task is None else task)]
+        *earlier, network = list(self.columns)[: 1 + (self.task if task is None else task)]
         firsts: list[Tensor] = []
         seconds: list[Tensor] = []
         with torch.no_grad():
@@ -54,4 +56,4 @@ class Columns(nn.Module):
                 assert isinstance(column, Column)
                 first, second = column.hidden(x, firsts)
                 firsts, seconds = [*firsts, first], [*seconds, second]
-        return own(x, firsts, seconds)
+        return network(x, firsts, seconds)

@@ -25,21 +25,21 @@ _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # In order of preferenc
 class Pretrained:
     name: str
     revision: str  # The hub's commit, or a hash of a folder's content.
-    own_folder: Path | None = None
+    users_folder: Path | None = None
 
     def folder(self) -> Path:
         """The files of exactly this revision, in whichever process asks."""
-        if self.own_folder is None:
+        if self.users_folder is None:
             return _snapshot(self.name, self.revision)
-        if _content_hash(self.own_folder) != self.revision:
+        if _content_hash(self.users_folder) != self.revision:
             raise ReplayBenchError(f"{self.name}: the model's files changed during the command; repeat it")
-        return self.own_folder
+        return self.users_folder
 
     def file(self, name: str) -> Path | None:
         """One of the model's files, or None if the model has none of that name."""
         if (path := self.folder() / name).exists():
             return path
-        if self.own_folder is None and not _is_known_to_lack(self.name, self.revision, name):
+        if self.users_folder is None and not _is_known_to_lack(self.name, self.revision, name):
             raise ReplayBenchError(
                 f"{self.name}: is only partly downloaded, and its {name} may be missing; repeat this once online, "
                 f"or give the folder {self.folder()} if the model has no such file"

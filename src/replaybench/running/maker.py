@@ -70,17 +70,17 @@ class RunMaker:
         defining = method_of(given.get("method", "replay"), loaded(functions)).defined_by
         overruled = {name: given.pop(name) for name in defining if name in given}
         functions = {name: function for name, function in functions.items() if name not in overruled}
-        own = loaded(functions)
-        strategy = strategy_of(given.get("select", "random"), own)
-        if "select" in given and "select" not in own:
+        users_parts = loaded(functions)
+        strategy = strategy_of(given.get("select", "random"), users_parts)
+        if "select" in given and "select" not in users_parts:
             given["select"] = strategy.name
         given = _with_preset_reading(given)
         dataset = self.dataset(source, given)
         if settings.get("target") is None:
             refuse_fractions_as_classes(dataset)
 
-        spec = resolve(given, dataset, own)
-        if (parts := parts_of(spec, own)).method.keeps_sums and parts.family.is_pretrained:
+        spec = resolve(given, dataset, users_parts)
+        if (parts := parts_of(spec, users_parts)).method.keeps_sums and parts.family.is_pretrained:
             raise ReplayBenchError(f"method={spec.method} fine-tunes no model; give that as an --encoder instead")
         unused = unused_settings(spec, dataset, parts)
         spec = spec.model_copy(update={name: ORIGINAL.get(name) for name in unused})

@@ -15,7 +15,7 @@ from replaybench.selection.isolation import evaluation_copy, norm_layers
 from replaybench.training.evaluation import final_features
 from replaybench.training.inputs import blank_pair
 from replaybench.training.network import initial_model
-from replaybench.training.rehearsal import try_own_parts
+from replaybench.training.rehearsal import try_users_parts
 from replaybench.training.run import Run
 
 log = logging.getLogger("replaybench")
@@ -50,7 +50,7 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
             # A plain score function runs in workers alone, where even a crash costs only its own runs.
             has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
             if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):
-                _try_own_parts(run)
+                _try_users_parts(run)
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
@@ -84,10 +84,10 @@ def _refuse_short_stream(run: Run) -> None:
         raise ReplayBenchError(f"a task is too short for batch={spec.batch} at replay_share={spec.replay_share}")
 
 
-def _try_own_parts(run: Run) -> None:
+def _try_users_parts(run: Run) -> None:
     try:
         with own_process_state(run.spec.threads):
-            try_own_parts(run)
+            try_users_parts(run)
     except Diverged:
         pass
     except UnsavableState as reason:

@@ -62,7 +62,10 @@ def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Out
 def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
     rows, target = [task.test for task in learner.network.tasks], learner.network.target
     matrix, curve = (
-        [[target.unpacked(content, len(own)) for content, own in zip(test, rows, strict=False)] for test in tests]
+        [
+            [target.unpacked(content, len(of_task)) for content, of_task in zip(test, rows, strict=False)]
+            for test in tests
+        ]
         for tests in (learner.progress.matrix_items, learner.progress.curve_items)
     )
     anytime = learner.anytime_scores() if learner.spec.eval_every else None

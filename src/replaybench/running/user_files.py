@@ -29,7 +29,7 @@ def from_reference(reference: str) -> UserFunction:
     path, before = Path(file).expanduser(), set(sys.modules)
 
     def new_modules() -> dict[str, Path]:
-        return {key: own for key in sorted(sys.modules.keys() - before) if (own := users_path(sys.modules[key]))}
+        return {key: source for key in sorted(sys.modules.keys() - before) if (source := users_path(sys.modules[key]))}
 
     try:
         module = _run_file(path)

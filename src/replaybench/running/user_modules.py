@@ -13,7 +13,10 @@ def would_be_users(package: str) -> bool:
     if package in sys.modules:
         return is_users(package)
     spec = importlib.util.find_spec(package)
-    return spec is not None and _own(spec.origin or next(iter(spec.submodule_search_locations or ()), None)) is not None
+    return (
+        spec is not None
+        and _if_users(spec.origin or next(iter(spec.submodule_search_locations or ()), None)) is not None
+    )
 
 
 def is_users(module_name: str) -> bool:
@@ -23,10 +26,10 @@ def is_users(module_name: str) -> bool:
 def users_path(module: object) -> Path | None:
     """The source of a module that is not installed. For a package without `__init__.py`, its folder."""
     members = vars(module) if isinstance(module, ModuleType) else {}
-    return _own(members.get("__file__") or next(iter(members.get("__path__") or ()), None))
+    return _if_users(members.get("__file__") or next(iter(members.get("__path__") or ()), None))
 
 
-def _own(location: object) -> Path | None:
+def _if_users(location: object) -> Path | None:
     if not isinstance(location, str) or not (path := Path(location)).is_absolute() or is_installed(path):
         return None
     return path if path.suffix == ".py" or path.is_dir() else None

@@ -136,8 +136,12 @@ def failure(error: BaseException) -> Reply:
     if isinstance(error, MissingData):
         return Reply(status="no data", reason="the data set changed or left the cache during the command")
     frames = traceback.extract_tb(error.__traceback__)
-    own = [
+    users_frames = [
         frame for frame in frames if not (frame.filename.startswith("<frozen") or is_installed(Path(frame.filename)))
     ]
-    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own and not isinstance(error, ReplayBenchError) else ""
+    place = (
+        f" ({users_frames[-1].filename}, line {users_frames[-1].lineno})"
+        if users_frames and not isinstance(error, ReplayBenchError)
+        else ""
+    )
     return Reply(status="failed", reason=one_line(error) + place)

@@ -130,8 +130,11 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
         f"select={spec.select} needs class probabilities; with {target}, select by loss, max-loss or mir",
     )
     if TARGETS[dataset.target].is_sequence:
-        for name, own in ((f"select={spec.select}", needs), (f"keep={spec.keep}", parts.storage.needs)):
-            yield "features" in own and "own" not in own, f"{name} needs one feature vector a sample, not {target}"
+        for name, needed_by_part in ((f"select={spec.select}", needs), (f"keep={spec.keep}", parts.storage.needs)):
+            yield (
+                "features" in needed_by_part and "own" not in needed_by_part,
+                f"{name} needs one feature vector a sample, not {target}",
+            )
 
 
 def _of_stream(spec: Spec, parts: Parts) -> Conflicts:

@@ -49,18 +49,18 @@ _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a bat
 _UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 4}
 
 
-def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> Spec:
-    """`own` holds the user's objects, by the setting that names each."""
+def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, Any]) -> Spec:
+    """`users_parts` holds the user's objects, by the setting that names each."""
     preset = None
     if name := given.get("preset"):
         if name not in PRESETS:
             raise unknown_name("preset", name, PRESETS)
         preset = PRESETS[name]
     method_name = given.get("method") or (preset and preset.method) or "replay"
-    method = method_of(method_name, own)
+    method = method_of(method_name, users_parts)
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
-    family, target = family_of(given.get("model", "mlp"), is_users="model" in own), TARGETS[dataset.target]
+    family, target = family_of(given.get("model", "mlp"), is_users="model" in users_parts), TARGETS[dataset.target]
     settings = _for_data(dataset, family, given) | _for_method(method, dataset, given)
     settings |= _BY_GENERATOR.get(given.get("generator", ""), {})
     if given.get("encoder") and method.keeps_sums:
@@ -77,7 +77,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
     # What a part asks for brings the same further defaults as what the user asks for.
     chosen = {name: value for name, value in checked(dict(method.defaults)).items() if settings[name] == value} | given
     if chosen.get("loss") not in (None, of_preset.get("loss")) and method.replays and method.source == "buffer":
-        chosen |= _for_loss(loss_of(chosen["loss"], own), dataset) | given
+        chosen |= _for_loss(loss_of(chosen["loss"], users_parts), dataset) | given
     settings |= chosen
     spec = Spec(**settings)
     if spec.evaluate_on == "validation":
@@ -86,13 +86,13 @@ def resolve(given: dict[str, Any], dataset: Dataset, own: Mapping[str, Any]) -> 
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
         spec.weight_decay = 0.01
-    has_own_rate = dataset.kind == "puzzles" or family.is_pretrained
-    if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_own_rate:
+    has_its_rate = dataset.kind == "puzzles" or family.is_pretrained
+    if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_its_rate:
         spec.lr = 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
     if "candidates" not in settings:
         # A generator has no whole buffer to draw from.
-        strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, own)
+        strategy = strategy_of("random", {}) if method.source == "generator" else strategy_of(spec.select, users_parts)
         spec.candidates = default_candidates(strategy, spec.largest_draw)
         if spec.candidates != "all":
             spec.candidates = target.candidates(spec.candidates, spec.batch, spec.largest_draw)

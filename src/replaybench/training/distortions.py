@@ -49,5 +49,5 @@ def draw_cutmix(rng: Generator, n: int, height: int, width: int, chance: float) 
 
 def cutmixed(images: Tensor, labels: Tensor, n_classes: int, box: Tensor, partners: Tensor) -> tuple[Tensor, Tensor]:
     """The images with their partners' pixels in the box, and each class's share of each image."""
-    own = (labels[:, None] == torch.arange(n_classes, device=labels.device)).float()
-    return torch.where(box, images[partners], images), own.lerp(own[partners], box.float().mean())
+    one_hot = (labels[:, None] == torch.arange(n_classes, device=labels.device)).float()
+    return torch.where(box, images[partners], images), one_hot.lerp(one_hot[partners], box.float().mean())

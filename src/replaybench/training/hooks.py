@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> None:
     network = learner.network
-    if learner.run.has_own_update and (untrained := network.untrained(network.model.parameters())):
+    if learner.run.has_users_update and (untrained := network.untrained(network.model.parameters())):
         raise ReplayBenchError(
             f"the model gained {len(untrained)} weights during a step, which nothing would train; "
             "add or unfreeze layers in begin_task or end_task"
@@ -38,7 +38,7 @@ def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> No
         _refuse_changes(declared, part.declarations(), f"the {setting} {getattr(learner.spec, setting)}")
         for module, mode in modes.items() if not as_built(network.model).training else ():
             module.training = mode
-    if learner.run.has_own_update and _train_new_layers(learner):
+    if learner.run.has_users_update and _train_new_layers(learner):
         learner.progress.growth.append((hook, task))
     network.clear_gradients()  # What a Fisher estimate usually leaves behind must not reach the next step.
 

@@ -90,8 +90,8 @@ class LowRankDescent(Method):
         hidden = functional.linear(x, first.weight, first.bias).relu_()
         features = functional.linear(hidden, second.weight, second.bias).relu_()
         logits = functional.linear(features, head.weight, head.bias)
-        for batch, own in zip(batches, logits.split_with_sizes(sizes), strict=True):
-            batch.logits = own
+        for batch, of_batch in zip(batches, logits.split_with_sizes(sizes), strict=True):
+            batch.logits = of_batch
         self._network.cost.count("training", sum(sizes))
 
         classes, shares = self._constants(head.out_features, sizes, weights, x.device)

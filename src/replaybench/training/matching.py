@@ -42,7 +42,7 @@ def _rehearse(run: Run) -> tuple[float, int]:
     A user's loss or method may need the real one.
     """
     real = Network(run)
-    learner = Learner(_harmless(run), None if run.has_own_update else _stand_in_for(real))
+    learner = Learner(_harmless(run), None if run.has_users_update else _stand_in_for(real))
     learner.network.treats_samples_alike = real.treats_samples_alike  # If so, cached scores cost nothing.
     cost, progress = learner.network.cost, learner.progress
     cost.prices |= real.cost.prices

@@ -44,14 +44,14 @@ _NO_BLAME = nullcontext()
 
 def initial_model(run: Run, build: Build | None = None) -> nn.Module:
     spec, dataset = run.spec, run.dataset
-    parts, build = run.parts, build or _own_build(run) or run.family.builder(spec, dataset)
+    parts, build = run.parts, build or _users_build(run) or run.family.builder(spec, dataset)
     assert build is not None
     seed_global_generators(Streams(spec.seed).at("weights"))
     width = parts.loss.outputs or run.target.width(dataset)
     return parts.method.network(partial(checked_build, build, spec.model, blank_pair(dataset), width), spec, dataset)
 
 
-def _own_build(run: Run) -> Build | None:
+def _users_build(run: Run) -> Build | None:
     return run.functions["model"].load() if "model" in run.functions else None
 
 
@@ -79,7 +79,7 @@ class Network:
         method = run.parts.method
         self.target, self.keeps_sums = run.target, method.keeps_sums
         self._access = Access(loss=partial(_sequence_losses, self.target) if self.target.is_sequence else None)
-        self._build = build or _own_build(run)
+        self._build = build or _users_build(run)
         self.is_built_in = self._build is None
         self._restarts, training_rows = method.restarts, [task.train for task in self.tasks]
         self.inputs = Inputs(self.dataset, run.spec, self.device, training_rows, self.target, is_linear=self.keeps_sums)
@@ -103,7 +103,7 @@ class Network:
         self.cost.prices = self.cost.prices or prices_of(self.model, blank_pair(self.dataset), *labels)
         if self.spec.precision == "bf16":
             use_bfloat16(self.model, self.inputs.x(self.tasks[0].train[:1]))
-        self.cost.watch(self.model, self.run.has_own_update)
+        self.cost.watch(self.model, self.run.has_users_update)
 
     def follow_scale(self, task: int, is_new: bool) -> None:
         """Standardises by all the tasks so far, where that is harmless. A resumed task is not new."""

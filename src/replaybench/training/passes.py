@@ -34,8 +34,8 @@ class Passes:
     def gradients(self) -> Tensor:
         with self._network.cost.watching(), self._network.blame("method"):
             loss = self._checked(self._method.hook("gradients")(self), "method", "gradients")
-        has_own_rule = self._network.run.has_own_update and not self._method.overrides("apply")
-        if has_own_rule and all(weight.grad is None for weight in trained_parameters(self.optimizer)):
+        must_leave_gradients = self._network.run.has_users_update and not self._method.overrides("apply")
+        if must_leave_gradients and all(weight.grad is None for weight in trained_parameters(self.optimizer)):
             raise ReplayBenchError(
                 f"the method {self._network.spec.method} left no gradient; call backward() or step.set_gradient()"
             )

@@ -39,12 +39,12 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
     return learner, learner.begin_task()
 
 
-def try_own_parts(run: Run) -> None:
+def try_users_parts(run: Run) -> None:
     """Calls each of their hooks, so that a fault shows now and not after the first task."""
     learner, schedule = in_mid_stream(run, first_steps=2)
     for rows in [schedule.usual_rows] * 2 if schedule.replay_share else schedule.batches(learner.network, 0)[:2]:
         step(learner, schedule, rows)
-    if run.has_own_update and not schedule.is_base:
+    if run.has_users_update and not schedule.is_base:
         _check_what_is_asked_for(run, learner)
     if run.parts.method.overrides("predict"):
         learner.outputs_on_a_few_items()

@@ -118,14 +118,14 @@ class Run:
     @property
     def parts(self) -> Parts:
         """Fresh copies each time, with no state from any training."""
-        if not self.has_own_update:
+        if not self.has_users_update:
             return parts_of(self.spec, loaded(self.functions))
         with kept_random_state():  # A part's constructor may make a layer.
             seed_global_generators(Streams(self.spec.seed).at("parts"))
             return parts_of(self.spec, loaded(self.functions))
 
     @cached_property
-    def has_own_update(self) -> bool:
+    def has_users_update(self) -> bool:
         """Whether the loss or the method is the user's, and so can reach the model itself."""
         return bool(self.functions.keys() & {"loss", "method"})
 
@@ -169,7 +169,7 @@ class Run:
         if self.spec.base_epochs:
             return "base-" + self._key(without=_AFTER_BASE)
         parts = self.parts
-        if not (parts.method.replays and parts.method.source == "buffer") or self.has_own_update:
+        if not (parts.method.replays and parts.method.source == "buffer") or self.has_users_update:
             return None
         if self.spec.pretrained_tasks:  # There is no training to share.
             return None

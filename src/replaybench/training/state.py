@@ -47,23 +47,23 @@ def _states_of_parts(learner: Learner) -> dict[str, Any]:
 
 def checked_state(learner: Learner) -> dict[str, Any]:
     """The user's parts are compared with fresh copies that load the state, so that none resumes wrongly."""
-    state, own = (
+    state, users_parts = (
         state_of(learner),
         [setting for setting in learner.parts.by_setting() if setting in learner.run.functions],
     )
-    if not own:
+    if not users_parts:
         return state
     with kept_random_state():
-        if learner.run.has_own_update:  # It may have changed the model or the optimiser too.
+        if learner.run.has_users_update:  # It may have changed the model or the optimiser too.
             twin = Learner(learner.run)
             try:
                 restore(twin, copy.deepcopy(state))
             except Exception as error:
-                raise _unsavable(learner, own, f"it does not load ({one_line(error)})") from None
+                raise _unsavable(learner, users_parts, f"it does not load ({one_line(error)})") from None
             fresh = twin.parts
         else:
             _load_parts(learner, fresh := learner.run.parts, state["parts"])
-    for setting in own:
+    for setting in users_parts:
         if name := unsaved_name(
             learner.parts.by_setting()[setting], fresh.by_setting()[setting], learner.network.activations
         ):

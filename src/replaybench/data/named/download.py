@@ -63,8 +63,8 @@ def download(name: str, root: Path, remark: str = "") -> Path:
     Only downloads are held to a checksum, so that a repacked copy loads.
     """
     folder, source = root / name, DOWNLOADS[name]
-    own_mirror = os.environ.get("REPLAYBENCH_MIRROR")
-    mirrors = (f"{own_mirror.rstrip('/')}/{name}/",) if own_mirror else source.mirrors
+    users_mirror = os.environ.get("REPLAYBENCH_MIRROR")
+    mirrors = (f"{users_mirror.rstrip('/')}/{name}/",) if users_mirror else source.mirrors
     missing = [file for file in source.sha256 if not (folder / file).exists()]
     for index, file in enumerate(missing):
         if failure := _fetch(mirrors, folder / file, source.sha256[file]):

@@ -91,7 +91,7 @@ def _scan(folder: Path) -> _Regime:
             )
     if len(names) > 1:
         raise ReplayBenchError(f"{folder}: mixes the regimes {', '.join(sorted(names))}; give each a folder")
-    return _Regime(folder, names.pop(), {split: np.sort(own) for split, own in numbers.items()})
+    return _Regime(folder, names.pop(), {split: np.sort(of_split) for split, of_split in numbers.items()})
 
 
 def _problems(regime: _Regime, split: str, limit: int | None) -> Iterator[tuple[Entry, np.ndarray, int]]:

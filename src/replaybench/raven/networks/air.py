@@ -123,6 +123,6 @@ def _drawn(
 ) -> tuple[Tensor, Tensor]:
     """A value, and its distribution's divergence from the prior."""
     shift, spread = outputs.chunk(2, 1)
-    own = Normal(prior_mean + shift, prior_spread * functional.softplus(spread), validate_args=False)
+    posterior = Normal(prior_mean + shift, prior_spread * functional.softplus(spread), validate_args=False)
     prior = Normal(torch.zeros_like(shift) + prior_mean, prior_spread, validate_args=False)
-    return own.rsample() if samples else own.mean, kl_divergence(own, prior).sum(1)
+    return posterior.rsample() if samples else posterior.mean, kl_divergence(posterior, prior).sum(1)

@@ -119,7 +119,9 @@ class _RuleMixture(nn.Module):
 
         misfit = ((sums[:, 0] - sums[:, 1]) / in_context).square().log1p()
         steps = torch.cat([rows.diff(dim=2).flatten(1, 2), last_row.diff(dim=1)], 1)
-        spreads = ((0.01 + own.square().mean(1, keepdim=True)).log() for own in (steps, steps - steps.mean(1, True)))
+        spreads = (
+            (0.01 + changes.square().mean(1, keepdim=True)).log() for changes in (steps, steps - steps.mean(1, True))
+        )
         evidence = torch.cat([misfit, (sums / in_context).square().mean(1).log1p(), *spreads], 1)
         trust = (self.trust(evidence.mT).mT - self.strictness * misfit).clamp(max=10).exp()
 

@@ -56,7 +56,10 @@ class _Graph:
     def update(self, content: Tensor) -> StepOutcome:
         self.inputs.copy_(content)
         outcome = self.replay()
-        return StepOutcome([own.clone() if isinstance(own, Tensor) else own for own in outcome.chosen], outcome.flops)
+        return StepOutcome(
+            [positions.clone() if isinstance(positions, Tensor) else positions for positions in outcome.chosen],
+            outcome.flops,
+        )
 
 
 class GraphEngine:
@@ -75,45 +78,45 @@ class GraphEngine:
             self._task, self._graphs = schedule.task, {}
             self._recent.clear()
         block = [packed(plan) for rows in batches for plan in self._planner.prepare(schedule, rows)]
-        on_host = torch.frombuffer(bytearray().join(own.content for own in block), dtype=torch.uint8)
-        contents = on_host.to(learner.network.device).split([len(own.content) for own in block])
+        on_host = torch.frombuffer(bytearray().join(step.content for step in block), dtype=torch.uint8)
+        contents = on_host.to(learner.network.device).split([len(step.content) for step in block])
         outcomes = []
-        for own, content in zip(block, contents, strict=True):
-            outcomes.append(self._update(own, content))
+        for step, content in zip(block, contents, strict=True):
+            outcomes.append(self._update(step, content))
             yield
-        for own, outcome in zip(block, _on_host(outcomes), strict=True):
-            self._planner.account(own.plan, outcome)
+        for step, outcome in zip(block, _on_host(outcomes), strict=True):
+            self._planner.account(step.plan, outcome)
 
-    def _update(self, own: PackedPlan, content: Tensor) -> StepOutcome:
-        if graph := self._graphs.get(own.shape):
+    def _update(self, step: PackedPlan, content: Tensor) -> StepOutcome:
+        if graph := self._graphs.get(step.shape):
             return graph.update(content)
         # A shape's first batch runs plainly. That warms its kernels up, and an odd step is never captured.
-        earlier = [inputs for shape, inputs in self._recent if shape == own.shape]
-        is_usual = len(earlier) >= (1 if own.plan.is_last_update else self._learner.spec.updates - 1)
+        earlier = [inputs for shape, inputs in self._recent if shape == step.shape]
+        is_usual = len(earlier) >= (1 if step.plan.is_last_update else self._learner.spec.updates - 1)
         if is_usual and self._capture and len(self._graphs) < _MOST_GRAPHS_IN_A_TASK:
-            return self._checked_capture(own, content, earlier[0], self._capture)
-        self._recent.append((own.shape, content))
-        return self._planner.update(unpacked(own.plan, content))
+            return self._checked_capture(step, content, earlier[0], self._capture)
+        self._recent.append((step.shape, content))
+        return self._planner.update(unpacked(step.plan, content))
 
     def _checked_capture(
-        self, own: PackedPlan, content: Tensor, earlier: Tensor, capture: Callable[[Work], Work]
+        self, step: PackedPlan, content: Tensor, earlier: Tensor, capture: Callable[[Work], Work]
     ) -> StepOutcome:
         """Takes the step plainly and through a new graph, and keeps the graph only if the two agree."""
         learner, planner = self._learner, self._planner
         before = _copies(planner)
-        expected, after = planner.update(unpacked(own.plan, content)), _copies(planner)
+        expected, after = planner.update(unpacked(step.plan, content)), _copies(planner)
         if len(after) != len(before):  # Some state has only now come to be.
             return expected
         # Captured on an earlier step's inputs, so that a value frozen from them shows.
         inputs = earlier.clone()
-        plan = unpacked(own.plan, inputs)
+        plan = unpacked(step.plan, inputs)
         try:
             graph = _Graph(inputs, capture(lambda: planner.update(plan)))
             _restore(planner, before)
             found = graph.update(content)
             if not _agree(found, expected, _copies(planner), after, before):
                 raise RuntimeError("its first replay differs from a plain step")
-            self._graphs[own.shape] = graph
+            self._graphs[step.shape] = graph
         except Exception as error:
             if is_out_of_memory(error):
                 raise
@@ -149,9 +152,12 @@ def _agree(found: StepOutcome, expected: StepOutcome, *states: list[Tensor]) -> 
 
 def _on_host(outcomes: list[StepOutcome]) -> list[StepOutcome]:
     """In one copy, which is where the host waits for the block."""
-    tensors = [own for outcome in outcomes for own in outcome.chosen if isinstance(own, Tensor)]
-    arrays = iter(torch.cat(tensors).cpu().split([len(own) for own in tensors]) if tensors else ())
+    tensors = [positions for outcome in outcomes for positions in outcome.chosen if isinstance(positions, Tensor)]
+    arrays = iter(torch.cat(tensors).cpu().split([len(positions) for positions in tensors]) if tensors else ())
     return [
-        StepOutcome([next(arrays).numpy() if isinstance(own, Tensor) else own for own in outcome.chosen], outcome.flops)
+        StepOutcome(
+            [next(arrays).numpy() if isinstance(positions, Tensor) else positions for positions in outcome.chosen],
+            outcome.flops,
+        )
         for outcome in outcomes
     ]

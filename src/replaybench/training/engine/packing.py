@@ -46,8 +46,8 @@ def unpacked(plan: PlannedStep, content: Tensor) -> PlannedStep:
 
     def view(array: np.ndarray) -> Tensor:
         nonlocal start
-        own, start = content[start : start + array.nbytes], start + array.nbytes + -array.nbytes % _ALIGNMENT
-        return own.view(getattr(torch, array.dtype.name)).view(array.shape)
+        piece, start = content[start : start + array.nbytes], start + array.nbytes + -array.nbytes % _ALIGNMENT
+        return piece.view(getattr(torch, array.dtype.name)).view(array.shape)
 
     return _mapped(plan, view)
 
