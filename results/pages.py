@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from replaybench.analysis.measures import RENAMED_IN_FORMAT_3
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import percent, points
 from replaybench.selection.strategies import BOTH_WAYS
@@ -17,7 +18,6 @@ PAGES = [
     ROOT / "docs" / "raven.md",
     ROOT / "docs" / "recommend.md",
     ROOT / "docs" / "performance.md",
-    ROOT / "docs" / "settings.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 _HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
@@ -65,22 +65,19 @@ def _best() -> str:
 
 
 def _cifar10(name: str, whole_stream: bool) -> str:
-    asked = [beside_paper(own, "cifar10") for own in tables.sections(name)]
+    """Runs of earlier releases have no steady accuracy, so the questions that were asked on it have no answer."""
+    asked = [beside_paper(each, "cifar10") for each in tables.sections(name)]
     shown = asked if whole_stream else tables.sections(name)
-    levels = tables.levels(shown, ("accuracy", "steady_accuracy", "forgetting"))
-    answers = tables.questions((own, tables.papers_differences(own)) for own in asked)
-    return "\n\n".join([tables.command(name), levels, answers])
-
-
-def _cifar10_claims() -> str:
-    """Without the arms whose figures cifar10-repeat replaces. They still count in the correction."""
-    lines = _cifar10("cifar10-claims", whole_stream=False).splitlines()
-    return "\n".join(line for line in lines if not line.startswith(("| `kmeans`", "| `entropy:easy`")))
+    has_steady = any(each.metric.name == "steady_accuracy" for each in asked)
+    levels = tables.levels(shown, ("accuracy", *["steady_accuracy"] * has_steady, "forgetting"))
+    answered = [each for each in asked if each.metric.name not in RENAMED_IN_FORMAT_3.values() and each.differences]
+    answers = [tables.questions((each, tables.papers_differences(each)) for each in answered)] * bool(answered)
+    return "\n\n".join([tables.command(name), levels, *answers])
 
 
 def _cifar10_final() -> str:
-    own = section("cifar10", 1)
-    pairs = [(each, arm(own, "random")) for each in own.arms if each.comparison and each.runs]
+    scores = section("cifar10", 1)
+    pairs = [(each, arm(scores, "random")) for each in scores.arms if each.comparison and each.runs]
     return tables.contrasts(pairs, "accuracy")
 
 
@@ -113,13 +110,14 @@ TABLES: dict[str, Callable[[], str]] = {
     "generators": lambda: _study("mnist-generators", ["accuracy"], "Generator"),
     "progressive": lambda: _study("progressive", first="Learner"),
     "cifar10": lambda: _cifar10("cifar10", whole_stream=True),
-    "cifar10-claims": _cifar10_claims,
+    "cifar10-claims": lambda: _cifar10("cifar10-claims", whole_stream=False),
+    "cifar10-paper": lambda: _cifar10("cifar10-paper", whole_stream=True),
     "cifar10-repeat": lambda: _cifar10("cifar10-repeat", whole_stream=False),
     "cifar10-final": _cifar10_final,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
-    "orders": lambda: _briefly("orders", ["accuracy"]),
-    "raven-learners": lambda: _study("raven-forgetting", ["accuracy", "steady_accuracy", "omega"], "Learner", "raven"),
+    "orders": lambda: _briefly("orders", ["forgetting"]),
+    "raven-learners": lambda: _study("raven-forgetting", ["accuracy", "omega"], "Learner", "raven"),
     "raven-policies": lambda: _study("raven-policies", ["accuracy"], "Policy", "raven"),
     "raven-claims": _raven_claims,
     "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
