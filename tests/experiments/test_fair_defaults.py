@@ -68,9 +68,15 @@ def test_the_offline_bound_trains_until_it_stops_improving():
     data = x, 2 * (x[:, 0] * x[:, 1] > 0) + (np.hypot(*x.T) > 1.18)
     records = replaybench.compare(["random"], data=data, epochs=2, bounds=True, **ONE_SEED)
     bound = next(record for record in records if record["method"] == "offline")
-    short, long = (replaybench.run(data=data, method="offline", epochs=epochs) for epochs in (3, 30))
-    assert bound["accuracy"] > max(short["metrics"]["accuracy"] + 0.03, long["metrics"]["accuracy"] - 0.04)
     assert bound["validation"] == 0  # It has the same stream as the other arms.
+    assert bound["epochs"] > 2
+
+    def accuracy(**settings):
+        # With 120 test items, one seed's figure is too noisy.
+        runs = [replaybench.run(data=data, method="offline", seed=seed, **settings) for seed in range(6)]
+        return np.mean([run["metrics"]["accuracy"] for run in runs])
+
+    assert accuracy() > max(accuracy(epochs=3) + 0.05, accuracy(epochs=30) - 0.02)
 
 
 def test_the_bound_has_the_augmentation_of_the_recipe_that_it_bounds():

@@ -21,7 +21,7 @@ def python_lines(advice: Advice) -> str:
         f"result = replaybench.run({', '.join(f'{name}={value!r}' for name, value in typed.items())})",
     ]
     if run.parts.method.replays:
-        lines += ["", *(_in_a_trainer(run) if spec.model.startswith("hf:") else _in_a_loop(run))]
+        lines += ["", *(_in_a_trainer(run) if run.family.is_pretrained else _in_a_loop(run))]
     if spec.average:
         lines.append(f"# Before training: averaged = replaybench.parts.AveragedWeights(model, {spec.average:.2g})")
         lines.append("# Call averaged.update() after each step, and predict with averaged.model.")
@@ -35,7 +35,7 @@ def _in_a_loop(run: Run) -> list[str]:
     spec = run.spec
     buffer = [repr(None if spec.memory == "unbounded" else spec.memory), f"select={_select(run)}"]
     buffer += [f"{name}={value!r}" for name, value in (("candidates", spec.candidates), ("keep", spec.keep))]
-    buffer += ["loss=loss_of_each_item"] * (run.dataset.target != "class" and spec.select != "random")
+    buffer += ["loss=loss_of_each_item"] * (not run.target.has_classes and spec.select != "random")
     ready = "len(buffer)" if spec.replay_first_task else "task > 0"
     excluded = ", exclude_task=task" if spec.exclude_current else ""
     count = spec.replay_batch if spec.replay_share == "off" else round(spec.replay_share * spec.batch)

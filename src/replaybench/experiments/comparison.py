@@ -82,7 +82,7 @@ def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], method
     sources = {designer.maker.method(method, shared).source for method in replaying}
     [baseline] = arms_of(replaying[:1] if sources == {"generator"} else ["replay"], [])
     plain = run_of(baseline)
-    if not selects and not methods and plain.dataset.target != "class":
+    if not selects and not methods and not plain.target.has_classes:
         selects = list(_BY_LOSS)
     elif not selects and not methods:
         selects = list(_POLICIES if plain.dataset.kind == "puzzles" else _FIRST_PAPERS)

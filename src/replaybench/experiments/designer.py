@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, get_args
 
-from replaybench.analysis.measures import RENAMED_IN_FORMAT_3, metric_for
+from replaybench.analysis.measures import Metric, metric_for
 from replaybench.errors import Conflict, ReplayBenchError, naming_arm, unknown_name
 from replaybench.experiments.design import ArmDesign, SectionDesign, TrialDesign, with_control
 from replaybench.experiments.outline import Outline
@@ -65,7 +65,7 @@ class Designer:
             if label not in outline.arms:
                 raise unknown_name("arm", label, outline.arms)
         _refuse_pointless(arms)
-        measure = metric_for(procedure.metric, on_losses=arms[0].run.dataset.target != "class")
+        measure = metric_for(procedure.metric, on_losses=not arms[0].run.target.has_classes)
         if omega and measure.is_loss:
             raise ReplayBenchError("omega is a ratio of accuracies, and this target is measured by a loss")
         if omega is None:
@@ -80,7 +80,7 @@ class Designer:
                 raise ReplayBenchError("tuning uses the validation data, so the verdict cannot be on them too")
             arms = [self._tuned(arm, procedure.tune) for arm in arms]
         for arm in arms:
-            _refuse_unmeasured(measure.name, arm, omega)
+            _refuse_unmeasured(measure, arm, omega)
         section = SectionDesign(
             title=outline.title,
             seeds=seed_list(outline.seeds, outline.first_seed),
@@ -162,16 +162,17 @@ def _refuse_pointless(arms: list[ArmDesign[Run]]) -> None:
             raise ReplayBenchError(reason)
 
 
-def _refuse_unmeasured(metric: str, arm: ArmDesign[Run], omega: bool) -> None:
-    if metric in RENAMED_IN_FORMAT_3.values():
-        raise ReplayBenchError(f"only results of earlier releases have {metric}; set average to test averaged weights")
-    if metric.startswith(("anytime", "worst_case")) and not arm.run.spec.eval_every:
+def _refuse_unmeasured(metric: Metric, arm: ArmDesign[Run], omega: bool) -> None:
+    name = metric.name
+    if metric.is_retired:
+        raise ReplayBenchError(f"only results of earlier releases have {name}; set average to test averaged weights")
+    if metric.needs_eval_every and not arm.run.spec.eval_every:
         cause = "has no effect on" if "eval_every" in arm.run.unused else "is not set for"
-        raise ReplayBenchError(f"the metric {metric} needs --eval-every, which {cause} {arm.label}")
-    if metric.endswith(("_transfer", "old_loss", "new_loss")) and len(arm.run.tasks) < 2:
-        raise ReplayBenchError(f"the metric {metric} needs at least two tasks")
-    if metric == "omega" and not omega:
-        raise ReplayBenchError("the metric omega needs the offline reference, which is turned off")
+        raise ReplayBenchError(f"the metric {name} needs --eval-every, which {cause} {arm.label}")
+    if metric.needs_two_tasks and len(arm.run.tasks) < 2:
+        raise ReplayBenchError(f"the metric {name} needs at least two tasks")
+    if metric.needs_offline and not omega:
+        raise ReplayBenchError(f"the metric {name} needs the offline reference, which is turned off")
 
 
 def _controls_of(arm: ArmDesign) -> list[ArmDesign]:

@@ -53,7 +53,7 @@ def recommend(
         if name in shared:
             raise ReplayBenchError(f"recommend chooses {name} itself")
     plain = designer.run_for(shared)
-    is_language_model = plain.dataset.target == "next-token"
+    is_language_model = plain.target.is_sequence
     if is_language_model and len(plain.tasks) < 2:
         raise ReplayBenchError("recommend needs an old text and a new one, as in --data old.txt,new.txt")
     if reason := why_nothing_is_replayed(plain.spec, plain.parts):
@@ -77,7 +77,7 @@ def recommend(
         first_seed=_FIRST_SEED,
     )
     if is_language_model:
-        question, outline = "How much to replay", _with_shares(designer, outline, selects)
+        question, outline = "How much to replay", _with_shares(designer, outline, selects or shortlist(plain))
     else:
         question, outline = "What to replay", _with_learners(designer, outline, selects, plain)
     design = Study(f"{question} on {outline.title}", [outline], designer=designer).checked_design(execution)
@@ -108,7 +108,7 @@ def _with_learners(designer: Designer, outline: Outline, selects: list[Any], pla
     arms |= strategies
     runs = {label: designer.run_for(outline.shared, arm, label) for label, arm in arms.items()}
     grids = {label: {"lr": _rates_near(run.spec.lr)} for label, run in runs.items() if "lr" not in run.unused}
-    steady = Procedure(metric="steady_accuracy" if plain.dataset.target == "class" else "steady_loss")
+    steady = Procedure(metric="steady_accuracy" if plain.target.has_classes else "steady_loss")
     return replace(outline, arms=arms, tune_by_arm=grids, procedure=outline.procedure.over(steady))
 
 
@@ -117,7 +117,7 @@ def _with_shares(designer: Designer, outline: Outline, selects: list[Any]) -> Ou
     if outline.shared.keys() & {"replay_share", "replay_batch"}:
         raise ReplayBenchError("recommend chooses how much to replay; compare --sweep replay_share=... tries others")
     first, *smaller = _SHARES
-    strategies = _strategies(designer, outline.shared, selects or ["loss:hard"], replay_share=first)
+    strategies = _strategies(designer, outline.shared, selects, replay_share=first)
     # A bare "loss at 25%" would read as a figure.
     arms = {f"{'loss:hard' if label == 'loss' else label} at {first:.0%}": arm for label, arm in strategies.items()}
     arms |= {f"random at {share:.0%}" if share else "no replay": {"replay_share": share} for share in smaller}
@@ -139,20 +139,16 @@ def _rates_near(lr: float) -> list[float]:
 
 def shortlist(run: Run) -> list[str]:
     """The strategies that section 4.6 of Yang et al. makes worth trying. Most need classes."""
-    if run.dataset.target != "class":
-        return ["loss:hard", "mir"]
-    if max(len(task.classes) for task in run.tasks) > _FEW_CLASSES or _is_fine_tuned(run):
+    if not run.target.has_classes:
+        return list(run.target.shortlist)
+    if max(len(task.classes) for task in run.tasks) > _FEW_CLASSES or run.family.is_pretrained:
         return ["entropy:hard", "confidence:hard", "margin:hard"]
     return ["entropy:hard", "bald:hard"]
 
 
-def _is_fine_tuned(run: Run) -> bool:
-    return run.spec.model.startswith("hf:")
-
-
 def _recipes(run: Run) -> Arms:
     """The best preset suits small classifiers trained from scratch. Other models race only its weight averaging."""
-    if run.dataset.target != "class" or _is_fine_tuned(run):
+    if not run.target.has_classes or run.family.is_pretrained:
         updates = sum(len(task.train) for task in run.tasks) / run.spec.batch * run.spec.updates * run.spec.epochs
         return {} if run.spec.average else {_AVERAGED: {"average": float(f"{averaging_rate(updates):.2g}")}}
     without_replay = list(WITHOUT_REPLAY) if run.dataset.kind == "features" else []

@@ -46,7 +46,8 @@ _BY_GENERATOR: dict[str, dict[str, Any]] = {
 }
 _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
-_UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 4}
+# On small data an epoch is a few steps, and less patience ends the training on a plateau.
+_UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 10}
 
 
 def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, Any]) -> Spec:
