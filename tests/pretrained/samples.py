@@ -1,11 +1,14 @@
 """Small data sets, and what transformers itself makes of them."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import torch
 from PIL import Image
 
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.loading import load
+from replaybench.pretrained.networks import FromHub
 
 TEXTS = ["a cab", "my card is lost", "b", "where is the money that i sent", "top up", "hello"]
 
@@ -18,7 +21,7 @@ def texts_as_dataset(texts=TEXTS, **fields):
 
 def pictures(count, mode="RGB", size=(30, 24)):
     blotches = np.random.default_rng(1).integers(256, size=(count, 5, 5, 3), dtype=np.uint8)
-    return [Image.fromarray(own).resize(size).convert(mode) for own in blotches]
+    return [Image.fromarray(blotch).resize(size).convert(mode) for blotch in blotches]
 
 
 def load_pictures(images, **settings):
@@ -40,3 +43,7 @@ def own_output(name, images, method="forward"):
 
     inputs = AutoImageProcessor.from_pretrained(name)([image.convert("RGB") for image in images], return_tensors="pt")
     return getattr(AutoModel.from_pretrained(name), method)(**inputs)
+
+
+def builder(model, dataset, adapter, rank):
+    return FromHub().travelling_builder(SimpleNamespace(model=model, adapter=adapter, lora_rank=rank), dataset)

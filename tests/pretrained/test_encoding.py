@@ -22,7 +22,7 @@ COMMIT = "a1" * 20
 @pytest.fixture
 def load_texts(monkeypatch):
     def loaded(dataset=None, **settings):
-        monkeypatch.setattr(sources, "load", lambda source, options: source)
+        monkeypatch.setattr(sources, "load", lambda source, options, puzzle_readers: source)
         return load(dataset or texts_as_dataset(), ReadOptions(), **settings)
 
     return loaded

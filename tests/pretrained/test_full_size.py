@@ -11,7 +11,7 @@ import torch
 import transformers
 from data.builders import noise, write, write_image
 from PIL import Image
-from pretrained.samples import own_output, own_states
+from pretrained.samples import builder, own_output, own_states
 from pyarrow import parquet
 
 from replaybench.data.cache import cache_folder
@@ -19,7 +19,6 @@ from replaybench.data.dataset import ReadOptions
 from replaybench.errors import ReplayBenchError
 from replaybench.loading import load
 from replaybench.pretrained import backbones, encoding
-from replaybench.pretrained.networks import builder
 
 SMALL = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
 SIZES = [(200, 150), (96, 141), (96, 96), (40, 30), (300, 97), (131, 131)]

@@ -8,13 +8,12 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from pretrained.samples import load_pictures, pictures
+from pretrained.samples import builder, load_pictures, pictures
 
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.errors import ReplayBenchError
 from replaybench.loading import load
 from replaybench.parts import AveragedWeights
-from replaybench.pretrained.networks import builder
 from replaybench.selection.isolation import evaluation_copy
 from replaybench.selection.layers import through_head
 from replaybench.training.flops import prices_of

@@ -213,11 +213,11 @@ def test_test_masks_limit_the_prediction():
     assert result_of(method="finetune", lr=1e-6, test_mask="seen")["accuracy_matrix"][0][1:] == [0, 0]
 
 
-def test_features_are_standardised():
+def test_features_are_standardised_by_the_first_task():
     x, y = GREY["train"]
     learner = learner_for(data=(x.reshape(len(x), -1) * 1000.0 + 5e4, y))
     train(learner, Checkpoints())
-    seen = learner.network.inputs.x(np.hstack([task.train for task in learner.network.tasks]))
+    seen = learner.network.inputs.x(learner.network.tasks[0].train)
     torch.testing.assert_close(seen.mean(0), torch.zeros(64), atol=1e-4, rtol=0)
     torch.testing.assert_close(seen.std(0, correction=0), torch.ones(64))
 

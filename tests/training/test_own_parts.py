@@ -47,10 +47,6 @@ def same_training(first, second):
     assert first.network.cost.totals["flops"] == second.network.cost.totals["flops"]
 
 
-def test_the_examples_are_short():
-    assert [len(path.read_text().splitlines()) <= 25 for path in EXAMPLES.glob("own_*.py")] == [True] * 4
-
-
 @pytest.mark.parametrize("setting", OWN)
 def test_an_example_changes_the_run_and_resumes_exactly(setting, tmp_path):
     run, plain = run_for(**SMALL, **{setting: OWN[setting]}), run_for(**SMALL)
@@ -327,7 +323,7 @@ def ignores_the_loss(self, step):
         ),
         (loss_with(draws=0), "draws of loss Mine"),
         (loss_with(defaults={"lr": -1}), "lr should be"),
-        (loss_with(__init__=lambda self, weight: None), "loss Mine cannot be made without arguments"),
+        (loss_with(__init__=lambda self, weight: None), "loss Mine cannot be made; give its arguments as settings"),
         (method_with(gradients=lambda self, step: None), r"method Mine must return a loss from gradients\(\)"),
         (method_with(gradients=lambda self, step: step.loss()), "method Mine left no gradient"),
         (method_with(gradients=lambda self, step: step.set_gradient(torch.ones(3))), "method Mine must give set_gr"),

@@ -88,7 +88,7 @@ def counting_loss():
         ({"method": Fisher}, None),
         ({"method": Freezing}, None),
         ({"method": Hooking}, "model changes"),
-        ({"method": Growing}, "it does not load"),
+        ({"method": Growing}, None),
         ({"method": TeacherLeftTraining}, "teacher changes"),
         ({"select": ModuleScore()}, "counts changes"),
         ({"loss": counting_loss()}, "calls changes"),

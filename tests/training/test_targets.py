@@ -37,8 +37,8 @@ def test_compare_has_strategies_of_its_own_for_losses():
 def test_regression_is_measured_in_units_of_the_training_variance():
     learner = trained(data=REGRESSION, target="regression", lr=0.01)
     network, rows = learner.network, learner.network.tasks[0].test
-    known = network.dataset.targets[network.dataset.part == 0]
-    predicted = network.model(network.inputs.x(rows)).detach().numpy() * known.std() + known.mean()
+    first, known = (network.dataset.targets[part] for part in (network.tasks[0].train, network.dataset.part == 0))
+    predicted = network.model(network.inputs.x(rows)).detach().numpy() * first.std() + first.mean()
     error = np.square(predicted - network.dataset.targets[rows]).mean() / known.var()
     assert learner.progress.matrix[-1][0] == pytest.approx(error, rel=1e-4)
 
