@@ -22,7 +22,7 @@ from replaybench.memory.policies import POLICIES
 from replaybench.methods.table import LOSSES, METHODS
 from replaybench.running.execution import Execution
 from replaybench.running.maker import RunMaker
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.running.result import execute
 from replaybench.running.runner import Runner
 from replaybench.training.checkpoints import Checkpoints
@@ -104,7 +104,7 @@ def agreement(settings: dict, device: str) -> dict:
     weights, flops, spec = [], set(), runs[0].spec
     # By default, convolutions on recent cards keep only 10 bits.
     exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
-    with watched() as seen, own_process_state(1), exact:
+    with watched() as seen, repeatable_process(1), exact:
         for run in runs:
             start = weights_of(learner := Learner(run))
             train(learner, Checkpoints())

@@ -1,7 +1,7 @@
 """The one error that users are meant to see."""
 
 import difflib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -22,6 +22,14 @@ def refuse_other_types(kind: Any, wanted: str, **arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, kind):
             raise ReplayBenchError(f"{name} should be {wanted}, not {' '.join(repr(value).split()):.60}")
+
+
+def outcome_of(work: Callable[[], object]) -> Any:
+    """What it returns or raises. Ctrl-C passes through."""
+    try:
+        return work()
+    except (Exception, SystemExit) as error:
+        return error
 
 
 def one_line(error: BaseException) -> str:

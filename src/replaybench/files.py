@@ -5,14 +5,14 @@ import site
 import sysconfig
 import time
 import uuid
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
-from replaybench.errors import Interrupted, ReplayBenchError
+from replaybench.errors import ReplayBenchError
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -31,39 +31,31 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         raise ReplayBenchError(f"cannot write {path}: {error.strerror}") from error
 
 
-def acquiring(path: Path, should_stop: Callable[[], bool]) -> Generator[bool, None, BaseFileLock]:
-    """Keeps other runs from `path`, and yields while one has it. The system releases the lock of a killed process.
-
-    It never blocks, since the run that has the lock may be taking turns with this one.
-    """
-    lock = FileLock(path.parent / ".locks" / f"{path.name}.lock")
-    while True:
-        try:
-            Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire(blocking=False)
-            return lock
-        except Timeout:
-            if should_stop():
-                raise Interrupted from None
-        except OSError as error:
-            raise ReplayBenchError(f"cannot write in {path.parent}: {error.strerror}") from error
-        yield True
+def pause() -> None:
+    time.sleep(0.05)
 
 
 @contextmanager
-def held_lock(path: Path, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
-    """For work that takes no turns."""
-    attempts = acquiring(path, lambda: False)
-    try:
-        while next(attempts):
-            on_wait()
-            time.sleep(0.05)
-    except StopIteration as end:
-        lock = end.value
+def held_lock(path: Path, wait: Callable[[], None] = pause) -> Iterator[None]:
+    """Keeps other runs from `path`, and calls `wait` while one has it. The system releases a killed process's lock."""
+    lock = FileLock(path.parent / ".locks" / f"{path.name}.lock")
+    while not _acquired(lock, path):
+        wait()
     try:
         yield
     finally:
         lock.release()
+
+
+def _acquired(lock: BaseFileLock, path: Path) -> bool:
+    try:
+        Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+        lock.acquire(blocking=False)
+    except Timeout:
+        return False
+    except OSError as error:
+        raise ReplayBenchError(f"cannot write in {path.parent}: {error.strerror}") from error
+    return True
 
 
 def is_installed(file: Path) -> bool:

@@ -163,13 +163,13 @@ def gate(tmp_path):
 @pytest.fixture
 def trained(monkeypatch):
     """The ids of the runs that this process trains."""
-    ids, execute = [], worker.executing
+    ids, execute = [], worker.output_of
 
     def recorded(run, *arguments):
         ids.append(run.id)
         return execute(run, *arguments)
 
-    monkeypatch.setattr(worker, "executing", recorded)
+    monkeypatch.setattr(worker, "output_of", recorded)
     return ids
 
 

@@ -36,14 +36,13 @@ GRAPH = (
 @pytest.fixture
 def turns(monkeypatch):
     """The id of the run that each step belonged to."""
-    ids, steps, step = [], loop.GraphEngine.steps, loop.step
+    ids, update, step = [], loop.GraphEngine._update, loop.step
 
     def planned(engine, *arguments):
-        for _ in steps(engine, *arguments):
-            ids.append(engine._learner.run.id)
-            yield
+        ids.append(engine._learner.run.id)
+        return update(engine, *arguments)
 
-    monkeypatch.setattr(loop.GraphEngine, "steps", planned)
+    monkeypatch.setattr(loop.GraphEngine, "_update", planned)
     monkeypatch.setattr(loop, "step", lambda learner, *rest: (ids.append(learner.run.id), step(learner, *rest)))
     return ids
 
@@ -86,7 +85,7 @@ def test_a_lost_group_is_tried_again_run_by_run(here, monkeypatch):
 
 
 def test_a_group_shrinks_after_running_out_of_memory(here, monkeypatch):
-    live, most, executing = set(), [], worker.executing
+    live, most, output_of = set(), [], worker.output_of
 
     def on_a_small_card(run, *arguments):
         live.add(run.id)
@@ -94,11 +93,11 @@ def test_a_group_shrinks_after_running_out_of_memory(here, monkeypatch):
         try:
             if len(live) > 2 or run.spec.seed == 4:
                 raise torch.OutOfMemoryError("CUDA out of memory")
-            return (yield from executing(run, *arguments))
+            return output_of(run, *arguments)
         finally:
             live.remove(run.id)
 
-    monkeypatch.setattr(worker, "executing", on_a_small_card)
+    monkeypatch.setattr(worker, "output_of", on_a_small_card)
     runs = [run_for(engine="graph", batch=2, seed=seed) for seed in range(5)]
     with Runner(Execution(here / "out", jobs=1)) as runner:
         ended = runner.train(runs)

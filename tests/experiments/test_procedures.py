@@ -62,12 +62,12 @@ def test_a_sweep_gives_one_table_and_one_plot_and_report_can_relabel_them():
 
 
 def test_ctrl_c_prints_what_is_known_of_every_arm(monkeypatch, trained):
-    def interrupted(run, *arguments, execute=worker.executing):
+    def interrupted(run, *arguments, execute=worker.output_of):
         if len(trained) == 8:
             signal.raise_signal(signal.SIGINT)
         return execute(run, *arguments)
 
-    monkeypatch.setattr(worker, "executing", interrupted)
+    monkeypatch.setattr(worker, "output_of", interrupted)
     ran = command(*COMPARE, "--seeds", 20)
     assert ran.code == 130 and "Known so far, from 8 of 40 runs" in ran.out
     mean = np.mean([run["metrics"]["accuracy"] for run in stored("out").values() if run["spec"]["select"] != "random"])
@@ -90,7 +90,7 @@ def test_a_run_without_steady_accuracy_is_repeated_only_when_asked_and_loses_not
     assert "cover seeds alone" in " ".join(succeed(*compare).out.split()) and len(trained) == 2
     assert "1 run, 1 to do" in succeed(*compare, "--metric", "steady", "--dry-run").out
     with monkeypatch.context() as patch:
-        patch.setattr(worker, "executing", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
+        patch.setattr(worker, "output_of", lambda *_: [signal.raise_signal(signal.SIGINT) for _ in range(2)])
         assert command(*compare, "--metric", "steady").code == 130
     assert path.read_text() == older
     succeed(*compare, "--metric", "steady")

@@ -12,7 +12,7 @@ from replaybench.data.cache import cache_folder
 from replaybench.data.dataset import Dataset
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
-from replaybench.files import held_lock, write_atomically
+from replaybench.files import held_lock, pause, write_atomically
 from replaybench.models.family import RunOfFamily
 from replaybench.randomness import Streams
 from replaybench.raven.networks.air import AIR, shrunk
@@ -47,9 +47,14 @@ def front_end_files(run: RunOfFamily, on_step: Callable[[], None] = lambda: None
             f"rel-air's front end needs torch's default dtype float32, not {torch.get_default_dtype()}"
         )
     rows = {configuration: _training_rows(run.dataset, configuration) for configuration in missing}
+
+    def wait() -> None:
+        on_step()
+        pause()
+
     for configuration, path in missing.items():
         logging.getLogger("replaybench").info("training the front end for %s, into %s", configuration, path.parent)
-        with held_lock(path, on_step), kept_random_state():
+        with held_lock(path, wait), kept_random_state():
             if not path.exists():  # Another process may have been at it.
                 air = _trained(run, configuration, rows[configuration], on_step)
                 torch.save(air.state_dict(), weights := io.BytesIO())

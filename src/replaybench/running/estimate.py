@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from replaybench.errors import Diverged
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.training.cost import Cost
 from replaybench.training.evaluation import loss_and_merit
 from replaybench.training.rehearsal import in_mid_stream
@@ -22,7 +22,7 @@ _TEST_ROWS = 64
 
 def estimated_seconds(run: Run) -> float:
     """For one run that does not share its first task. Early stopping is guessed to take thrice its patience."""
-    with own_process_state(run.spec.threads):
+    with repeatable_process(run.spec.threads):
         learner, second = in_mid_stream(run)
         network, spec, tasks = learner.network, run.spec, learner.network.tasks
         stream = sum(len(task.train) for task in tasks)

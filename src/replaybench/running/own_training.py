@@ -17,7 +17,7 @@ import torch
 
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import ReplayBenchError
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.training.run import Run, UserFunction
 from replaybench.version import __version__
 
@@ -58,7 +58,7 @@ class OwnRun:
 
     def call(self) -> Result:
         seed = self.spec.seed
-        with own_process_state(self.spec.threads):
+        with repeatable_process(self.spec.threads):
             train = self.function.load()
             # Arms must share their luck even if the function seeds nothing itself.
             random.seed(seed)

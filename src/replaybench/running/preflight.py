@@ -8,7 +8,7 @@ from types import FunctionType
 from replaybench.errors import Diverged, ReplayBenchError, naming_arm
 from replaybench.models.precision import emulates_bfloat16
 from replaybench.part_state import UnsavableState
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.running.room import bytes_per_sample, refuse_large_batches
 from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, norm_layers
@@ -65,7 +65,7 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
 
 def _look_at_model(run: Run) -> tuple[bool, int]:
     """Whether it has batch norm, and the bytes that a sample takes in a pass."""
-    with own_process_state(1):
+    with repeatable_process(1):
         model = evaluation_copy(initial_model(run))
         if run.spec.predict == "ncm":
             final_features(model, blank_pair(run.dataset))
@@ -86,7 +86,7 @@ def _refuse_short_stream(run: Run) -> None:
 
 def _try_users_parts(run: Run) -> None:
     try:
-        with own_process_state(run.spec.threads):
+        with repeatable_process(run.spec.threads):
             try_users_parts(run)
     except Diverged:
         pass

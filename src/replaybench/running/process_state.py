@@ -13,7 +13,7 @@ _ONE_THREAD_AT_A_TIME = threading.RLock()  # A function that `judge` calls may s
 
 
 @contextmanager
-def own_process_state(threads: int) -> Iterator[None]:
+def repeatable_process(threads: int) -> Iterator[None]:
     """Sets what makes a run repeatable, and gives the caller's settings and random state back afterwards."""
     with _ONE_THREAD_AT_A_TIME, kept_random_state(), torch.enable_grad():
         cudnn = torch.backends.cudnn

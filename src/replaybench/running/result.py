@@ -16,13 +16,11 @@ from replaybench.analysis.results import FORMAT, Result
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.devices import device_of
-from replaybench.training.engine.group import Turns, alone
 from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner
-from replaybench.training.loop import training
+from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
 from replaybench.training.run import Run
 from replaybench.version import __version__
@@ -35,16 +33,17 @@ class Output:
 
 
 def execute(run: Run, checkpoints: Checkpoints, save_model: bool = False) -> Output:
-    with own_process_state(run.spec.threads):
-        return alone(executing(run, checkpoints, save_model), device_of(run.spec.device))
+    """One run, without a worker or an output folder."""
+    with repeatable_process(run.spec.threads):
+        return output_of(run, checkpoints, save_model)
 
 
-def executing(run: Run, checkpoints: Checkpoints, save_model: bool) -> Turns[Output]:
+def output_of(run: Run, checkpoints: Checkpoints, save_model: bool) -> Output:
     trained, to_spend = compute_matched(run) if run.spec.control == "compute-matched" else (run, None)
     learner = Learner(trained)
     checkpoints.resume(learner)
     try:
-        steady = yield from training(learner, checkpoints)
+        steady = train(learner, checkpoints)
     except Diverged:
         return Output(_result(run, learner, "diverged", {}), {})
     files = _files(learner, save_model)

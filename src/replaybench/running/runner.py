@@ -17,7 +17,7 @@ from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun
-from replaybench.running.process_state import own_process_state
+from replaybench.running.process_state import repeatable_process
 from replaybench.running.worker import Attempt, Group, Reply, group_key
 from replaybench.training.engine.group import LARGEST_GROUP
 from replaybench.training.run import Run
@@ -112,7 +112,7 @@ class Runner:
         """A worker would do it too, but with no progress to see and no way to stop."""
         for run in runs:
             if isinstance(run, Run) and self.execution.dask is None:
-                with own_process_state(run.spec.threads):
+                with repeatable_process(run.spec.threads):
                     run.family.prepare(run, self._stop_if_signalled)
 
     def forget_first_tasks(self) -> None:

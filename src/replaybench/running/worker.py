@@ -3,25 +3,25 @@
 import logging
 import threading
 import traceback
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 
-from replaybench.errors import Interrupted, ReplayBenchError, one_line
-from replaybench.files import acquiring, is_installed
+from replaybench.errors import Interrupted, ReplayBenchError, one_line, outcome_of
+from replaybench.files import held_lock, is_installed
 from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun, OwnRun
-from replaybench.running.process_state import own_process_state
-from replaybench.running.result import Output, executing
+from replaybench.running.process_state import repeatable_process
+from replaybench.running.result import Output, output_of
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
 from replaybench.training.devices import device_of
-from replaybench.training.engine.group import Turns, in_turns
+from replaybench.training.engine.group import in_turns, wait_for_lock
 from replaybench.training.files_read import FilesRead
 from replaybench.training.run import MissingData
 
@@ -62,10 +62,13 @@ def train(
     group: Group, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None, raises: bool = False
 ) -> list[Reply]:
     first, replies = group[0][0], {}
-    device = device_of("cpu" if isinstance(first, OwnRun) or first.spec.engine != "graph" else first.spec.device)
-    starts = [partial(_attempting, run, attempt, should_stop, on_step) for run, attempt in group]
-    with own_process_state(first.spec.threads):
-        for position, reply in in_turns(starts, device):
+    attempts = [partial(_attempt, run, attempt, should_stop, on_step) for run, attempt in group]
+    with repeatable_process(first.spec.threads):
+        if isinstance(first, OwnRun) or first.spec.engine != "graph":
+            outcomes: Iterable[tuple[int, Any]] = enumerate(map(outcome_of, attempts))
+        else:
+            outcomes = in_turns(attempts, device_of(first.spec.device))
+        for position, reply in outcomes:
             if isinstance(reply, BaseException) and not isinstance(first, OwnRun):
                 reply = _explained(reply)
             if raises and isinstance(reply, BaseException):
@@ -84,25 +87,24 @@ def _explained(error: BaseException) -> BaseException:
     return explained
 
 
-def _attempting(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Reply]:
+def _attempt(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Reply:
     folder = Folder(attempt.out)
     try:
         if should_stop():
             raise Interrupted
-        with ExitStack() as held:
-            lock = yield from acquiring(folder.lock_target(run.id), lambda: should_stop() or not attempt.waits)
-            held.callback(lock.release)
+        wait = partial(wait_for_lock, lambda: should_stop() or not attempt.waits)
+        with held_lock(folder.lock_target(run.id), wait):
             result = folder.finished(run.id)
             if result and folder.suffices(result, attempt.needs):
                 return Reply(folder.output(result))
-            output = yield from _training(run, attempt, should_stop, on_step)
+            output = _trained(run, attempt, should_stop, on_step)
             folder.store(output)
             return Reply(output)
     except Interrupted:
         return Reply(status="stopped" if should_stop() else "busy")
 
 
-def _training(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Turns[Output]:
+def _trained(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Output:
     folder, files_read, named = Folder(attempt.out), FilesRead(attempt.out), run.named_paths
     with nullcontext() if named is None else files_read.recording(named):
         if isinstance(run, OwnRun):
@@ -111,7 +113,7 @@ def _training(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on
             shared = run.first_task_key()
             paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
             checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step, files_read)
-            output = yield from executing(run, checkpoints, attempt.needs.model)
+            output = output_of(run, checkpoints, attempt.needs.model)
     output.result["files_read"] = files_read.digests()
     return output
 

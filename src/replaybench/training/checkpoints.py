@@ -5,10 +5,10 @@ import logging
 import pickle
 import time
 import zlib
-from collections.abc import Callable, Generator, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +16,9 @@ import torch
 from torch.serialization import default_restore_location
 
 from replaybench.errors import Interrupted, ReplayBenchError
-from replaybench.files import acquiring, write_atomically
+from replaybench.files import held_lock, write_atomically
 from replaybench.part_state import UnsavableState
+from replaybench.training.engine.group import wait_for_lock
 from replaybench.training.files_read import FilesRead
 from replaybench.training.learner import Learner
 from replaybench.training.state import checked_state, restore, state_of
@@ -61,25 +62,20 @@ class Checkpoints:
         if stop:
             raise Interrupted
 
-    def first_task_shared(self, learner: Learner) -> Generator[bool, None, AbstractContextManager[object]]:
+    @contextmanager
+    def first_task_shared(self, learner: Learner) -> Iterator[None]:
         """Skips the learner to the end of the first task if another run got there, or else leaves that state.
 
         The state includes its cost, so every run's reported time and FLOPs include the first task.
         """
-        if self.shared_path is None or learner.progress.task > 0:
-            return nullcontext()
-        with ExitStack() as lock:
-            lock.callback((yield from acquiring(self.shared_path, self.should_stop)).release)
-            if (state := self._read(self.shared_path, learner)) is None:
-                return self._leaving_state(learner, self.shared_path, lock.pop_all())
-        restore(learner, state)
-        return nullcontext()
-
-    @contextmanager
-    def _leaving_state(self, learner: Learner, path: Path, lock: ExitStack) -> Iterator[None]:
-        with lock:
-            yield
-            self._write(path, state_of(learner, weights_only=bool(learner.spec.base_epochs)))
+        if self.shared_path and learner.progress.task == 0:
+            with held_lock(self.shared_path, partial(wait_for_lock, self.should_stop)):
+                if (state := self._read(self.shared_path, learner)) is None:
+                    yield
+                    self._write(self.shared_path, state_of(learner, weights_only=bool(learner.spec.base_epochs)))
+                    return
+            restore(learner, state)
+        yield
 
     def _write(self, path: Path, state: dict[str, Any]) -> None:
         write_state(path, state | {"files_read": self.files_read.digests()})

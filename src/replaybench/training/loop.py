@@ -5,7 +5,7 @@ import numpy as np
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.engine.graph import GraphEngine
-from replaybench.training.engine.group import Turns, alone
+from replaybench.training.engine.group import end_turn, off_the_default_stream
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule, share_under_restarts
 from replaybench.training.steady import Snapshots
@@ -15,18 +15,20 @@ from replaybench.training.step import review, step
 _BLOCK = 50
 
 
-def train(learner: Learner, checkpoints: Checkpoints) -> None:
-    alone(training(learner, checkpoints), learner.network.device)
-
-
-def training(learner: Learner, checkpoints: Checkpoints) -> Turns[list[np.ndarray] | None]:
+def train(learner: Learner, checkpoints: Checkpoints) -> list[np.ndarray] | None:
     """Carries on from wherever the learner is. Returns the steady outcomes; the rest is in `learner.progress`."""
+    if learner.spec.engine != "graph" or why_not_captured(learner.run):
+        return _train(learner, checkpoints, None)
+    with off_the_default_stream(learner.network.device):
+        return _train(learner, checkpoints, GraphEngine(learner))
+
+
+def _train(learner: Learner, checkpoints: Checkpoints, engine: GraphEngine | None) -> list[np.ndarray] | None:
     n_tasks, snapshots = len(learner.network.tasks), Snapshots(learner)
-    engine = GraphEngine(learner) if learner.spec.engine == "graph" and not why_not_captured(learner.run) else None
     while learner.progress.task < n_tasks:
-        with (yield from checkpoints.first_task_shared(learner)), learner.network.cost.timing("train_s"):
+        with checkpoints.first_task_shared(learner), learner.network.cost.timing("train_s"):
             schedule = learner.begin_task()
-            yield from _learn(learner, schedule, checkpoints, engine, snapshots)
+            _learn(learner, schedule, checkpoints, engine, snapshots)
         if schedule.task + 1 == n_tasks:
             snapshots.note_end_of_stream()
         with learner.network.cost.timing("train_s"):
@@ -44,7 +46,7 @@ def training(learner: Learner, checkpoints: Checkpoints) -> Turns[list[np.ndarra
 
 def _learn(
     learner: Learner, schedule: Schedule, checkpoints: Checkpoints, engine: GraphEngine | None, snapshots: Snapshots
-) -> Turns[None]:
+) -> None:
     network, progress = learner.network, learner.progress
     eval_every = 0 if schedule.is_base else learner.spec.eval_every
     while progress.epoch < schedule.epochs:
@@ -60,11 +62,10 @@ def _learn(
                 # A block ends wherever the host looks at the weights.
                 pauses = [period - progress.steps % period for period in (_BLOCK, eval_every) if period]
                 block = batches[progress.batch :][: min(pauses + [at - done for at in snapshot_steps if at > done])]
-                for _ in engine.steps(schedule, block):
-                    with network.cost.timing(None, waits=False):
-                        yield False
+                engine.steps(schedule, block)
             else:
-                step(learner, schedule, (block := batches[progress.batch : progress.batch + 1])[0])
+                block = [batches[progress.batch]]
+                step(learner, schedule, block[0])
             progress.batch, done = progress.batch + len(block), done + len(block)
             if progress.steps % _BLOCK == 0:
                 learner.refuse_non_finite_loss()
@@ -77,7 +78,7 @@ def _learn(
             checkpoints.save_if_due(learner)
             if not engine and learner.spec.engine == "graph":  # Its group must not wait for it.
                 with network.cost.timing(None, waits=False):
-                    yield False
+                    end_turn()
         stop = learner.stopping.says_stop(network, learner.predicting_model, schedule.task, progress.epoch)
         progress.epoch, progress.batch = schedule.epochs if stop else progress.epoch + 1, 0
 

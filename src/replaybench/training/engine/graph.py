@@ -3,7 +3,7 @@
 import logging
 import warnings
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from replaybench.errors import one_line
-from replaybench.training.engine.group import is_out_of_memory
+from replaybench.training.engine.group import end_turn, is_out_of_memory
 from replaybench.training.engine.packing import PackedPlan, packed, unpacked
 from replaybench.training.engine.planning import Planner, StepOutcome
 from replaybench.training.learner import Learner
@@ -70,8 +70,8 @@ class GraphEngine:
         self._graphs: dict[object, _Graph] = {}
         self._recent: deque[tuple[object, Tensor]] = deque(maxlen=2 * learner.spec.updates)  # Plain steps' inputs.
 
-    def steps(self, schedule: Schedule, batches: Sequence[np.ndarray]) -> Iterator[None]:
-        """Yields after each update is launched, so that other runs can launch theirs."""
+    def steps(self, schedule: Schedule, batches: Sequence[np.ndarray]) -> None:
+        """Ends the run's turn after each update is launched, so that other runs can launch theirs."""
         learner = self._learner
         if schedule.task != self._task:  # A new task may bring another optimiser, teacher or network.
             # All at once, since the graphs of a stream share a cuBLAS workspace, which goes with any of them.
@@ -83,7 +83,8 @@ class GraphEngine:
         outcomes = []
         for step, content in zip(block, contents, strict=True):
             outcomes.append(self._update(step, content))
-            yield
+            with learner.network.cost.timing(None, waits=False):
+                end_turn()
         for step, outcome in zip(block, _on_host(outcomes), strict=True):
             self._planner.account(step.plan, outcome)
 

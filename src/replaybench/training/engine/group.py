@@ -1,63 +1,91 @@
-"""Many runs in one process. Each is a generator that takes turns with the others, on a CUDA stream of its own."""
+"""Many runs in one process. Each is a greenlet that takes turns with the others, on a CUDA stream of its own."""
 
+import contextvars
 import gc
-import time
 from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any
 
 import torch
+from greenlet import getcurrent, greenlet
+
+from replaybench.errors import Interrupted, outcome_of
+from replaybench.files import pause
 
 LARGEST_GROUP = 16
 _ROUNDS_BETWEEN_STARTS = 4  # By then the last run has captured a graph, and its memory shows.
 
-_Value = TypeVar("_Value")
-# It yields True while it only waits for a lock. No global state may be held across a yield.
-Turns = Generator[bool | None, None, _Value]
+
+class _Member(greenlet):
+    def __init__(self, work: Callable[[], object], device: torch.device) -> None:
+        super().__init__(lambda: outcome_of(work))
+        self.gr_context = contextvars.copy_context()
+        self.stream: Any = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self.is_waiting = False
+
+    def advance(self) -> Any:
+        with nullcontext() if self.stream is None else torch.cuda.stream(self.stream):
+            return self.switch()
 
 
-def in_turns(starts: Sequence[Callable[[], Turns[Any]]], device: torch.device) -> Iterator[tuple[int, Any]]:
+def end_turn(is_waiting: bool = False) -> None:
+    """Lets the other runs of this one's group go on. They share its thread, so it may hold no global state."""
+    if isinstance(member := getcurrent(), _Member):
+        member.is_waiting = is_waiting
+        assert member.parent is not None
+        member.parent.switch()
+    elif is_waiting:
+        pause()
+
+
+def wait_for_lock(should_stop: Callable[[], bool]) -> None:
+    """The run that has the lock may be in this one's group."""
+    if should_stop():
+        raise Interrupted
+    end_turn(is_waiting=True)
+
+
+def in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> Iterator[tuple[int, Any]]:
     """Each run's position with what it returned or raised, as it ends. One that ran out of memory is started again."""
-    waiting, width, rounds = deque(range(len(starts))), LARGEST_GROUP, 0
-    active: dict[int, tuple[Turns[Any], Any]] = {}
+    waiting, width, rounds = deque(range(len(runs))), LARGEST_GROUP, 0
+    active: dict[int, _Member] = {}
     try:
         while waiting or active:
             is_due = rounds % _ROUNDS_BETWEEN_STARTS == 0 and len(active) < width
             if waiting and (not active or (is_due and has_room_for_another(device, len(active)))):
                 position = waiting.popleft()
-                active[position] = starts[position](), torch.cuda.Stream(device) if device.type == "cuda" else None
-            rounds, all_wait = rounds + 1, True
-            for position, (turns, stream) in list(active.items()):
-                try:
-                    with nullcontext() if stream is None else torch.cuda.stream(stream):
-                        all_wait &= bool(next(turns))
+                active[position] = _Member(runs[position], device)
+            rounds += 1
+            for position, member in list(active.items()):
+                outcome = member.advance()
+                if not member.dead:
                     continue
-                except StopIteration as end:
-                    value = end.value
-                except (Exception, SystemExit) as error:
-                    value = error
                 del active[position]
-                all_wait, is_crowded_out = False, is_out_of_memory(value) and bool(active)
-                if is_crowded_out:
-                    width, value = len(active), None
+                if is_crowded_out := is_out_of_memory(outcome) and bool(active):
+                    width, outcome = len(active), None
                     waiting.appendleft(position)
-                if stream is not None:
-                    _release_memory(stream)
+                if member.stream is not None:
+                    _release_memory(member.stream)
                 if not is_crowded_out:
-                    yield position, value
-            if all_wait:
-                time.sleep(0.05)
+                    yield position, outcome
+            if active and all(member.is_waiting for member in active.values()):
+                pause()
     finally:
-        for turns, _ in active.values():
-            turns.close()
+        for member in active.values():
+            member.throw()
 
 
-def alone(turns: Turns[_Value], device: torch.device) -> _Value:
-    [(_, value)] = in_turns([lambda: turns], device)
-    if isinstance(value, BaseException):
-        raise value
-    return value
+@contextmanager
+def off_the_default_stream(device: torch.device) -> Iterator[None]:
+    """CUDA captures no graph there. A member of a group is on a stream of its own already."""
+    if device.type != "cuda" or isinstance(getcurrent(), _Member):
+        yield
+        return
+    torch.cuda.synchronize(device)
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        yield
+    torch.cuda.synchronize(device)
 
 
 def is_out_of_memory(error: object) -> bool:
