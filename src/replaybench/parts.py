@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from replaybench.errors import ReplayBenchError
-from replaybench.selection.arguments import check_type, shown, whole
+from replaybench.errors import ReplayBenchError, check_type, shown, whole
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
 from replaybench.targets import CLASSIFICATION
 

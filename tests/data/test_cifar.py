@@ -6,7 +6,7 @@ import pytest
 from data.builders import HTML, labels, noise, read, refusal, write, write_image
 
 from replaybench.data.dataset import TEST
-from replaybench.data.named.cifar_classes import CLASSES
+from replaybench.data.named.cifar import CLASSES
 
 BATCHES = {"cifar10": [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], "cifar100": ["train", "test"]}
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from replaybench.data.dataset import TEST, TRAIN
-from replaybench.data.holding_out import held_out
+from replaybench.data.parts import held_out
 from replaybench.data.scenarios import make_tasks
 from replaybench.spec import Spec
 

@@ -79,6 +79,10 @@ class Dataset:
         return self.kind == "puzzles" and self.name.startswith("raven")
 
     @property
+    def is_small_and_grey(self) -> bool:
+        return self.kind == "images" and self.x.shape[1] == 1 and max(self.x.shape[2:]) <= 32
+
+    @property
     def is_training(self) -> np.ndarray:
         return self.part == TRAIN
 

@@ -1,6 +1,7 @@
-"""The training, validation and test parts: their names, and the split of a source that has none."""
+"""The training, validation and test parts: their names, and splits that cut through no group of rows."""
 
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +15,8 @@ PART_WORDS = {
     **dict.fromkeys(("val", "valid", "validation", "dev"), VALIDATION),
     **dict.fromkeys(("test", "testing"), TEST),
 }
+
+Members = Counter[int]  # A group's number of rows in each stratum.
 
 
 def part_in_name(name: str) -> int | None:
@@ -41,3 +44,53 @@ def split_by_group(groups: np.ndarray, shuffle: bool = True) -> np.ndarray:
         if count > 1:
             part[order[end - max(1, round(count / 5)) : end]] = TEST
     return part
+
+
+def held_out(strata: np.ndarray, groups: np.ndarray, share: float, draws: np.ndarray) -> np.ndarray:
+    """True for about `share` of each stratum, and for some of it where the groups allow; never for all of it.
+
+    A stratum is a class within a task. `draws` has a random number for each row, and high ones are taken first.
+    """
+    strata = np.unique(strata, return_inverse=True)[1]
+    _, groups, group_sizes = np.unique(groups, return_inverse=True, return_counts=True)
+    sizes, is_alone = np.bincount(strata), group_sizes[groups] == 1
+    order = np.argsort(draws, kind="stable")[::-1]
+    alone, together = order[is_alone[order]], order[~is_alone[order]]
+    members: dict[int, Members] = defaultdict(Counter)
+    for group, stratum in zip(groups[together].tolist(), strata[together].tolist(), strict=True):
+        members[group][stratum] += 1
+    # A group takes the turn of its first row. With the highest draw of all its rows, large groups would come first.
+    turns = draws[np.unique(groups, return_index=True)[1]].tolist()
+    members = dict(sorted(members.items(), key=lambda item: turns[item[0]], reverse=True))
+
+    spare = np.bincount(strata[alone], minlength=len(sizes))
+    held = np.isin(groups, _chosen_groups(members, sizes.tolist(), spare.tolist(), share))
+    # Rows that stand alone make up the rest of each stratum's share.
+    wanted = np.minimum(np.maximum(1, np.round(share * sizes)), sizes - 1)
+    lacking = wanted - np.bincount(strata[held], minlength=len(sizes))
+    alone = alone[np.argsort(strata[alone], kind="stable")]
+    places = np.arange(len(alone)) - np.searchsorted(strata[alone], strata[alone])
+    held[alone[places < lacking[strata[alone]]]] = True
+    return held
+
+
+def _chosen_groups(members: dict[int, Members], sizes: list[int], spare: list[int], share: float) -> list[int]:
+    """`spare` counts each stratum's rows that are in none of these groups."""
+    wanted = [share * (size - alone) for size, alone in zip(sizes, spare, strict=True)]
+    taken = [0] * len(sizes)
+    chosen: set[int] = set()
+
+    def take(group: int) -> None:
+        if all(taken[stratum] + count < sizes[stratum] for stratum, count in members[group].items()):
+            chosen.add(group)
+            for stratum, count in members[group].items():
+                taken[stratum] += count
+
+    for group, counts in members.items():
+        # What taking it would add to the squared distance from the wanted counts.
+        if sum(n * (n + 2 * (taken[at] - wanted[at])) / sizes[at] for at, n in counts.items()) < 0:
+            take(group)
+    for group in sorted(members, key=lambda group: members[group].total()):
+        if any(not taken[stratum] and not spare[stratum] for stratum in members[group]):
+            take(group)
+    return sorted(chosen)

@@ -13,8 +13,7 @@ from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
 from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, Identifiers, choose_entity
 from replaybench.data.formats.images import within_room
 from replaybench.data.groups import Copies, joined_groups
-from replaybench.data.holding_out import held_out
-from replaybench.data.parts import fixed_draws
+from replaybench.data.parts import fixed_draws, held_out
 from replaybench.errors import ReplayBenchError
 
 _TEST_SHARE = 0.2

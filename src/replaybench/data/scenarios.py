@@ -8,8 +8,7 @@ import numpy as np
 
 from replaybench.data import blurry
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
-from replaybench.data.holding_out import held_out
-from replaybench.data.parts import fixed_draws
+from replaybench.data.parts import fixed_draws, held_out
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.randomness import Streams
 from replaybench.spec import Spec

@@ -40,7 +40,7 @@ def load(source: object, options: ReadOptions | None = None, puzzle_readers: Rea
     The puzzles have a package of their own above this one, so their readers are passed in.
     """
     from replaybench.data.dataset import ReadOptions
-    from replaybench.data.options import check_values
+    from replaybench.data.limits import check_values
 
     options = options or ReadOptions()
     check_values(options)
@@ -87,7 +87,7 @@ def _load_without_root(source: object, options: ReadOptions, puzzle_readers: Rea
 
 def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dataset:
     from replaybench.data.entities import NO_GROUPS
-    from replaybench.data.options import allow_only
+    from replaybench.data.limits import allow_only
 
     if options.group_column is not None:
         raise ReplayBenchError(f"--set group_column does not apply to {name}, which keeps its published parts")

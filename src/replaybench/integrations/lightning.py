@@ -7,12 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, distributed, nn
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, check_type, shown, whole
 from replaybench.integrations.mixing import Host, Mixer, checked_padding, count
 from replaybench.memory.buffer import ReplayBuffer
 from replaybench.memory.padding import Side
 from replaybench.selection.access import Access
-from replaybench.selection.arguments import check_type, shown, whole
 from replaybench.selection.isolation import isolated
 from replaybench.selection.strategies import Select, takes
 

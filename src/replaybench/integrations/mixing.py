@@ -15,14 +15,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, check_name, shown
 from replaybench.integrations import loaders
 from replaybench.memory import samples
 from replaybench.memory.buffer import ReplayBuffer, all_or_nothing
 from replaybench.memory.padding import NO_PADDING, Padding, Side
 from replaybench.randomness import Streams
 from replaybench.selection import strategies
-from replaybench.selection.arguments import check_name, shown
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
 from replaybench.selection.pool import NoLabels
 

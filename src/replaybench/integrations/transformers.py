@@ -13,13 +13,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, check_type
 from replaybench.files import write_atomically
 from replaybench.integrations.head_losses import IGNORED, Formula, formula_of, last_rows_losses
 from replaybench.integrations.mixing import Host, Mixer, checked_padding, count, is_stream
 from replaybench.memory.buffer import ReplayBuffer
 from replaybench.memory.padding import Side
-from replaybench.selection.arguments import check_type
 from replaybench.selection.isolation import isolated
 from replaybench.selection.strategies import Select
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, check_name, check_type, shown, whole
 from replaybench.memory import samples
 from replaybench.memory.drawing import Candidates
 from replaybench.memory.folder import RecordFolder
@@ -24,7 +24,6 @@ from replaybench.memory.policies import policy_of
 from replaybench.part_state import UnsavableState, has_state, load_state, saved_state
 from replaybench.selection import strategies
 from replaybench.selection.access import Access
-from replaybench.selection.arguments import check_name, check_type, shown, whole
 from replaybench.selection.isolation import Norm, outside_inference_mode
 from replaybench.selection.pool import Pool
 from replaybench.selection.scores import Score, checked_scores

@@ -23,9 +23,8 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, shown
 from replaybench.files import write_atomically
-from replaybench.selection.arguments import shown
 
 _STAMP = 8  # Bytes. They are all zero in a wiped cell.
 NO_PLACES = np.empty((0, 4), np.int64)

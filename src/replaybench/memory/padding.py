@@ -8,9 +8,8 @@ from typing import Any, Literal, get_args
 import torch
 from torch import Tensor
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, check_name, shown
 from replaybench.memory import samples
-from replaybench.selection.arguments import check_name, shown
 
 Side = Literal["right", "left"]
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import Dataset, ReadOptions
-from replaybench.data.options import allow_only
+from replaybench.data.limits import allow_only
 from replaybench.data.parts import PART_NAMES, PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.errors import ReplayBenchError, check_name, shown, unknown_name
 from replaybench.selection import covering, rules, scores
-from replaybench.selection.arguments import check_name, shown
 from replaybench.selection.scores import Score
 
 Select = str | Score | tuple[Any, ...]

@@ -6,7 +6,6 @@ from typing import Any
 from replaybench.data.dataset import Dataset
 from replaybench.families import family_of
 from replaybench.methods.table import LOSSES
-from replaybench.settings.traits import is_small_and_grey
 from replaybench.spec import Spec
 
 WHOLE_BUFFER = {"exclude_current": False, "replay_first_task": True}
@@ -21,7 +20,7 @@ def _der(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _mir(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    settings = {"select": "mir-least" if is_small_and_grey(dataset) else "mir", "scoring_norm": "update"}
+    settings = {"select": "mir-least" if dataset.is_small_and_grey else "mir", "scoring_norm": "update"}
     return settings | ({"candidates": 25, "updates": 3} if spec.data == "miniimagenet" else {})
 
 
@@ -32,7 +31,7 @@ def _scr(spec: Spec, dataset: Dataset) -> dict[str, Any]:
         "loss": "scr",
         "scr_head": "mlp",
         "distort": True,
-        "flip": not is_small_and_grey(dataset),
+        "flip": not dataset.is_small_and_grey,
         "review": 0.0 if spec.scenario == "blurry" else 0.1,  # A blurry stream has no end of a task to review at.
     }
 
@@ -44,13 +43,13 @@ def _aser(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _gdumb(spec: Spec, dataset: Dataset) -> dict[str, Any]:
-    settings: dict[str, Any] = {"lr_restarts": True, "batch": 16, "epochs": 128 if is_small_and_grey(dataset) else 256}
+    settings: dict[str, Any] = {"lr_restarts": True, "batch": 16, "epochs": 128 if dataset.is_small_and_grey else 256}
     # Their rate would ruin a pretrained network.
     if spec.optimizer == "sgd" and not family_of(spec.model, is_users=True).is_pretrained:
         settings |= {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-6}
     if dataset.kind == "images":
         settings["crop"] = min(4, min(dataset.x.shape[2:]) // 4)
-        settings |= {} if is_small_and_grey(dataset) else {"cutmix": 0.5, "flip": True}
+        settings |= {} if dataset.is_small_and_grey else {"cutmix": 0.5, "flip": True}
     return settings
 
 
@@ -63,3 +62,10 @@ AUTHORS_SETTINGS: dict[str, Callable[[Spec, Dataset], dict[str, Any]]] = {
     "aser": _aser,
     "gdumb": _gdumb,
 }
+
+
+def usual_augmentation(dataset: Dataset) -> dict[str, Any]:
+    """A mirrored digit is another digit, so small grey images are only shifted."""
+    if dataset.kind != "images" or min(dataset.x.shape[2:]) < 16:
+        return {}
+    return {"crop": 1} if dataset.is_small_and_grey else {"crop": min(dataset.x.shape[2:]) // 8, "flip": True}

@@ -12,9 +12,8 @@ from replaybench.memory.drawing import default_candidates
 from replaybench.methods.base import Loss, Method
 from replaybench.methods.table import loss_of, method_of, strategy_of
 from replaybench.models.family import Family
-from replaybench.settings.authors import AUTHORS_SETTINGS
+from replaybench.settings.authors import AUTHORS_SETTINGS, usual_augmentation
 from replaybench.settings.presets import PRESETS
-from replaybench.settings.traits import is_small_and_grey, usual_augmentation
 from replaybench.spec import Spec, checked
 from replaybench.targets import TARGETS
 
@@ -107,7 +106,7 @@ def _for_data(dataset: Dataset, family: Family, given: dict[str, Any]) -> dict[s
     settings = {"scenario": scenario, "tasks": tasks or len(dataset.task_names) or 1}
     if dataset.kind == "puzzles":
         return settings | _PUZZLES
-    settings["model"] = "mlp" if dataset.kind == "features" or is_small_and_grey(dataset) else "resnet18"
+    settings["model"] = "mlp" if dataset.kind == "features" or dataset.is_small_and_grey else "resnet18"
     settings |= _BY_NAME.get(str(given.get("data")), {})
     settings |= _BLURRY if scenario == "blurry" else {}
     settings |= TARGETS[dataset.target].defaults(given) | family.defaults(given)
@@ -128,7 +127,7 @@ def _for_method(method: Method, dataset: Dataset, given: dict[str, Any]) -> dict
         settings = {"batch": 32, "epochs": 6}
     if "patience" in method.reads and "epochs" not in given and given.get("patience") != "off":
         settings |= _UNTIL_IT_STOPS_IMPROVING
-    if method.source == "generator" and not is_small_and_grey(dataset):
+    if method.source == "generator" and not dataset.is_small_and_grey:
         settings |= {"vae_latent": 32, "vae_lr": 0.001}
     return settings | checked(dict(method.defaults))
 

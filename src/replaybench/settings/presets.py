@@ -9,8 +9,7 @@ import numpy as np
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import make_tasks
 from replaybench.methods.table import METHODS
-from replaybench.settings.authors import WHOLE_BUFFER
-from replaybench.settings.traits import is_small_and_grey, usual_augmentation
+from replaybench.settings.authors import WHOLE_BUFFER, usual_augmentation
 from replaybench.spec import Spec
 
 
@@ -34,7 +33,7 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any]
     if dataset.kind == "puzzles":
         settings = {}  # No policy is shown to beat random replay on puzzles.
-    elif dataset.kind == "features" or is_small_and_grey(dataset):
+    elif dataset.kind == "features" or dataset.is_small_and_grey:
         # Steps are cheap here. Without augmentation, more of them only fit the buffer more closely.
         shifts = {"crop": 2, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
         settings = {"select": "loss", **shifts}

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from replaybench.models.outputs import as_built, logits_in
-from replaybench.training.other_networks import OtherNetworks
+from replaybench.training.flops import OtherNetworks
 
 _ROLE = "_role_in_run"  # On the run's model and its layers, and so on their copies too.
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])

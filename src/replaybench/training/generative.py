@@ -19,7 +19,6 @@ from replaybench.models.vae import VAE
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import evaluation_copy, seed_global_generators
 from replaybench.selection.lookahead import Stepped
-from replaybench.settings.traits import is_small_and_grey
 from replaybench.training.cost import bytes_in
 from replaybench.training.flops import flops_of
 from replaybench.training.network import Network
@@ -45,7 +44,7 @@ class GeneratorSource(Source):
         self.usage: Usage = Usage(dataset, len(network.tasks))
         seed_global_generators(network.streams.at("generator weights"))
         classes = len(dataset.class_names) if spec.conditional else 0
-        self.generator = GENERATORS[spec.generator](spec, dataset.x.shape[1:], classes, is_small_and_grey(dataset))
+        self.generator = GENERATORS[spec.generator](spec, dataset.x.shape[1:], classes, dataset.is_small_and_grey)
         fused = (spec.fast_paths and device.type != "mps") or None
         weights = self.generator.to(device).parameters()
         self.optimizer = torch.optim.Adam(weights, self.generator.lr, self.generator.betas, fused=fused)

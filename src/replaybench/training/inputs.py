@@ -9,7 +9,6 @@ from numpy.random import Generator
 from torch import Tensor
 
 from replaybench.data.dataset import Dataset
-from replaybench.data.gaps import filled, gap_values
 from replaybench.methods.base import Batch
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
 from replaybench.selection.arrays import Array, counting
@@ -17,7 +16,7 @@ from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
-from replaybench.training.scaling import moments_so_far, tamed
+from replaybench.training.scaling import filled, gap_values, moments_so_far, tamed
 
 Augmentation = dict[str, Array]
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from replaybench.data.holding_out import held_out
+from replaybench.data.parts import held_out
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
 from replaybench.methods.moments import ClassMeans

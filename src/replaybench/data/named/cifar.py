@@ -15,7 +15,6 @@ from replaybench.data.formats.listing import files_under, list_folder
 from replaybench.data.formats.opening import blaming, refuse_impostor
 from replaybench.data.formats.pickles import read_pickled_dict
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.named.cifar_classes import CLASSES, official_spelling
 from replaybench.data.named.download import DOWNLOADS, download
 from replaybench.data.named.search import Place, data_root, places
 from replaybench.data.parts import PART_WORDS, part_column
@@ -24,6 +23,20 @@ from replaybench.errors import ReplayBenchError
 
 _PYTHON_FILES = {"cifar10": [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], "cifar100": ["train", "test"]}
 _PIXELS = 3 * 32 * 32
+
+# In the official label order.
+_TEN = "airplane automobile bird cat deer dog frog horse ship truck"
+_HUNDRED = """
+apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus butterfly camel can castle
+caterpillar cattle chair chimpanzee clock cloud cockroach couch crab crocodile cup dinosaur dolphin elephant flatfish
+forest fox girl hamster house kangaroo keyboard lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle
+mountain mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree plain plate poppy porcupine
+possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk skyscraper snail snake spider squirrel streetcar
+sunflower sweet_pepper table tank telephone television tiger tractor train trout tulip turtle wardrobe whale
+willow_tree wolf woman worm
+"""
+CLASSES = {"cifar10": tuple(_TEN.split()), "cifar100": tuple(_HUNDRED.split())}
+_COMMON_MISSPELLINGS = {"cra": "crab", "computer_keyboard": "keyboard"}
 
 
 def load_cifar(name: str, options: ReadOptions) -> Dataset:
@@ -130,3 +143,8 @@ def _from_class_folders(name: str, folders: dict[int, Path], options: ReadOption
         return reading
 
     return cached_reading(name, origin, options, files, read)
+
+
+def official_spelling(folder_name: str) -> str:
+    name = folder_name.lower().replace(" ", "_")
+    return _COMMON_MISSPELLINGS.get(name, name)

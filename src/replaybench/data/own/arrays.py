@@ -19,7 +19,7 @@ from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.formats.table import MISSING
-from replaybench.data.options import allow_only
+from replaybench.data.limits import allow_only
 from replaybench.data.own.fields import IDENTIFIER, may_group
 from replaybench.data.own.labels import annotated, as_texts, name_classes, numbered
 from replaybench.data.own.tables import PartFiles

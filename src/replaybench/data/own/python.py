@@ -10,7 +10,7 @@ from PIL import Image
 
 from replaybench.data.dataset import TRAIN, Dataset, ReadOptions
 from replaybench.data.formats.images import Decoding, Picture, content_digest, decode
-from replaybench.data.options import allow_only
+from replaybench.data.limits import allow_only
 from replaybench.data.own.arrays import Arrays, describe, labelled_parts, read_arrays
 from replaybench.data.own.fields import Fields, find_fields, stated_names
 from replaybench.data.own.labels import name_classes

@@ -15,7 +15,7 @@ from replaybench.data.formats.opening import open_data
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
 from replaybench.data.formats.vectors import with_written_vectors
 from replaybench.data.formats.workbooks import read_workbook
-from replaybench.data.options import allow_only
+from replaybench.data.limits import allow_only
 from replaybench.data.own import columns as role
 from replaybench.data.own.columns import LABEL_NAMES, Roles
 from replaybench.data.own.features import add_features
