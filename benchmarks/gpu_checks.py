@@ -129,7 +129,9 @@ def as_a_group(runs: list[Run]) -> list[dict]:
 def group_agreement(settings: dict) -> dict:
     """Runs side by side on their streams against the same runs alone. Both are deterministic, so they must be equal."""
     selects = ("random", "entropy", "mir", "max-loss")
-    runs = [MAKER.make(settings | {"engine": "graph", "select": own, "seed": n})[0] for own in selects for n in (0, 1)]
+    runs = [
+        MAKER.make(settings | {"engine": "graph", "select": choice, "seed": n})[0] for choice in selects for n in (0, 1)
+    ]
     with watched() as seen:
         pairs = zip(as_a_group(runs), (execute(run, Checkpoints()).result for run in runs), strict=True)
         unequal = [
@@ -149,7 +151,7 @@ def failed_capture(device: str) -> dict:
     capture, settings = CAPTURES["cuda"], {"select": "mir", "samples_per_task": 60, "device": device}
     with mock.patch.dict(CAPTURES, cuda=waiting), watched() as seen:
         graph, plain = (
-            execute(MAKER.make(settings | {"engine": own})[0], Checkpoints()).result for own in ("graph", "plain")
+            execute(MAKER.make(settings | {"engine": choice})[0], Checkpoints()).result for choice in ("graph", "plain")
         )
     return {"passed": len(seen["warnings"]) == 1 and graph["items"] == plain["items"], **seen}
 
@@ -214,10 +216,14 @@ def checks(device: str) -> dict[str, Callable[[], dict]]:
         group_agreement, stream | {"samples_per_task": 200 if on_gpu else 10}
     )
     found |= {
-        f"speed of {own}": partial(speed, stream | {"select": own}, 16 if on_gpu else 2) for own in ("random", "mir")
+        f"speed of {choice}": partial(speed, stream | {"select": choice}, 16 if on_gpu else 2)
+        for choice in ("random", "mir")
     }
     found |= agreements | {"killed and resumed": partial(killed_and_resumed, device)}
     found["speed of kmeans"] = partial(speed, stream | {"select": "kmeans"}, 4 if on_gpu else 2)
     if importlib.util.find_spec("avalanche"):
-        found |= {f"Avalanche's {own}": partial(avalanche_speed, stream | {"select": own}) for own in ("random", "mir")}
+        found |= {
+            f"Avalanche's {choice}": partial(avalanche_speed, stream | {"select": choice})
+            for choice in ("random", "mir")
+        }
     return found | ({"a failed capture": partial(failed_capture, device)} if on_gpu else {})

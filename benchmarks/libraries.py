@@ -39,7 +39,7 @@ def run(data: str, repeats: int) -> None:
             contender(warm_up)
         turns = [{who: train(run.with_seed(seed)) for who, train in contenders.items()} for seed in range(repeats)]
         works = {who: [turn[who] for turn in turns] for who in contenders}
-        seconds = {who: median(work.seconds for work in own) for who, own in works.items()}
+        seconds = {who: median(work.seconds for work in each) for who, each in works.items()}
         for rival, target in (("Avalanche", over_avalanche), ("plain loop", over_plain)):
             figures = f"{seconds[rival]:.2f} s / {seconds['replaybench']:.2f} s"
             show(f"{name}: {rival} / replaybench", figures, seconds[rival] / seconds["replaybench"], at_least=target)
@@ -50,6 +50,6 @@ def _check_same_work(name: str, rival: str, ours: list[Work], theirs: list[Work]
     """Avalanche's MIR starts replaying a batch late, hence the tolerances."""
     tolerances = {"trained": {"rel_tol": 0.03}, "scored": {"rel_tol": 0.05}, "accuracy": {"abs_tol": 0.1}}
     for measure, tolerance in tolerances.items():
-        own, other = (mean(getattr(work, measure) for work in works) for works in (ours, theirs))
-        if not math.isclose(own, other, **tolerance):
-            print(f"| {name}: {rival} DID OTHER WORK | {measure}: {other:g} against {own:g} | | | |")
+        found, other = (mean(getattr(work, measure) for work in works) for works in (ours, theirs))
+        if not math.isclose(found, other, **tolerance):
+            print(f"| {name}: {rival} DID OTHER WORK | {measure}: {other:g} against {found:g} | | | |")

@@ -29,12 +29,12 @@ def rebuilt(page: Path) -> str:
 
 def _study(name: str, metrics: Sequence[str] = tables.USUAL, first: str = "Strategy", paper: str = "") -> str:
     """`paper` names the data set whose published figures stand beside ours."""
-    own = beside_paper(section(name), paper) if paper else section(name)
-    return f"{tables.command(name)}\n\n{tables.results(own, metrics, first)}"
+    summary = beside_paper(section(name), paper) if paper else section(name)
+    return f"{tables.command(name)}\n\n{tables.results(summary, metrics, first)}"
 
 
-def _pairs(own: SectionSummary, *pairs: tuple[str, str]) -> str:
-    return tables.contrasts([(arm(own, first), arm(own, second)) for first, second in pairs], "forgetting")
+def _pairs(summary: SectionSummary, *pairs: tuple[str, str]) -> str:
+    return tables.contrasts([(arm(summary, first), arm(summary, second)) for first, second in pairs], "forgetting")
 
 
 def _headline() -> str:
@@ -42,9 +42,9 @@ def _headline() -> str:
     shown = {f"`{label}`": arm(mnist, label) for label in ("random", "entropy:hard", "mir", "kmeans", "entropy:easy")}
     shown["[`--preset best`](docs/recommend.md#the-best-preset)"] = arm(section("mnist-best"), "preset best")
     rows = []
-    for name, own in shown.items():
-        accuracy, flops = percent(own.estimates["accuracy"]), tables.flops_over(own, arm(mnist, "random"))
-        rows.append([name, accuracy, tables.difference(own), tables.verdict(own), flops])
+    for name, measured in shown.items():
+        accuracy, flops = percent(measured.estimates["accuracy"]), tables.flops_over(measured, arm(mnist, "random"))
+        rows.append([name, accuracy, tables.difference(measured), tables.verdict(measured), flops])
     return tables.grid(
         ["Replay", "Accuracy %", "Points above random, paired", "Verdict", "FLOPs, times random's"], rows
     )
@@ -58,7 +58,7 @@ def _best() -> str:
     }
     rows = []
     for name, (best, random) in streams.items():
-        accuracies = (percent(own.estimates["accuracy"]) for own in (best, random))
+        accuracies = (percent(measured.estimates["accuracy"]) for measured in (best, random))
         gain = points(tables.paired(best, random))
         rows.append([name, str(len(best.finished)), *accuracies, gain, tables.flops_over(best, random)])
     return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
@@ -90,16 +90,16 @@ def _raven_claims() -> str:
 
 def _bf16() -> str:
     rows = []
-    for own in (section("bf16", number) for number in range(3)):
-        low, full = arm(own, "bf16"), arm(own, "float32")
+    for summary in (section("bf16", number) for number in range(3)):
+        low, full = arm(summary, "bf16"), arm(summary, "float32")
         levels = [percent(each.estimates["accuracy"]) for each in (full, low)]
-        rows.append([own.title, str(len(low.finished)), *levels, tables.difference(low), tables.verdict(low)])
+        rows.append([summary.title, str(len(low.finished)), *levels, tables.difference(low), tables.verdict(low)])
     header = ["Stream", "Seeds", "Accuracy %, float32", "bf16", "Steady accuracy, bf16 minus float32", "Verdict"]
     return tables.grid(header, rows)
 
 
 def _briefly(name: str, more: Sequence[str] = ()) -> str:
-    return "\n\n".join(tables.brief(own, more) for own in tables.sections(name))
+    return "\n\n".join(tables.brief(summary, more) for summary in tables.sections(name))
 
 
 TABLES: dict[str, Callable[[], str]] = {

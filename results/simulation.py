@@ -66,9 +66,11 @@ def false_share(world: World, looks: Looks, trials: int, cover_items: bool = Tru
         least_margin = -ndtri(ALPHA / world.arms / 2) * means.std(1) / np.sqrt(means.shape[1])
         far = np.abs(means.mean(1) - world.gain) >= least_margin
         suspects = (gain_of(table, sequential) for table in tables[far])
-        if all(abs(own.mean - world.gain) <= own.margin_at(ALPHA / world.arms) for own in suspects):
+        if all(abs(each.mean - world.gain) <= each.margin_at(ALPHA / world.arms) for each in suspects):
             return False
-        return any(own.outcome in false for own in decide([gain_of(table, sequential) for table in tables], world.gain))
+        return any(
+            each.outcome in false for each in decide([gain_of(table, sequential) for table in tables], world.gain)
+        )
 
     def trial() -> bool:
         tables = world.differences(looks[-1][0], rng)
@@ -88,8 +90,8 @@ def print_table() -> None:
     print(f"| Procedure | {' | '.join(worlds)} |\n" + "|---" * (1 + len(worlds)) + "|")
     for name, looks, cover in rows:
         shares = (
-            [false_share(World(arms, **own), looks, 1000 if "items" in own else 5000, cover) for arms in (1, 13)]
-            for own in worlds.values()
+            [false_share(World(arms, **each), looks, 1000 if "items" in each else 5000, cover) for arms in (1, 13)]
+            for each in worlds.values()
         )
         print(f"| {name} | {' | '.join(f'{one:.1%}, {many:.1%}' for one, many in shares)} |", flush=True)
 

@@ -39,11 +39,11 @@ def sections(name: str) -> list[SectionSummary]:
     return _study(name)[1]
 
 
-def arm(own: SectionSummary, label: str) -> ArmSummary:
-    return {each.label: each for each in own.arms}[label]
+def arm(summary: SectionSummary, label: str) -> ArmSummary:
+    return {each.label: each for each in summary.arms}[label]
 
 
-def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
+def beside_paper(summary: SectionSummary, data: str) -> SectionSummary:
     """With the figures that the named studies carry for a data set, whatever our scale."""
     published: dict[str, dict[str, float]] = {}
     for study in map(read_study, named_studies().values()):
@@ -51,15 +51,15 @@ def beside_paper(own: SectionSummary, data: str) -> SectionSummary:
             if (study.settings | table.settings).get("data") == data:
                 for label, figures in table.paper.items():
                     published.setdefault(label, {}).update(figures)
-    arms = {each.label: replace(each, paper=published.get(each.label, {})) for each in own.arms}
-    return replace(own, arms=list(arms.values()), baseline=own.baseline and arms[own.baseline.label])
+    arms = {each.label: replace(each, paper=published.get(each.label, {})) for each in summary.arms}
+    return replace(summary, arms=list(arms.values()), baseline=summary.baseline and arms[summary.baseline.label])
 
 
-def papers_differences(own: SectionSummary) -> dict[str, float]:
+def papers_differences(summary: SectionSummary) -> dict[str, float]:
     """From the baseline. Papers report no steady metrics, so their final ones stand in."""
-    assert own.baseline is not None
-    name = own.metric.name.removeprefix("steady_")
-    return {each.label: each.paper[name] - own.baseline.paper[name] for each in own.arms if name in each.paper}
+    assert summary.baseline is not None
+    name = summary.metric.name.removeprefix("steady_")
+    return {each.label: each.paper[name] - summary.baseline.paper[name] for each in summary.arms if name in each.paper}
 
 
 def command(name: str) -> str:
@@ -72,9 +72,9 @@ def command(name: str) -> str:
     return f"```sh\n# {scale}\n{plan.command}\n```"
 
 
-def results(own: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "Strategy") -> str:
+def results(summary: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "Strategy") -> str:
     """Each arm's metrics, and the arm against the baseline."""
-    columns, arms, baseline = _level_columns(own, metrics, first), _ranked(own), own.baseline
+    columns, arms, baseline = _level_columns(summary, metrics, first), _ranked(summary), summary.baseline
     assert baseline is not None
     if len({len(each.runs) for each in arms if each.runs}) > 1:
         columns["Seeds"] = [str(len(each.runs)) for each in arms]
@@ -86,38 +86,40 @@ def results(own: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "S
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
-def brief(own: SectionSummary, more: Sequence[str] = ()) -> str:
+def brief(summary: SectionSummary, more: Sequence[str] = ()) -> str:
     """The verdict's metric and `more`, beside what each arm stores if that differs."""
-    arms = _ranked(own)
-    first = f"{own.title}, {counted(max(len(each.runs) for each in arms), 'seed')}"
+    arms = _ranked(summary)
+    first = f"{summary.title}, {counted(max(len(each.runs) for each in arms), 'seed')}"
     columns = {first: [f"`{each.label}`" for each in arms]}
-    for metric in (*(METRICS[name] for name in more), own.metric):
+    for metric in (*(METRICS[name] for name in more), summary.metric):
         columns[metric.words.capitalize()] = [level(each.estimates.get(metric.name), metric) for each in arms]
     if len(set(stored := [size(_mean(each, "stored_bytes")) for each in arms])) > 1:
         columns["Stored"] = stored
-    columns["Difference"] = [change(each.comparison.difference, own.metric) if each.comparison else "" for each in arms]
+    columns["Difference"] = [
+        change(each.comparison.difference, summary.metric) if each.comparison else "" for each in arms
+    ]
     columns["Verdict"] = [verdict(each) for each in arms]
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
 def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
     """Each arm of a study once, however many of its sections ask about it."""
-    arms = {each.label: each for own in reversed(tables) for each in own.arms if each.runs}
+    arms = {each.label: each for summary in reversed(tables) for each in summary.arms if each.runs}
     columns = _level_columns(replace(tables[0], arms=list(arms.values())), metrics, "Strategy")
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
 def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim: str = "Paper's") -> str:
     """Each difference is tested twice: against none, and against the one that is claimed for its arm."""
-    rows = [row for own, claimed in asked for row in _answers(own, claimed)]
+    rows = [row for summary, claimed in asked for row in _answers(summary, claimed)]
     return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", claim, "Holm p against it"], rows)
 
 
-def controls(own: SectionSummary) -> str:
+def controls(summary: SectionSummary) -> str:
     """A row per strategy: what is left of its gain over each control."""
-    kinds = list(dict.fromkeys(control.control for control in own.controls))
-    over = {(control.strategy, control.control): points(control.surviving) for control in own.controls}
-    rows = [[f"`{each.label}`", *(over[each.label, kind] for kind in kinds)] for each in _ranked(own)[1:]]
+    kinds = list(dict.fromkeys(control.control for control in summary.controls))
+    over = {(control.strategy, control.control): points(control.surviving) for control in summary.controls}
+    rows = [[f"`{each.label}`", *(over[each.label, kind] for kind in kinds)] for each in _ranked(summary)[1:]]
     return grid(["Strategy", *(f"Over {kind}" for kind in kinds)], rows)
 
 
@@ -137,19 +139,19 @@ def paired(first: ArmSummary, second: ArmSummary, metric: str = "accuracy") -> E
     return runs.difference(first, second, metric, runs.shared_seeds(first, second))
 
 
-def difference(own: ArmSummary) -> str:
-    return points(own.comparison.difference) if own.comparison else ""
+def difference(measured: ArmSummary) -> str:
+    return points(measured.comparison.difference) if measured.comparison else ""
 
 
-def verdict(own: ArmSummary) -> str:
-    outcome = own.comparison.short_verdict if own.comparison else "baseline"
-    if not own.runs:
+def verdict(measured: ArmSummary) -> str:
+    outcome = measured.comparison.short_verdict if measured.comparison else "baseline"
+    if not measured.runs:
         return "not run"
-    return f"{outcome} ({lost_runs(own)})" if lost_runs(own) else outcome
+    return f"{outcome} ({lost_runs(measured)})" if lost_runs(measured) else outcome
 
 
-def flops_over(own: ArmSummary, baseline: ArmSummary) -> str:
-    return f"{_mean(own, 'flops') / _mean(baseline, 'flops'):.2f}" if own.finished else NOTHING
+def flops_over(measured: ArmSummary, baseline: ArmSummary) -> str:
+    return f"{_mean(measured, 'flops') / _mean(baseline, 'flops'):.2f}" if measured.finished else NOTHING
 
 
 def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -157,8 +159,8 @@ def grid(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join([header_line, "|" + "---|" * len(header), *lines])
 
 
-def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> dict[str, list[str]]:
-    arms = _ranked(own)
+def _level_columns(summary: SectionSummary, metrics: Sequence[str], first: str) -> dict[str, list[str]]:
+    arms = _ranked(summary)
     columns = {first: [f"`{each.label}`" for each in arms]}
     for name in metrics:
         columns[METRICS[name].words.capitalize()] = [percent(each.estimates.get(name)) for each in arms]
@@ -167,29 +169,30 @@ def _level_columns(own: SectionSummary, metrics: Sequence[str], first: str) -> d
     return columns
 
 
-def _answers(own: SectionSummary, claimed: Mapping[str, float]) -> Iterator[list[str]]:
+def _answers(summary: SectionSummary, claimed: Mapping[str, float]) -> Iterator[list[str]]:
     """Arms that have not run get no row, but count in the correction, as they do in a verdict."""
-    assert own.baseline is not None
-    found, rivals = own.differences, [each for each in own.arms if each.comparison]
+    assert summary.baseline is not None
+    found, rivals = summary.differences, [each for each in summary.arms if each.comparison]
     testable = [label for label in claimed if label in found and found[label].n > 1]
     gaps = {label: replace(found[label], mean=found[label].mean - claimed[label]) for label in testable}
     for each, p in zip(rivals, holm([gaps[each.label].p if each.label in gaps else 1 for each in rivals]), strict=True):
         if each.label in found:
             claim = [f"{100 * claimed[each.label]:+.1f}", p_value(p)] if each.label in gaps else ["", ""]
-            pair = f"`{each.label}` minus `{own.baseline.label}`"
-            yield [pair, own.metric.words.capitalize(), difference(each), holm_p(each), verdict(each), *claim]
+            pair = f"`{each.label}` minus `{summary.baseline.label}`"
+            yield [pair, summary.metric.words.capitalize(), difference(each), holm_p(each), verdict(each), *claim]
 
 
-def _ranked(own: SectionSummary) -> list[ArmSummary]:
+def _ranked(summary: SectionSummary) -> list[ArmSummary]:
     """The baseline, then the rest from best to worst."""
     return sorted(
-        own.arms, key=lambda each: (each.comparison is not None, -own.metric.sign * _mean(each, own.metric.name))
+        summary.arms,
+        key=lambda each: (each.comparison is not None, -summary.metric.sign * _mean(each, summary.metric.name)),
     )
 
 
-def _mean(own: ArmSummary, name: str) -> float:
-    return own.estimates[name].mean if own.finished else 0.0
+def _mean(measured: ArmSummary, name: str) -> float:
+    return measured.estimates[name].mean if measured.finished else 0.0
 
 
-def _published(own: ArmSummary, name: str) -> str:
-    return f"{100 * own.paper[name]:.1f}" if name in own.paper else ""
+def _published(measured: ArmSummary, name: str) -> str:
+    return f"{100 * measured.paper[name]:.1f}" if name in measured.paper else ""

@@ -138,7 +138,7 @@ class Spec(BaseModel):
         None, "RAVEN problems per configuration, or PGM problems per task and part", _SOURCE
     )
     standardize: bool = _setting(
-        True, "Scale features to mean 0 and variance 1 over the training stream", _ALL, _on("features")
+        True, "Scale features to mean 0 and variance 1 by the first task", _ALL, _on("features")
     )
 
     scenario: Literal["class", "domain", "instance", "factors", "blurry"] = _setting(

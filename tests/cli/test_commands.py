@@ -115,8 +115,8 @@ def test_omega_is_relative_to_the_offline_run_of_the_same_seed(here, no_report, 
         results, planned = stored("out"), arms(here)
         for label, arm in planned.items():
             for run_id, offline_id in zip(arm["runs"], planned["offline"]["runs"], strict=True):
-                own, offline = (np.mean(results[key]["accuracy_matrix"], axis=1) for key in (run_id, offline_id))
-                assert results[run_id]["metrics"]["omega"] == pytest.approx(np.mean(own / offline)), label
+                streamed, offline = (np.mean(results[key]["accuracy_matrix"], axis=1) for key in (run_id, offline_id))
+                assert results[run_id]["metrics"]["omega"] == pytest.approx(np.mean(streamed / offline)), label
 
     succeed(*COMPARE, "--select", "random", "--seeds", 2, "--omega")
     assert "Omega" in succeed(*COMPARE, "--select", "mir", "--seeds", 2, "--omega", "--memory", 20).out

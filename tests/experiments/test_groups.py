@@ -72,11 +72,11 @@ def test_one_runs_failure_spares_its_group(here):
 def test_a_lost_group_is_tried_again_run_by_run(here, monkeypatch):
     runs, sizes = [run_for(engine="graph", seed=seed) for seed in range(3)], []
 
-    def dying_with_the_second(own, *arguments):
-        sizes.append(len(own))
-        if runs[1].id in [run.id for run, _ in own]:
-            return [worker.Reply(status="lost", reason="its worker process died")] * len(own)
-        return worker.train(own, *arguments)
+    def dying_with_the_second(members, *arguments):
+        sizes.append(len(members))
+        if runs[1].id in [run.id for run, _ in members]:
+            return [worker.Reply(status="lost", reason="its worker process died")] * len(members)
+        return worker.train(members, *arguments)
 
     monkeypatch.setattr(executors, "train", dying_with_the_second)
     with Runner(Execution(here / "out", jobs=1)) as runner:
@@ -160,3 +160,12 @@ def test_a_dry_run_says_which_arms_go_a_step_at_a_time(monkeypatch):
     assert [line for line in lines if "at a time" in line] == [
         "aser goes a step at a time: select=aser needs the CPU in the middle of a step."
     ]
+
+
+def test_an_error_that_is_raised_frees_the_locks_of_its_group(here):
+    runs = [run_for(engine="graph", batch=1, select=select) for select in ("entropy", lambda pool, view, rng: 1 / 0)]
+    with pytest.raises(ZeroDivisionError) as kept:
+        worker.train([(run, worker.Attempt(here / "out")) for run in runs[::-1]], lambda: False, raises=True)
+    assert not list(here.glob("out/runs/*.json"))
+    [reply] = worker.train([(runs[0], worker.Attempt(here / "out"))], lambda: False)
+    assert reply.status == "done" and kept.value.__traceback__

@@ -25,8 +25,8 @@ def train(seed, gain=0.0, noise=0.3):
     """The seed's luck is far larger than any gain, and is drawn from the global generator."""
     with Path("calls").open("a") as calls:
         calls.write(".")
-    own = np.random.default_rng([seed, int(100 * abs(gain)), int(100 * noise)]).normal(0, noise)
-    return {"loss": 200 + 20 * torch.randn(()) - gain + own, "steps": np.int64(7)}
+    luck = np.random.default_rng([seed, int(100 * abs(gain)), int(100 * noise)]).normal(0, noise)
+    return {"loss": 200 + 20 * torch.randn(()) - gain + luck, "steps": np.int64(7)}
 
 
 def judge(arms=ARMS, function=train, **keywords):
@@ -45,12 +45,12 @@ def verdicts():
 
 def test_records_a_verdict_in_the_metrics_direction_and_a_report():
     records = judge({"<b>mine": {"gain": 3}, "random": {}}, seeds=6)
-    assert [(own["arm"], own["seed"], own.get("gain"), own["steps"]) for own in records[5:7]] == [
+    assert [(entry["arm"], entry["seed"], entry.get("gain"), entry["steps"]) for entry in records[5:7]] == [
         ("random", 5, None, 7),
         ("<b>mine", 0, 3, 7),
     ]
-    assert sorted(records, key=lambda own: own["id"]) == replaybench.load_results("out")
-    lead = np.mean([own["loss"] for own in records[:6]]) - np.mean([own["loss"] for own in records[6:]])
+    assert sorted(records, key=lambda entry: entry["id"]) == replaybench.load_results("out")
+    lead = np.mean([entry["loss"] for entry in records[:6]]) - np.mean([entry["loss"] for entry in records[6:]])
     page = Path("out/report.html").read_text(encoding="utf-8")
     assert f"&lt;b&gt;mine beats random by {lead:.2f} ± " in page and "cover seeds alone" in page
     [table] = Path("out/tables").glob("*-results.csv")

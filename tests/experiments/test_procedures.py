@@ -46,8 +46,8 @@ def test_tuning_follows_the_metric_warns_at_the_edge_and_skips_arms_without_the_
 def test_a_sweep_gives_one_table_and_one_plot_and_report_can_relabel_them():
     ran = succeed(*COMPARE, "--seeds", 2, "--sweep", "memory=10,30", "--label", "margin:hard=Margin & co")
     means = [
-        np.mean([run["metrics"]["accuracy"] for run in stored("out").values() if run["spec"].items() >= own.items()])
-        for own in ({"select": "margin:hard", "memory": memory} for memory in (10, 30))
+        np.mean([run["metrics"]["accuracy"] for run in stored("out").values() if run["spec"].items() >= entry.items()])
+        for entry in ({"select": "margin:hard", "memory": memory} for memory in (10, 30))
     ]
     [row] = [line.split() for line in ran.out.splitlines() if line.startswith("Margin & co  ")]
     assert [row[3], row[7]] == [f"{100 * mean:.1f}" for mean in means]
@@ -56,7 +56,7 @@ def test_a_sweep_gives_one_table_and_one_plot_and_report_can_relabel_them():
     assert r"Margin \& co & " in Path(f"out/tables/{stem}.tex").read_text(encoding="utf-8")
     succeed("report", "out", "--metric", "forgetting", "--label", "random=ER")
     table = csv.DictReader(Path(f"out/tables/{stem}.csv").read_text(encoding="utf-8").splitlines())
-    rows = [(own["memory"], own["strategy"], own["verdict_on"]) for own in table]
+    rows = [(entry["memory"], entry["strategy"], entry["verdict_on"]) for entry in table]
     assert rows == [(memory, label, "forgetting") for memory in ("10", "30") for label in ("ER", "Margin & co")]
     assert "no run in out has anytime_accuracy" in command("report", "out", "--metric", "anytime").err
 

@@ -170,7 +170,9 @@ def test_texts_become_the_models_tokens(bert, gpt, load_texts):
     ],
 )
 def test_what_does_not_apply_is_refused(bert, vit, load_texts, data, settings, message):
-    settings = {key: own.format(bert=bert, vit=vit) if isinstance(own, str) else own for key, own in settings.items()}
+    settings = {
+        key: value.format(bert=bert, vit=vit) if isinstance(value, str) else value for key, value in settings.items()
+    }
     samples = pictures(6) if data == "images" else np.eye(6)
     with pytest.raises(ReplayBenchError, match=message) as raised:
         load_texts(**settings) if data == "texts" else load_pictures(samples, **settings)

@@ -66,7 +66,9 @@ def credit(scores, target):
 def votes(problem):
     candidates = [attributes(panel) for panel in problem.panels[8:]]
     tallies = [Counter(column) for column in zip(*candidates, strict=True)]
-    return np.array([sum(ended[value] for ended, value in zip(tallies, own, strict=True)) for own in candidates])
+    return np.array(
+        [sum(ended[value] for ended, value in zip(tallies, candidate, strict=True)) for candidate in candidates]
+    )
 
 
 def assert_chance(credits):

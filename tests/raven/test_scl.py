@@ -29,10 +29,10 @@ def test_the_published_parameters(side, count):
 
 
 def test_a_fifteenth_of_rel_bases_arithmetic():
-    own = products(ScatteringLearner((16, 160, 160)), 160)
-    assert own == pytest.approx(worked_products((80, 40, 20, 10)), abs=10)
-    assert round(own / 1e6) == 137
-    assert round(products(RelBase((16, 80, 80)), 80) / own) == 15
+    counted = products(ScatteringLearner((16, 160, 160)), 160)
+    assert counted == pytest.approx(worked_products((80, 40, 20, 10)), abs=10)
+    assert round(counted / 1e6) == 137
+    assert round(products(RelBase((16, 80, 80)), 80) / counted) == 15
 
 
 def by_the_definition(weights, panels):

@@ -29,7 +29,10 @@ def by_hand(kind, classes=0):
 
 
 def losses_of(generator):
-    return [own.losses(REAL, LABELS, np.random.default_rng(0)).tolist() for own in generator.objectives().values()]
+    return [
+        objective.losses(REAL, LABELS, np.random.default_rng(0)).tolist()
+        for objective in generator.objectives().values()
+    ]
 
 
 def softplus(score):
@@ -69,7 +72,10 @@ def test_the_penalty_is_taken_between_the_images_and_trains_the_critic():
 def test_the_budget_is_spent_on_each_task_but_the_last_and_counted_in_flops(name, turns):
     learner = trained(**GENERATIVE, generator=name, generator_steps=7, generator_batch=6, gan_latent=5, updates=2)
     source, width = learner.source, learner.source.generator.discriminator[1].out_features
-    steps = {key: source.optimizer.state[own.weights[0]]["step"] for key, own in source.generator.objectives().items()}
+    steps = {
+        key: source.optimizer.state[objective.weights[0]]["step"]
+        for key, objective in source.generator.objectives().items()
+    }
     assert steps == {"discriminator": 14, "player": turns}
 
     code, image, score = 2 * 5 * width, 2 * 64 * width, 2 * width  # One product with each layer's weights.

@@ -38,7 +38,7 @@ def test_the_loop_is_the_protocol_written_out(settings):
         np.concatenate([new for new, _ in draws]), np.hstack([t.train for t in learner.network.tasks])
     )
     for new, old in draws:
-        task = next(number for number, own in enumerate(learner.network.tasks) if new[0] in own.train)
+        task = next(number for number, each in enumerate(learner.network.tasks) if new[0] in each.train)
         assert len(new) == 10
         loss = cross_entropy(model(x[new]), y[new])
         if task == 0:

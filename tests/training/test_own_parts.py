@@ -73,9 +73,9 @@ def test_a_parts_code_and_arguments_name_the_run_but_its_folder_does_not(tmp_pat
 
 
 def test_own_parts_are_paired_with_the_built_in_ones():
-    plain, own = trained(**SMALL), trained(**SMALL, method=OWN["method"], loss=OWN["loss"])
-    assert np.array_equal(plain.source.usage.by_row, own.source.usage.by_row)
-    assert np.array_equal(plain.source.stored_rows(), own.source.stored_rows())
+    plain, users = trained(**SMALL), trained(**SMALL, method=OWN["method"], loss=OWN["loss"])
+    assert np.array_equal(plain.source.usage.by_row, users.source.usage.by_row)
+    assert np.array_equal(plain.source.stored_rows(), users.source.stored_rows())
 
 
 @pytest.mark.parametrize(

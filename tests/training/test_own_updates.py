@@ -144,8 +144,8 @@ def test_further_backward_passes_are_paid_for():
 
 @pytest.mark.parametrize("defaults", [{"optimizer": "adam"}, {"loss": "er-ace"}, {"candidates": 20}])
 def test_a_parts_defaults_act_as_the_same_settings_would(defaults):
-    own = run_for(method=type("Mine", (Method,), {"defaults": defaults}))
-    assert own.settings | {"method": "replay"} == run_for(**defaults).settings
+    users = run_for(method=type("Mine", (Method,), {"defaults": defaults}))
+    assert users.settings | {"method": "replay"} == run_for(**defaults).settings
 
 
 @pytest.mark.parametrize(("name", "hook"), [("gradient", "gradients"), ("on_task_end", "end_task")])

@@ -17,7 +17,7 @@ def test_the_trunk_runs_in_bf16_and_the_head_and_the_scores_do_not(settings):
     assert types == [torch.bfloat16, torch.float32]
     plain.model.load_state_dict(network.model.state_dict())
     for kind in ("logits", "features"):
-        low, full = (getattr(own.view(None), kind)(pool) for own in (network, plain))
+        low, full = (getattr(each.view(None), kind)(pool) for each in (network, plain))
         assert low.dtype == torch.float64 and 0 < (low - full).abs().max() < 0.03 * full.abs().max()
     assert {weight.dtype for weight in network.model.parameters()} == {torch.float32}
 

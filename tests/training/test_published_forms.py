@@ -87,9 +87,9 @@ def test_cutmix_gives_each_class_its_share_of_the_pixels():
     batch = inputs.batch(np.arange(0, 90, 15))
     batch.x = batch.y.float().view(6, 1, 1, 1).expand(6, 1, 8, 8)  # Each pixel names its class.
     mixed = [inputs.augmented(batch, inputs.draw_augmentation(6, rng)) for _ in range(40)]
-    for own in mixed:
-        assert torch.equal(own.y, (own.x.view(6, 64, 1) == torch.arange(6)).float().mean(1))
-    assert 12 <= sum(own.y.amax(1).min() < 1 for own in mixed) <= 26
+    for mix in mixed:
+        assert torch.equal(mix.y, (mix.x.view(6, 64, 1) == torch.arange(6)).float().mean(1))
+    assert 12 <= sum(mix.y.amax(1).min() < 1 for mix in mixed) <= 26
 
 
 def test_restarts_follow_torchs_schedule_after_an_epoch_of_warming_up():

@@ -88,7 +88,8 @@ def compute_figure(section: SectionSummary, palette: Palette) -> Figure | None:
             axes.spines["bottom"].set_visible(band == 0)
             if band == 0:
                 axes.set_xlabel(f"{unit}, log scale" if axes.get_xscale() == "log" else unit)
-    figure.text(0.015, 0.55, f"Final {metric.words}" + ", %" * metric.is_share, rotation=90, va="center", color=MUTED)
+    label = metric.words[0].upper() + metric.words[1:] + ", %" * metric.is_share
+    figure.text(0.015, 0.55, label, rotation=90, va="center", color=MUTED)
     return figure
 
 

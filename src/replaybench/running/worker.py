@@ -3,13 +3,13 @@
 import logging
 import threading
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import closing, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from logging.handlers import BufferingHandler
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -61,20 +61,23 @@ def group_key(run: AnyRun, attempt: Attempt) -> object:
 def train(
     group: Group, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None, raises: bool = False
 ) -> list[Reply]:
-    first, replies = group[0][0], {}
+    first = group[0][0]
     attempts = [partial(_attempt, run, attempt, should_stop, on_step) for run, attempt in group]
     with repeatable_process(first.spec.threads):
         if isinstance(first, OwnRun) or first.spec.engine != "graph":
-            outcomes: Iterable[tuple[int, Any]] = enumerate(map(outcome_of, attempts))
-        else:
-            outcomes = in_turns(attempts, device_of(first.spec.device))
-        for position, reply in outcomes:
-            if isinstance(reply, BaseException) and not isinstance(first, OwnRun):
-                reply = _explained(reply)
-            if raises and isinstance(reply, BaseException):
-                raise reply
-            replies[position] = reply if isinstance(reply, Reply) else failure(reply)
+            return [_as_reply(outcome_of(attempts[0]), first, raises)]
+        with closing(in_turns(attempts, device_of(first.spec.device))) as outcomes:
+            replies = {position: _as_reply(outcome, first, raises) for position, outcome in outcomes}
     return [replies[position] for position in range(len(group))]
+
+
+def _as_reply(outcome: Reply | BaseException, run: AnyRun, raises: bool) -> Reply:
+    if isinstance(outcome, Reply):
+        return outcome
+    error = outcome if isinstance(run, OwnRun) else _explained(outcome)
+    if raises:
+        raise error
+    return failure(error)
 
 
 def _explained(error: BaseException) -> BaseException:

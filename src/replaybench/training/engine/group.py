@@ -2,8 +2,9 @@
 
 import contextvars
 import gc
+import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -46,7 +47,7 @@ def wait_for_lock(should_stop: Callable[[], bool]) -> None:
     end_turn(is_waiting=True)
 
 
-def in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> Iterator[tuple[int, Any]]:
+def in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> Generator[tuple[int, Any]]:
     """Each run's position with what it returned or raised, as it ends. One that ran out of memory is started again."""
     waiting, width, rounds = deque(range(len(runs))), LARGEST_GROUP, 0
     active: dict[int, _Member] = {}
@@ -62,6 +63,8 @@ def in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> Iter
                 if not member.dead:
                     continue
                 del active[position]
+                if isinstance(outcome, BaseException):  # Its frames would keep the run's memory from the others.
+                    traceback.clear_frames(outcome.__traceback__)
                 if is_crowded_out := is_out_of_memory(outcome) and bool(active):
                     width, outcome = len(active), None
                     waiting.appendleft(position)
