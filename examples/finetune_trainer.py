@@ -53,7 +53,7 @@ def main(old_path, new_path, steps, folder):
     print(f"{'Held-out loss':<32}{'old':>8}{'new':>8}")
     show("After the old domain", Trainer(model, arguments(8), train_dataset=old))
     show("Then the new, no replay", Trainer(copy.deepcopy(model), arguments(8), train_dataset=new))
-    # Replayed samples are added to a batch: 6 new and 2 old make 8.
+    # Replayed samples are added to a step: 6 new and 2 old make 8.
     replaying = ReplayTrainer(model, arguments(6), train_dataset=new, replay_dataset=old, replay_share=0.25)
     show("Then the new, 25% replayed", replaying)
 

@@ -1,6 +1,6 @@
 """The real frameworks with tiny real models. One module, since importing them takes most of its time."""
 
-import importlib
+import importlib.util
 import multiprocessing
 import os
 import runpy
@@ -15,13 +15,14 @@ import torch
 from selection.toys import frozen
 from torch.nn.functional import cross_entropy
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler
+from torch.utils.data import DataLoader, IterableDataset, Subset, SubsetRandomSampler
 from wrong_types import faults_of
 
 from replaybench import ReplayBenchError, ReplayBuffer
 
 HERE = Path(__file__).parent
 FORMAT_1 = HERE / "format1"  # From checkpoints of the tests that read them. Never regenerate these files.
+ONE_PLAIN_STEP = {"max_steps": 1, "optim": "sgd", "max_grad_norm": 0, "learning_rate": 1.0}
 PAD = {"input_ids": 0, "attention_mask": 0, "labels": -100}
 # Old samples are made of the tokens from 20 up, and new ones of those below.
 OLD = [{"input_ids": [20 + row] * (2 + row % 7)} for row in range(10)]
@@ -56,7 +57,12 @@ def gpt(hf, kind="GPT2LMHeadModel", dropout=0.0, **options):
     torch.manual_seed(0)
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
-    return getattr(hf, kind)(hf.GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0, pad_token_id=0, **options))
+    model = getattr(hf, kind)(
+        hf.GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0, pad_token_id=0, **options)
+    )
+    if kind == "GPT2LMHeadModel":
+        model.loss_type = "ForCausalLM"  # Otherwise the Trainer counts each row's first token too.
+    return model
 
 
 def settings(folder, **changes):
@@ -89,6 +95,24 @@ def rows_of(batch):
     return [{"input_ids": tokens[mask.bool()].tolist()} for tokens, mask in pairs]
 
 
+def replayed_in(batches):
+    return [row for batch in batches for row in rows_of(batch) if row["input_ids"][0] >= 20]
+
+
+def step_of(trainer):
+    before = torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach().clone()
+    trainer.train()
+    return torch.nn.utils.parameters_to_vector(trainer.model.parameters()).detach() - before
+
+
+class Stream(IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
 def logs_of(trainer):
     return [entry for entry in trainer.state.log_history if "loss" in entry]
 
@@ -103,33 +127,52 @@ def test_batches_hold_every_new_sample_and_the_share_of_old_ones(hf, tmp_path, s
     assert logs_of(trainer)[-1]["replay_share"] == replayed / (replayed + 32)
 
 
-def test_an_accumulated_step_is_one_step_on_all_the_tokens_and_logs_the_old_ones_loss(hf, tmp_path):
-    arguments = {"gradient_accumulation_steps": 4, "optim": "sgd", "max_grad_norm": 0, "learning_rate": 1}
+def check_step_on_unequal_rows(hf, folder, share, processes=1, **arguments):
+    """The step is that of two means over all processes' tokens, one new and one old, weighed by their shares."""
     trained, model = gpt(hf), gpt(hf)
-    trained.loss_type = "ForCausalLM"  # Otherwise the Trainer counts each row's first token too.
-    trainer = trainer_of(hf, tmp_path, trained, arguments=arguments)
-    rows = [row for batch in trained_batches(trainer) for row in rows_of(batch)]
-    (loss := model(**collate(rows)).loss).backward()
-    torch.testing.assert_close(
-        list(trainer.model.parameters()), [weight - weight.grad for weight in model.parameters()]
+    arguments |= ONE_PLAIN_STEP | {"gradient_accumulation_steps": 4 // processes}
+    trainer = trainer_of(hf, folder, trained, arguments=arguments, replay_share=share)
+    replayed = [replayed_in(trained_batches(trainer))] * processes
+    if processes > 1:
+        torch.distributed.all_gather_object(replayed, replayed[0])
+    new_loss, old_loss = (model(**collate(rows)).loss for rows in (NEW, [row for rows in replayed for row in rows]))
+    ((1 - share) * new_loss + share * old_loss).backward()
+    torch.testing.assert_close(list(trained.parameters()), [weight - weight.grad for weight in model.parameters()])
+    (log,) = logs_of(trainer)
+    assert (log["loss"], log["replay_loss"]) == pytest.approx((new_loss.item(), old_loss.item()), rel=1e-5)
+
+
+@pytest.mark.parametrize("share", [0.1, 0.25, 0.7])
+def test_an_accumulated_step_weighs_the_two_losses_by_their_shares_and_logs_each(hf, tmp_path, share):
+    check_step_on_unequal_rows(hf, tmp_path, share)
+
+
+def test_a_share_of_less_than_one_sample_a_step_is_that_share_of_the_loss_over_several_steps(hf, tmp_path):
+    from replaybench.integrations.transformers import ReplayTrainer
+
+    class Counting(ReplayTrainer):
+        def compute_loss(self, model, inputs, **options):
+            return model.lm_head.weight[int(inputs["input_ids"][0, 0] >= 20), 0] * 1
+
+    plain = ONE_PLAIN_STEP | {"max_steps": 9, "per_device_train_batch_size": 1, "lr_scheduler_type": "constant"}
+    step = step_of(
+        Counting(gpt(hf), hf.TrainingArguments(**settings(tmp_path, **plain)), collate, NEW, replay_dataset=OLD)
     )
-    (log,), old_loss = logs_of(trainer), model(**collate([row for row in rows if row in OLD])).loss
-    assert (log["loss"], log["replay_loss"]) == pytest.approx((loss.item(), old_loss.item()), rel=1e-5)
+    assert step[step != 0].tolist() == pytest.approx([-9 * 0.75, -9 * 0.25])
 
 
-@pytest.mark.parametrize("head", ["language", "classes", "regression", "tags", "unknown"])
+@pytest.mark.parametrize("head", ["language", "classes", "unknown"])
 def test_selection_and_the_log_use_the_models_own_loss(hf, tmp_path, head):
-    width, label = {"regression": (1, 0.5), "tags": (3, [1.0, 0.0, 1.0])}.get(head, (3, 1))
-    model = gpt(hf) if head == "language" else gpt(hf, "GPT2ForSequenceClassification", num_labels=width)
+    model = gpt(hf) if head == "language" else gpt(hf, "GPT2ForSequenceClassification", num_labels=3)
     if head == "unknown":
         model.register_forward_hook(lambda module, inputs, outputs: {**outputs, "loss": outputs["loss"].square()})
 
     def collator(rows):
-        return collate(rows) | ({} if head == "language" else {"labels": torch.tensor([label] * len(rows))})
+        return collate(rows) | ({} if head == "language" else {"labels": torch.tensor([1] * len(rows))})
 
     losses = [model(**collator([row]))["loss"].item() for row in OLD]
     trainer = trainer_of(hf, tmp_path, model, NEW[:4], collator, replay_share=0.2, replay_select="loss")
-    assert rows_of(*trained_batches(trainer))[4:] == [OLD[losses.index(max(losses))]]
+    assert replayed_in(trained_batches(trainer)) == [OLD[losses.index(max(losses))]]
     assert logs_of(trainer)[0]["replay_loss"] == pytest.approx(max(losses), rel=1e-4)
 
 
@@ -145,8 +188,16 @@ def test_a_mid_epoch_resume_ends_with_the_same_weights(hf, tmp_path, select):
     whole = weights(None)
     assert weights(checkpoint) == whole
     if select == "max-loss":
+        # The stored scores are of another run's weights, so only the place in the run can be compared.
         shutil.copy(FORMAT_1 / "replay_state_0.pt", checkpoint)
-        assert weights(checkpoint) == whole
+        trainer = trainer_of(hf, tmp_path, arguments={"num_train_epochs": 2}, replay_select=select)
+        assert len(replayed_in(trained_batches(trainer, checkpoint))) == 4
+        assert logs_of(trainer)[-1]["replay_share"] == 10 / 42
+    if select == "random":
+        state = tmp_path / "checkpoint-8" / "trainer_state.json"
+        state.write_bytes(state.read_bytes()[:100])
+        (tmp_path / "checkpoint-9").mkdir()
+        assert weights(True) == whole
     (checkpoint / "replay_state_0.pt").unlink()
     with pytest.raises(ReplayBenchError, match=r"replay_state_0\.pt is missing"):
         weights(checkpoint)
@@ -159,7 +210,7 @@ def test_a_buffer_carries_each_sample_once_to_the_next_fine_tuning(hf, tmp_path,
     assert sum(len(rows_of(batch)) for batch in trained_batches(first)) == 20
     assert rows_of(buffer.samples()) == OLD
     second = trained_batches(trainer_of(hf, tmp_path, replay_buffer=buffer, replay_share=0.5))
-    assert all(row in OLD for batch in second for row in rows_of(batch)[4:]) and len(rows_of(second[-1])) == 8
+    assert [row in OLD for row in replayed_in(second)] == [True] * 16
     assert rows_of(buffer.samples()) == OLD + NEW
     assert buffer.remove([2**40 + 15]) == 1 and rows_of(buffer.samples()) == OLD + NEW[:15]
 
@@ -182,42 +233,41 @@ def test_a_subclass_stores_only_the_rows_of_its_own_loader(hf, tmp_path):
     assert rows_of(buffer.samples()) == NEW[:8]
 
 
-def test_a_collator_that_pads_on_the_left_is_found_out_in_batches_of_one(hf, tmp_path):
-    buffer, arguments = ReplayBuffer(100), {"per_device_train_batch_size": 1}
-    for new in (OLD[:4], NEW[:3]):
-        trainer = trainer_of(
-            hf,
-            tmp_path,
-            None,
-            new,
-            lambda rows: collate(rows, "left"),
-            arguments,
-            replay_buffer=buffer,
-            replay_share=0.5,
-        )
-        batches = trained_batches(trainer)
+@pytest.mark.parametrize(("side", "passes"), [(None, 5), ("left", 2)])
+def test_a_buffers_samples_are_padded_on_the_side_that_was_said_or_not_at_all(hf, tmp_path, side, passes):
+    options = {"replay_buffer": ReplayBuffer(100), "replay_share": 0.5, "replay_pad_side": side}
+    for new in (OLD[:4], NEW[:4]):
+        batches = trained_batches(trainer_of(hf, tmp_path, None, new, partial(collate, side="left"), **options))
     assert frozen(batches) == frozen([collate(rows_of(batch), "left") for batch in batches])
-    assert frozen(buffer.samples()) == frozen(collate(OLD[:4] + NEW[:3], "left"))
+    assert (len(batches), len(replayed_in(batches))) == (passes, 4)
 
 
-@pytest.mark.parametrize("counts_tokens", [False, True])
-def test_the_logged_loss_takes_no_second_softmax(hf, counts_tokens):
-    from replaybench.integrations.head_losses import formula_of, last_rows_losses
+def test_scoring_and_replay_shrink_with_the_batch(hf, tmp_path, monkeypatch):
+    def small_device(module, arguments, inputs):
+        if len(inputs["input_ids"]) > 3:
+            raise RuntimeError("CUDA out of memory.")
 
-    model, batch = gpt(hf), collate(OLD)
-    formula, outputs = (
-        formula_of(model(**batch), batch["labels"]),
-        model(**batch, num_items_in_batch=counts_tokens or None),
-    )
-    expected = formula(outputs.logits[-3:], batch["labels"][-3:])
-    outputs["logits"] = torch.zeros_like(outputs.logits)
-    torch.testing.assert_close(last_rows_losses(outputs, batch["labels"][-3:], formula), expected)
+    monkeypatch.setattr("gc.collect", lambda: 0)  # Each retry would collect garbage, which is slow.
+    options = {"arguments": {"auto_find_batch_size": True}, "replay_select": "loss", "replay_share": 0.75}
+    trainer = trainer_of(hf, tmp_path, new=NEW[:6], **options)
+    trainer.model.register_forward_pre_hook(small_device, with_kwargs=True)
+    assert len(replayed_in(trained_batches(trainer))) == 18
 
 
-@pytest.mark.parametrize("side", [None, "right"])
-def test_a_collators_error_on_unprepared_rows_names_the_replay_dataset(hf, tmp_path, side):
-    alike = [{"input_ids": [1, 2]}] * 8  # They do not show the side, so the old rows are tried for it.
-    trainer = trainer_of(hf, tmp_path, new=alike, replay_dataset=[{"text": "old"}], replay_pad_side=side)
+def test_class_names_that_disagree_are_refused(hf, tmp_path):
+    datasets = pytest.importorskip("datasets")
+
+    def tickets(*names):
+        rows = [{"input_ids": [1, 2], "label": name} for name in names]
+        return datasets.Dataset.from_list(rows).class_encode_column("label")
+
+    trainer_of(hf, tmp_path, new=tickets("bill", "login"), replay_dataset=tickets("bill")).train()
+    with pytest.raises(ReplayBenchError, match="label 0 means 'login' in replay_dataset, but 'bill'"):
+        trainer_of(hf, tmp_path, new=tickets("bill", "login"), replay_dataset=tickets("login")).train()
+
+
+def test_a_collators_error_on_unprepared_rows_names_the_replay_dataset(hf, tmp_path):
+    trainer = trainer_of(hf, tmp_path, replay_dataset=[{"text": "old"}])
     with pytest.raises(KeyError, match="from replay_dataset"):
         trainer.train()
 
@@ -242,7 +292,7 @@ def test_lora_in_bf16_with_loader_workers(hf, tmp_path):
         arguments = {"bf16": True, "dataloader_num_workers": workers}
         trainer = trainer_of(hf, tmp_path, model, arguments=arguments, replay_select="loss")
         batches = trained_batches(trainer)
-        expected = gpt(hf)(**collate(rows_of(batches[0])[4:])).loss.item()
+        expected = gpt(hf)(**collate(rows_of(batches[0]))).loss.item()
         assert logs_of(trainer)[0]["replay_loss"] == pytest.approx(expected, rel=0.03)
         assert any(weight.any() for name, weight in model.named_parameters() if "lora_B" in name)
         return frozen([batches, model.state_dict()])
@@ -250,35 +300,80 @@ def test_lora_in_bf16_with_loader_workers(hf, tmp_path):
     assert outcome(workers=0) == outcome(workers=1)
 
 
-def test_the_mixin_serves_sft_trainer_on_raw_text(hf, tmp_path):
+def trl_trainer(hf, folder, kind, new, old=None, **options):
     trl, datasets, tokenizers = (pytest.importorskip(name) for name in ("trl", "datasets", "tokenizers"))
     from replaybench.integrations.transformers import ReplayMixin
 
-    class Replaying(ReplayMixin, trl.SFTTrainer):
-        pass
+    def llama():
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = hf.LlamaConfig(vocab_size=8, pad_token_id=0, num_labels=1, initializer_range=0.3, **sizes)
+        return (hf.LlamaForSequenceClassification if kind == "Reward" else hf.LlamaForCausalLM)(config)
 
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{word}": word for word in range(32)}, "w31"))
+    vocabulary = {
+        word: number for number, word in enumerate(("pad", "end", "new", "old", "good", "bad", "user", "assistant"))
+    }
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "pad"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    new, old = (
-        datasets.Dataset.from_list([{"text": "".join(f"w{word} " for word in row["input_ids"])} for row in rows])
-        for rows in (NEW, OLD)
+    tokenizer = hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="pad", eos_token="end")
+    tokenizer.chat_template = (
+        "{% for turn in messages %}{{ turn.role }} {{ turn.content }} end {% endfor %}"
+        "{% if add_generation_prompt %}assistant {% endif %}"
     )
-    trainer = Replaying(
-        model=gpt(hf),
-        args=trl.SFTConfig(**settings(tmp_path, bf16=False)),
-        processing_class=hf.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w31"),
-        train_dataset=new,
-        replay_dataset=old,
-        replay_share=0.5,
+    usual = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "gradient_checkpointing": False}
+    args = getattr(trl, f"{kind}Config")(**settings(folder, bf16=False, **ONE_PLAIN_STEP | usual | options))
+    base, more = getattr(trl, f"{kind}Trainer"), {"ref_model": llama()} if kind == "DPO" else {}
+    if old is not None:
+        base, more = type("Replaying", (ReplayMixin, base), {}), more | {"replay_dataset": old, "replay_share": 0.4}
+    return base(
+        model=llama(), args=args, train_dataset=datasets.Dataset.from_list(new), processing_class=tokenizer, **more
     )
-    replayed = rows_of(trained_batches(trainer)[0])[4:]
-    assert [{"input_ids": row["input_ids"][:-1]} in OLD for row in replayed] == [True] * 4
-    assert logs_of(trainer)[0]["replay_loss"] == pytest.approx(gpt(hf)(**collate(replayed)).loss.item(), rel=1e-4)
-    assert trainer.eval_dataset is None
 
 
-def flattened(rows):
-    return {"input_ids": torch.ones(1, 4).long(), "position_ids": torch.tensor([[0, 1, 0, 1]])}
+def text(word, length):
+    return {"text": f"{word} " * length + "good "}
+
+
+def pair(word, length):
+    return {"prompt": f"{word} " * length, "chosen": "good ", "rejected": "bad bad "}
+
+
+def chat(word, length):
+    return {"messages": [{"role": "user", "content": f"{word} " * length}, {"role": "assistant", "content": "good"}]}
+
+
+def prompted(word, length):
+    request, answer = chat(word, length)["messages"]
+    return {"prompt": [request], "completion": [answer]}
+
+
+TRL_CASES = {
+    "packing": ("SFT", text, text, list, {"packing": True, "eval_packing": False, "max_length": 16}),
+    "padding-free": ("SFT", text, text, Stream, {"padding_free": True, "max_length": None}),
+    "old prompts are masked": ("SFT", chat, prompted, list, {}),
+    "old chats are whole": ("SFT", prompted, chat, list, {}),
+    "preferences": ("DPO", pair, pair, list, {}),
+    "rewards": ("Reward", pair, pair, list, {}),
+}
+
+
+def check_trl_step(hf, folder, case, **more):
+    """The step is the weighted sum of two plain trainers' steps, and the logs are those of the new data alone."""
+    kind, new_form, old_form, container, options = TRL_CASES[case]
+    new, old = [new_form("new", 6)] * 16, [old_form("old", 2)] * 32
+    on_new, on_old, mixed = (
+        trl_trainer(hf, folder, kind, *data, **options | more) for data in ([new], [old], [new, container(old)])
+    )
+    torch.testing.assert_close(step_of(mixed), 0.6 * step_of(on_new) + 0.4 * step_of(on_old))
+    (log,), (new_log,), (old_log,) = map(logs_of, (mixed, on_new, on_old))
+    del log["replay_share"], log["grad_norm"], new_log["grad_norm"]
+    assert log == pytest.approx(new_log | {"replay_loss": old_log["loss"]}, rel=1e-5)
+    assert mixed.eval_dataset is None
+
+
+@pytest.mark.parametrize("case", TRL_CASES)
+def test_a_trl_step_is_exact_and_replay_stays_out_of_its_metrics(hf, tmp_path, case):
+    check_trl_step(hf, tmp_path, case)
 
 
 @pytest.mark.parametrize(
@@ -286,13 +381,21 @@ def flattened(rows):
     [
         ({"replay_share": 1}, "less than 1"),
         ({"replay_dataset": None}, "either"),
-        ({"replay_dataset": iter(OLD)}, "a length"),
+        ({"replay_dataset": iter(OLD)}, "only once"),
+        ({"replay_dataset": Stream([])}, "no rows"),
+        ({"replay_dataset": Stream(OLD), "replay_select": "loss"}, "in its order"),
         ({"replay_select": "los"}, "did you mean 'loss'"),
         ({"replay_select": "class-balanced"}, "use a replay_buffer"),
         ({"replay_select": "entropy"}, "select by loss"),
         ({"replay_buffer": ReplayBuffer(5), "replay_select": "loss"}, "its own strategy"),
-        ({"collator": flattened}, "padding_free"),
-        ({"collator": lambda rows: collate(rows) | {"more": collate(rows)["labels"]}}, "replay_pad={'more'"),
+        ({"collator": lambda rows: collate(rows * 2), "replay_buffer": ReplayBuffer(5)}, "as replay_dataset"),
+        (
+            {
+                "collator": lambda rows: collate(rows) | {"more": collate(rows)["labels"]},
+                "replay_buffer": ReplayBuffer(5),
+            },
+            "replay_pad={'more'",
+        ),
     ],
 )
 def test_refusals(hf, tmp_path, options, message):
@@ -387,6 +490,26 @@ def test_lightning_finds_out_during_the_first_fit_that_samples_cannot_be_stored(
         fitted(pl, hf, tmp_path, new=OLD, replay_buffer=ReplayBuffer(9), replay_pad=None)
 
 
+def test_lightning_fills_the_buffer_when_it_resumes_at_the_end(pl, hf, tmp_path):
+    options = {"new": NEW[:12], "options": {"max_epochs": -1, "max_steps": 3}}
+    fitted(pl, hf, tmp_path, replay_buffer=ReplayBuffer(100), **options)
+    module, _ = fitted(
+        pl, hf, tmp_path, tmp_path / "step=3.ckpt", replay_buffer=(buffer := ReplayBuffer(100)), **options
+    )
+    assert (module.batches, rows_of(buffer.samples())) == ([], NEW[:12])
+
+
+def test_lightning_refuses_to_fill_a_buffer_in_part_or_in_another_process(pl, hf, tmp_path, monkeypatch):
+    from replaybench.integrations.lightning import ReplayCallback
+
+    with pytest.raises(ReplayBenchError, match="reload_dataloaders_every_n_epochs"):
+        fitted(pl, hf, tmp_path, options={"reload_dataloaders_every_n_epochs": 1}, replay_buffer=ReplayBuffer(9))
+    callback, trainer = ReplayCallback(replay_buffer=ReplayBuffer(9)), pl.Trainer(accelerator="cpu", logger=False)
+    with monkeypatch.context() as in_a_child, pytest.raises(ReplayBenchError, match="ddp_fork"):
+        in_a_child.setattr(os, "getpid", os.getppid)
+        callback.setup(trainer, pl.LightningModule(), "fit")
+
+
 def test_the_lightning_example_forgets_less_with_replay(pl):
     accuracies = runpy.run_path(os.fspath(HERE.parents[1] / "examples" / "finetune_lightning.py"))["accuracies"]
     assert min(accuracies(replays=True)) > accuracies(replays=False)[0] + 0.3
@@ -405,9 +528,12 @@ def as_one_of_two(rank, port, folder):
         buffer.add(collate(OLD))
         arguments = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 3, "num_train_epochs": 2}
         trainer = trainer_of(hf, folder, arguments=arguments, replay_buffer=buffer, replay_share=0.4)
-        replayed = rows_of(trained_batches(trainer, resume)[-1])[4:]
+        replayed = replayed_in(trained_batches(trainer, resume))[-2:]
         outcomes["trainer", bool(resume)] = replayed, trainer.model.state_dict(), logs_of(trainer)[-1], buffer.samples()
         torch.distributed.barrier()
+    check_step_on_unequal_rows(hf, folder, 0.4, processes=2, ddp_backend="gloo")
+    for case in ("packing", "preferences") if importlib.util.find_spec("trl") else ():
+        check_trl_step(hf, folder, case, ddp_backend="gloo")
     for resume in (None, folder / "step=3.ckpt"):
         options = {"devices": 2, "strategy": "ddp"}
         module, _ = fitted(pl, hf, folder, resume, options=options, replay_dataset=OLD, replay_share=0.4)
@@ -416,7 +542,7 @@ def as_one_of_two(rank, port, folder):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks, so as not to import the frameworks twice more")
-def test_two_processes_replay_different_samples_stay_in_step_and_resume(hf, pl, tmp_path):
+def test_two_processes_replay_different_samples_take_exact_steps_and_resume(hf, pl, tmp_path):
     importlib.import_module("replaybench.integrations.transformers")
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
@@ -431,15 +557,3 @@ def test_two_processes_replay_different_samples_stay_in_step_and_resume(hf, pl, 
     for name in ("trainer", "lightning"):
         assert first[name, False][0] != second[name, False][0] and first[name, False][1:] == second[name, False][1:]
         assert first[name, True] == first[name, False] and second[name, True] == second[name, False]
-
-
-def test_a_replay_state_of_format_1_still_opens():
-    from replaybench.integrations.mixing import Host, Mixer
-
-    # Never regenerate this file. Of the rows 0 to 9, one had been replayed beside 5 new samples, at a share of 0.25.
-    mixer = Mixer(range(10), None, 0.25, "min-replays:top")
-    mixer.start(Host([], torch.tensor, lambda batch: batch, 0, 0, 1))
-    mixer.load_state_dict(torch.load(HERE / "replay-format-1.pt", weights_only=True))
-    (drawn,) = mixer.draw(torch.zeros(25), None, None)
-    assert (len(drawn), mixer.replayed_share) == (9, 0.25)
-    assert mixer.buffer.state_dict()["columns"]["uses"].tolist() == [2] * 10

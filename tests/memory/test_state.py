@@ -70,7 +70,7 @@ def test_another_strategy_does_not_inherit_cached_scores():
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (lambda state: state.update(format=3), "format 3"),
+        (lambda state: state.update(format=4), "format 4"),
         (lambda state: state.update(capacity=7), "capacity=7"),
         (lambda state: state.update(keep="ring"), "keep='ring'"),
         (lambda state: state.pop("seen"), "not a whole buffer state"),
@@ -111,5 +111,5 @@ def test_a_state_of_format_1_still_opens():
     buffer.add({"x": x[:1], "y": torch.tensor([2])}, logits=torch.zeros(1, 3))
     now = buffer.state_dict()
     assert (now["seen"], now["draws"], now["seed"], now["notes"][0]) == (11, 2, 7, [5, 1])
-    assert (state["format"], now["format"]) == (1, 2)
+    assert (state["format"], now["format"]) == (1, 3)
     assert 10 in now["columns"]["id"]

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
+from replaybench.memory.digests import Digests, digest_of
 from replaybench.memory.folder import RecordFolder
 from replaybench.memory.ids import IdSet
 from replaybench.memory.journal import Journal, Rows, read_rows, write_rows
@@ -38,6 +39,7 @@ class Contents:
         self.notes: dict[int, list[int]] = {}
         self.offered, self.removed = IdSet(), IdSet()  # `offered` stays empty unless the user gives ids.
         self.datasets: dict[str, int] = {}  # For each data set that an integration has offered, its block of ids.
+        self.digests = Digests()
 
     @property
     def takes_ids(self) -> bool:
@@ -101,6 +103,11 @@ class Contents:
         self.journal.note(id_set.restorer(ids))
         id_set.add(ids)
 
+    def note_digests(self, slots: np.ndarray) -> None:
+        """Gives a digest to each of these items that has none."""
+        slots = slots[~np.isin(self.ids_of(slots), self.digests.ids)]
+        self.digests = self.digests.extended(self.ids_of(slots), [digest_of(self.read(one)) for one in slots[:, None]])
+
     def state(self) -> dict[str, Any]:
         ids = {"offered": self.offered.state(), "removed": self.removed.state()} if self.offered or self.removed else {}
         return {
@@ -112,6 +119,7 @@ class Contents:
             "notes": {label: list(note) for label, note in self.notes.items()},
             **ids,
             **({"datasets": dict(self.datasets)} if self.datasets else {}),
+            **({"digests": self.digests.state()} if self.digests else {}),
         }
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -120,6 +128,8 @@ class Contents:
         self.notes = {int(label): list(note) for label, note in state["notes"].items()}
         self.offered, self.removed = IdSet(state.get("offered")), IdSet(state.get("removed"))
         self.datasets = dict(state.get("datasets", {}))
+        if "digests" in state:
+            self.digests = Digests(*state["digests"].cpu().numpy().copy())
         if state["samples"]:
             self.structure = samples.from_plain(state["structure"])
             self.columns = {name: values.cpu().numpy().copy() for name, values in state["columns"].items()}

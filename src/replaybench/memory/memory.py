@@ -22,7 +22,7 @@ from replaybench.selection.pool import Items, Pool
 from replaybench.selection.strategies import Strategy
 from replaybench.selection.view import ModelView
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Memory:
@@ -88,8 +88,11 @@ class Memory:
         return firsts[~self.contents.offered.holds(ids[firsts]) & ~self.contents.removed.holds(ids[firsts])]
 
     def remove(self, ids: np.ndarray) -> int:
-        """Returns how many of them were held."""
-        contents, ids = self.contents, np.unique(ids)
+        """Removes these samples and their known copies. Returns how many were held."""
+        contents = self.contents
+        if contents.datasets:  # Trainers fill this buffer, and must know these samples if they meet them again.
+            contents.note_digests(np.flatnonzero(np.isin(contents.ids_of(np.arange(len(self))), ids)))
+        ids = contents.digests.with_copies(ids)
         ids = ids[~contents.removed.holds(ids)]
         were_offered = contents.offered.holds(ids) if contents.takes_ids else (ids >= 0) & (ids < contents.seen)
         slots = np.flatnonzero(np.isin(contents.ids_of(np.arange(len(self))), ids))
@@ -151,8 +154,8 @@ class Memory:
 
     def load(self, state: Mapping[str, Any]) -> None:
         try:
-            if state["format"] not in (1, FORMAT):
-                raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads 1 and 2")
+            if state["format"] not in (1, 2, FORMAT):
+                raise ReplayBenchError(f"this buffer state has format {state['format']}; this release reads 1 to 3")
             for name, setting in (("capacity", self.contents.capacity), ("keep", self.policy.name)):
                 if state[name] != setting:
                     raise ReplayBenchError(f"the state was saved with {name}={state[name]!r}, not {setting!r}")
@@ -171,6 +174,8 @@ class Memory:
                     "this buffer has removed samples that cannot be told apart in this state; load it into a new buffer"
                 )
             contents.datasets |= held.datasets if held.takes_ids else {}
+            if held.takes_ids:
+                contents.digests = contents.digests.extended(held.digests.ids, held.digests.values)
         self.contents, self.streams = contents, streams
         if len(removed):
             self.remove(removed)
