@@ -57,6 +57,6 @@ def _class_names(dataset: Any) -> dict[str, list[str]]:
     names = {}
     for column, feature in features.items() if isinstance(features, Mapping) else ():
         feature = getattr(feature, "feature", feature)  # Tags are a list of classes.
-        if hasattr(feature, "names"):
-            names["label" if column == "labels" else column] = feature.names  # Collators take these for one column.
+        if classes := getattr(feature, "names", None):
+            names["label" if column == "labels" else column] = classes  # Collators take these for one column.
     return names

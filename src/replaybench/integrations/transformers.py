@@ -25,7 +25,7 @@ from replaybench.memory.padding import Padding, Side
 from replaybench.selection.strategies import Select
 
 try:
-    from accelerate.utils import send_to_device
+    from accelerate.utils import send_to_device  # type: ignore[import-untyped]
     from transformers import Trainer, TrainingArguments
     from transformers.trainer import TRAINER_STATE_NAME
     from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR

@@ -20,7 +20,7 @@ def prepares_data(trainer: Any, settings: Any) -> bool:
 
 def as_dataset(rows: Any) -> Any:
     """TRL prepares only the data sets of the datasets library."""
-    from datasets import Dataset, IterableDataset
+    from datasets import Dataset, IterableDataset  # type: ignore[import-untyped]
 
     if isinstance(rows, Dataset | IterableDataset):
         return rows
