@@ -6,7 +6,7 @@ import sys
 import typer
 
 from replaybench.allocator import keep_freed_memory
-from replaybench.cli import data, experiments, look
+from replaybench.cli import data, experiments, forgetting, look
 from replaybench.cli.options import warn_of_repeats
 from replaybench.cli.terminal import complain, log_shown
 from replaybench.errors import ReplayBenchError, one_line
@@ -20,6 +20,8 @@ app = typer.Typer(
 )
 for command in (experiments.compare, experiments.run, experiments.study, experiments.recommend, look.report):
     app.command()(command)
+app.command()(forgetting.self_replay)
+app.command()(forgetting.drift)
 app.command("list")(look.list_names)
 app.add_typer(data.app, name="data")
 
