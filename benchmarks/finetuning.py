@@ -2,7 +2,7 @@
 
 import tempfile
 import time
-from functools import partial, wraps
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -24,17 +24,6 @@ def run_trainer(repeats: int) -> None:
         def on_step_end(self, *args, **kwargs):
             ends.append(time.process_time())
 
-    def timed(call, sign: int):
-        """Adds to the time that this step spends around its training passes."""
-
-        @wraps(call)
-        def timing(*args, **kwargs):
-            start, result = time.process_time(), call(*args, **kwargs)
-            around[len(ends)] += sign * (time.process_time() - start) * torch.is_grad_enabled()
-            return result
-
-        return timing
-
     def replays(step: int) -> bool:
         return step % 4 in (0, 3)
 
@@ -49,9 +38,8 @@ def run_trainer(repeats: int) -> None:
         def training_step(self, *args):
             return (ReplayTrainer if replays(self.state.global_step) else Trainer).training_step(self, *args)
 
-    # GPT-2's vocabulary in a narrow model, where the logged loss costs more of a step than in a real one.
     model, steps = GPT2LMHeadModel(GPT2Config(n_embd=128, n_layer=4, n_head=4)), 2 + 2 * _PAIRS * repeats
-    ends, around = [], np.zeros(steps)
+    ends = []
     rows = [{"input_ids": row, "labels": row} for row in torch.randint(50_000, (8 * steps, 32)).tolist()]
     with tempfile.TemporaryDirectory() as folder:
         # The weights stay as they are, so that both are timed on the same ones.
@@ -60,33 +48,27 @@ def run_trainer(repeats: int) -> None:
         plain_batches = iter(Trainer(model, eight, train_dataset=rows).get_train_dataloader())
         trainer = InTurns(model, six, train_dataset=rows, callbacks=[Clock()], replay_dataset=rows, replay_share=0.25)
         trainer.remove_callback(PrinterCallback)
-        # The passes are the same work in both, and vary by more than replay adds. So what is around them is compared.
-        for owner, name in ((trainer, "get_batch_samples"), (trainer, "training_step")):
-            setattr(owner, name, timed(getattr(owner, name), 1))
-        for owner, name in ((model, "forward"), (trainer.accelerator, "backward")):
-            setattr(owner, name, timed(getattr(owner, name), -1))
         trainer.train()
     is_replay = np.array([replays(step) for step in range(2, steps)])
-    whole, around = np.diff(ends)[1:], around[2:]
-    added = median(around[is_replay] - around[~is_replay])
+    whole = np.diff(ends)[1:]
     replay, plain = median(whole[is_replay]), median(whole[~is_replay])
-    figures = f"{1000 * added:.1f} ms added; whole steps {1000 * replay:.0f} ms / {1000 * plain:.0f} ms"
-    show("A Trainer's step: 6 new and 2 replayed samples / 8 new", figures, 1 + added / plain, at_most=1.03)
+    figures = f"{1000 * replay:.0f} ms / {1000 * plain:.0f} ms"
+    show("A Trainer's step: 6 new and 2 replayed samples / 8 new", figures, replay / plain, at_most=1.03)
 
 
 def run_storage(repeats: int) -> None:
     items, process = 250_000, psutil.Process()
     batch = torch.randint(256, (1000, 16_000), dtype=torch.uint8)
 
-    def own_megabytes() -> float:
+    def private_megabytes() -> float:
         memory = process.memory_info()
         return (memory.rss - getattr(memory, "shared", 0)) / 1e6
 
     with tempfile.TemporaryDirectory() as folder:
-        before = peak = own_megabytes()
+        before = peak = private_megabytes()
         buffer = ReplayBuffer(items, storage=folder)
         fill = [partial(buffer.add, batch, ids=range(start, start + 1000)) for start in range(0, items, 1000)]
         for call in [*fill, buffer.save, *[partial(buffer.sample, 32)] * 1000]:
             call()
-            peak = max(peak, own_megabytes())
+            peak = max(peak, private_megabytes())
     show("A buffer of 4 GB in a folder: added private memory", "megabytes", peak - before, at_most=300)

@@ -159,6 +159,8 @@ def test_an_adapter_drifts_as_its_merged_model_does(model, here, compare):
     settings.write_text(settings.read_text().replace("up_proj", "gate_proj"))
     assert "does not fit" in compare(here / "adapter")
     assert "is an adapter" in command("self-replay", "adapter", "--out", "a.jsonl").err
+    prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    assert "is a learned prompt" in compare(saved(here / "prompt", peft.get_peft_model(copy.deepcopy(model), prompt)))
 
 
 def test_a_hub_models_template_and_a_hub_adapter_are_downloaded(base, model, here, prompts, monkeypatch):
@@ -290,3 +292,9 @@ def test_every_form_of_record_gives_the_same_requests(tmp_path_factory, texts, e
 def test_a_bad_file_of_requests_names_the_cause(here, content, cause):
     (here / "bad.jsonl").write_text(content)
     assert cause in command("drift", "a", "b", "--prompts", "bad.jsonl").err
+
+
+@pytest.mark.parametrize("field", ["input", "context"])
+def test_an_instruction_keeps_its_material(tmp_path, field):
+    (path := tmp_path / "requests.jsonl").write_text(json.dumps({"instruction": "Shorten this.", field: "A tale."}))
+    assert read_requests(path) == [request_of("Shorten this.\n\nA tale.")]

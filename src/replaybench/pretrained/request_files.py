@@ -62,8 +62,9 @@ def _requests_field(record: dict[str, Any], place: str) -> Any:
     name = next((name for name in _FIELDS if record.get(name) is not None), None)
     if name is None:
         raise ReplayBenchError(f"{place} has none of the fields {', '.join(map(repr, _FIELDS))}")
-    if name == "instruction" and isinstance(record[name], str) and record.get("input"):
-        return f"{record[name]}\n\n{record['input']}"
+    if name == "instruction" and isinstance(record[name], str):
+        # Alpaca's records call the material to work on `input`, and Dolly's `context`.
+        return "\n\n".join(str(record[field]) for field in (name, "input", "context") if record.get(field))
     return record[name]
 
 
