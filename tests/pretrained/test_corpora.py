@@ -110,6 +110,8 @@ def test_records_as_people_save_them(tmp_path, name, content):
     ("name", "content", "options", "message"),
     [
         ("a.jsonl", RECORDS, {}, "as in --set text_column=q,a"),
+        ("a.jsonl", [{"instruction": "a", "input": "b", "output": "c"}], {}, "text_column=instruction,input,output"),
+        ("a.jsonl", [{"id": "a", "conversations": [{"value": "b"}]}], {}, "if the text is in 'conversations'"),
         ("a.jsonl", RECORDS, {"text_column": ("q", "answer")}, "names 'answer', which is a field of no"),
         ("a.jsonl", [{"id": "a", "messages": ["hi"]}], {}, "has the fields 'id', 'messages'"),
         ("a.jsonl", [{"text": ["hi"]}], {}, "'text' of record 1 is not text"),

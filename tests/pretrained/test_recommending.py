@@ -27,7 +27,7 @@ def test_a_language_model_is_told_how_much_to_replay_and_a_repeat_finds_its_runs
     assert "replay_dataset=old, replay_share=0.25" in printed and "per_device_train_batch_size=6" in printed
     assert "Old loss New loss" in printed and "Selection" in printed and "accuracy" not in printed.lower()
     records = replaybench.load_results("out")
-    assert {record["evaluate_on"] for record in records} == {"validation"}
+    assert {(record["evaluate_on"], record["pretrained_tasks"]) for record in records} == {("validation", 1)}
     assert sorted(record["replay_share"] for record in records) == sorted([0, 0.01, 0.05, 0.25, 0.25] * 2)
     assert all(bool(record["stored_bytes"]) == bool(record["replay_share"]) for record in records)
     assert " ".join(succeed(*command).out.split()) == printed
@@ -37,7 +37,7 @@ def test_a_budget_that_is_too_short_gives_no_advice_from_a_shorter_stream(settin
     monkeypatch.setattr("replaybench.running.runner.Runner.is_out_of_time", True)
     advice = replaybench.recommend(**settings, budget="1s", jobs=1)
     assert not advice["decided"] and "with a budget of about" in advice["reason"]
-    assert advice["settings"] == settings | {"select": "random", "replay_share": 0.25}
+    assert advice["settings"] == settings | {"select": "random", "replay_share": 0.25, "pretrained_tasks": 1}
 
 
 def test_a_fine_tuned_classifier_races_only_what_runs_on_it(bert):

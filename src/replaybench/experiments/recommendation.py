@@ -56,6 +56,9 @@ def recommend(
     is_language_model = plain.target.is_sequence
     if is_language_model and len(plain.tasks) < 2:
         raise ReplayBenchError("recommend needs an old text and a new one, as in --data old.txt,new.txt")
+    if is_language_model:  # The Trainer call that is advised trains on the new text alone, so the race must too.
+        shared.setdefault("pretrained_tasks", len(plain.tasks) - 1)
+        plain = designer.run_for(shared)
     if reason := why_nothing_is_replayed(plain.spec, plain.parts):
         raise ReplayBenchError(reason)
     if not budget:

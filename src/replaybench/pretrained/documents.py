@@ -120,12 +120,14 @@ def _obvious_field(file: Path, records: list[dict[str, Any]], present: list[str]
     if "text" in present:
         return ["text"]
     with_text = [name for name in present if any(isinstance(record.get(name), str) for record in records)]
-    is_nested = any(isinstance(value, list | dict) for record in records for value in record.values())
-    if len(with_text) == 1 and not is_nested:
+    nested = [name for name in present if any(isinstance(record.get(name), list | dict) for record in records)]
+    if len(with_text) == 1 and not nested:
         return with_text
+    remedy = "write each document out as one string, in a field 'text'"
     if not with_text:
-        raise ReplayBenchError(f"{file}: no field holds a string; write each document out as one, in a field 'text'")
-    raise ReplayBenchError(
-        f"{file}: has the fields {', '.join(map(repr, present[:8]))}; "
-        f"name those with the text, as in --set text_column={','.join(with_text[:2])}"
-    )
+        raise ReplayBenchError(f"{file}: no field holds a string; {remedy}")
+    # The example names every string, since one that left an answer out would be followed all the same.
+    choice = f"name those with the text, as in --set text_column={','.join(with_text):.200}"
+    if nested:  # A chat's turns may be there, with only its id beside them.
+        choice = f"if the text is in {nested[0]!r}, {remedy}; if not, name its fields in text_column"
+    raise ReplayBenchError(f"{file}: has the fields {', '.join(map(repr, present[:8]))}; {choice}")
