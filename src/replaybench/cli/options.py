@@ -138,7 +138,7 @@ def _refuse_absurd(settings: dict[str, str], arguments: dict[str, Any]) -> None:
     """Every run is checked as it is made. This spares the user the seconds that torch takes to load."""
     from replaybench.experiments.procedure import seed_list
     from replaybench.experiments.study_file import refuse_too_many_runs
-    from replaybench.settings.checks import refuse_absurd
+    from replaybench.settings.limits import refuse_absurd
     from replaybench.spec import checked, without_keywords
 
     may_have_keywords = "name" in arguments or any(".py:" in value for value in settings.values())  # A study may.

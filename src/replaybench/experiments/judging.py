@@ -13,7 +13,7 @@ from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.procedure import Procedure, is_automatic, seed_list
 from replaybench.running.own_training import RESERVED, OwnRun, OwnSpec
 from replaybench.running.user_code import from_callable
-from replaybench.settings.checks import refuse_absurd
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import checked
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from replaybench.analysis.measures import metric_named
 from replaybench.analysis.plan import checked_within
 from replaybench.errors import ReplayBenchError
-from replaybench.settings.checks import refuse_absurd
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import Scope, checked, settings_in, without_keywords
 
 AUTO = "auto"

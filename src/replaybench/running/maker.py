@@ -22,8 +22,9 @@ from replaybench.running.user_code import from_callable
 from replaybench.running.user_files import from_reference, is_reference
 from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
 from replaybench.settings import presets
-from replaybench.settings.checks import refuse_absurd, refuse_conflicts, unused_settings
+from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
+from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import Scope, checked, settings_in, without_keywords
 from replaybench.training.devices import check_device_name
 from replaybench.training.run import Data, Run, UserFunction, loaded
