@@ -51,13 +51,9 @@ def _headline() -> str:
 
 
 def _best() -> str:
-    # Random replay scores nothing, so the scoring mode of its CIFAR-10 runs is of no account.
-    streams = {
-        "MNIST": (arm(section("mnist-best"), "preset best"), arm(section("mnist-best"), "random")),
-        "CIFAR-10": (section("cifar10-best").arms[0], arm(section("cifar10-update"), "random")),
-    }
     rows = []
-    for name, (best, random) in streams.items():
+    for name, pack in (("MNIST", "mnist-best"), ("CIFAR-10", "cifar10-best")):
+        best, random = (arm(section(pack), label) for label in ("preset best", "random"))
         accuracies = (percent(measured.estimates["accuracy"]) for measured in (best, random))
         gain = points(tables.paired(best, random))
         rows.append([name, str(len(best.finished)), *accuracies, gain, tables.flops_over(best, random)])
