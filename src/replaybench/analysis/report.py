@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import jinja2
 from matplotlib.figure import Figure
 
 from replaybench.analysis import caveats, charts, exports, forest, heatmaps, provenance, tables
@@ -14,11 +13,11 @@ from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_of_every_run
 from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
+from replaybench.analysis.pages import filled_page
 from replaybench.analysis.plan import Plan, read_plan
 from replaybench.analysis.report_files import data_uri, first_picture, question_of, replace_report
 from replaybench.analysis.results import flat_record, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
-from replaybench.analysis.text import counted, percent
 from replaybench.errors import ReplayBenchError
 
 _FIGURES = {
@@ -72,7 +71,8 @@ def write_report(
         for sections in summaries:
             parts.append(_table_content(sections, number, folder, formats, palette, files))
             number += len(sections)
-    files["report.html"] = _page(
+    files["report.html"] = filled_page(
+        "report.html",
         plan=plan,
         parts=parts,
         run_count=len(runs),
@@ -174,15 +174,3 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
         "tasks": provenance.tasks_table(summary),
         "environment": provenance.environment(summary),
     }
-
-
-def _page(**content: Any) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("replaybench.analysis"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {"percent": percent, "counted": counted}
-    return templates.get_template("report.html").render(content)

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 
-import jinja2
 from scipy.special import betaincinv
 
+from replaybench.analysis.pages import filled_page
 from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS, estimate
 from replaybench.analysis.text import counted
 from replaybench.pretrained.drift import STRETCH, TIMES_LESS_LIKELY, Change
@@ -38,15 +38,9 @@ def summary(changes: Sequence[Change]) -> list[str]:
 
 
 def report_page(changes: Sequence[Change], base: str, tuned: str, notes: Sequence[str]) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("replaybench.analysis"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
     ordered = most_changed_first(changes)
-    return templates.get_template("drift.html").render(
+    return filled_page(
+        "drift.html",
         base=base,
         tuned=tuned,
         summary=summary(changes),
