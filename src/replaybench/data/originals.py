@@ -57,7 +57,7 @@ class Originals(ExitStack):
         """Readers are imported on use, since some of them load Arrow."""
         source, options = self._source, self._options
         if not isinstance(source, str | os.PathLike):
-            from replaybench.data.own.python import read_python_data
+            from replaybench.data.user.python import read_python_data
 
             return read_python_data(source, options)
         if source == "miniimagenet":
@@ -70,6 +70,6 @@ class Originals(ExitStack):
             return read_openloris(options)
         if source in DATA_SETS:  # The others are small, and stored whole.
             return None
-        from replaybench.data.own.paths import opened_path
+        from replaybench.data.user.paths import opened_path
 
         return self.enter_context(opened_path(Path(os.path.expanduser(source)), options))  # noqa: PTH111

@@ -72,12 +72,12 @@ def _load_without_root(source: object, options: ReadOptions, puzzle_readers: Rea
     if isinstance(source, str) and source in DATA_SETS:
         return _load_named(source, options, puzzle_readers)
     if not isinstance(source, str | os.PathLike):
-        from replaybench.data.own.python import load_python_data
+        from replaybench.data.user.python import load_python_data
 
         return load_python_data(source, options)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
     if source != "" and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long)
-        from replaybench.data.own.paths import load_path
+        from replaybench.data.user.paths import load_path
 
         return load_path(path, options)
     if isinstance(source, str) and len(path.parts) <= 1 and not path.suffix:

@@ -8,9 +8,9 @@ from replaybench.data.dataset import TRAIN
 from replaybench.data.formats.numbers import read_numbers
 from replaybench.data.formats.table import Table, is_missing
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.own.columns import FEATURE, ONE_HOT, Roles
-from replaybench.data.own.labels import numbered
 from replaybench.data.reading import Reading
+from replaybench.data.user.columns import FEATURE, ONE_HOT, Roles
+from replaybench.data.user.labels import numbered
 
 _BLOCK_VALUES = 1 << 22
 

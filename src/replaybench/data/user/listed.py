@@ -9,9 +9,9 @@ import numpy as np
 from replaybench.data.dataset import TRAIN
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.listing import composed, decomposed, list_folder
-from replaybench.data.own.folders import only_holds_images
 from replaybench.data.parts import part_in_name
 from replaybench.data.reading import Reading
+from replaybench.data.user.folders import only_holds_images
 from replaybench.errors import ReplayBenchError
 
 _SAMPLED_CELLS = 20

@@ -15,9 +15,9 @@ from replaybench.data.formats.opening import blaming, open_data
 from replaybench.data.formats.records import from_arrow
 from replaybench.data.formats.table import Table
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.own.labels import name_classes
-from replaybench.data.own.tables import PartFiles, read_tables
 from replaybench.data.reading import Reading
+from replaybench.data.user.labels import name_classes
+from replaybench.data.user.tables import PartFiles, read_tables
 from replaybench.errors import ReplayBenchError
 
 _EXPECTED = "a parquet file"

@@ -15,7 +15,7 @@ from replaybench.data.entities import (
 )
 from replaybench.data.formats.numbers import as_numbers, holds_numbers
 from replaybench.data.formats.table import Column, Table, Texts
-from replaybench.data.own.column_kinds import count_kinds, sampled_cells
+from replaybench.data.user.column_kinds import count_kinds, sampled_cells
 
 _ROW_NUMBER_NAME = re.compile(
     r"((.*_)?(row|sample|time|step|frame|window|trial)_)?idx|unnamed:_\d+|row_?(id|num|number|no)|#"

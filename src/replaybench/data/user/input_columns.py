@@ -8,7 +8,7 @@ from replaybench.data.entities import Identifiers, may_be_persons, name_in_words
 from replaybench.data.formats.numbers import holds_numbers
 from replaybench.data.formats.table import Table
 from replaybench.data.formats.vectors import refuse_lists_of_numbers
-from replaybench.data.own.column_kinds import (
+from replaybench.data.user.column_kinds import (
     MOST_CATEGORIES,
     are_equivalent,
     count_kinds,
@@ -19,7 +19,7 @@ from replaybench.data.own.column_kinds import (
     sampled_cells,
     value_codes,
 )
-from replaybench.data.own.columns import (
+from replaybench.data.user.columns import (
     CLEAR_LABEL_NAMES,
     DROPPED,
     EMPTY,
@@ -31,7 +31,7 @@ from replaybench.data.own.columns import (
     WORDS,
     Roles,
 )
-from replaybench.data.own.identifiers import (
+from replaybench.data.user.identifiers import (
     counts_rows,
     has_id_name,
     has_row_number_name,

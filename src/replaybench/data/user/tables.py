@@ -16,15 +16,15 @@ from replaybench.data.formats.table import Table, Texts, is_missing, joined
 from replaybench.data.formats.vectors import with_written_vectors
 from replaybench.data.formats.workbooks import read_workbook
 from replaybench.data.limits import allow_only
-from replaybench.data.own import columns as role
-from replaybench.data.own.columns import LABEL_NAMES, Roles
-from replaybench.data.own.features import add_features
-from replaybench.data.own.input_columns import find_identifiers, settle_inputs
-from replaybench.data.own.labels import annotated, as_texts, order_tasks
-from replaybench.data.own.listed import image_files
-from replaybench.data.own.table_targets import read_classes, read_targets, unlabelled
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
+from replaybench.data.user import columns as role
+from replaybench.data.user.columns import LABEL_NAMES, Roles
+from replaybench.data.user.features import add_features
+from replaybench.data.user.input_columns import find_identifiers, settle_inputs
+from replaybench.data.user.labels import annotated, as_texts, order_tasks
+from replaybench.data.user.listed import image_files
+from replaybench.data.user.table_targets import read_classes, read_targets, unlabelled
 from replaybench.errors import ReplayBenchError
 
 PartFiles = dict[Path, int | None]  # Each file with the part that its name states; None for a file on its own.

@@ -11,9 +11,9 @@ from replaybench.data.dataset import TRAIN, ReadOptions
 from replaybench.data.formats.images import decode_files, is_image_name
 from replaybench.data.formats.listing import composed, list_folder
 from replaybench.data.limits import allow_only
-from replaybench.data.own.labels import numbered
 from replaybench.data.parts import PART_WORDS, part_in_name
 from replaybench.data.reading import Reading
+from replaybench.data.user.labels import numbered
 from replaybench.errors import ReplayBenchError
 
 _Steps = tuple[str, ...]  # The way from the top folder to a file.

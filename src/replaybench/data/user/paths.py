@@ -11,10 +11,10 @@ from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.formats.archives import ARCHIVE_SUFFIXES, unpack
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.listing import files_under
-from replaybench.data.own.data_files import DATA_SUFFIXES, may_hold_data, read_data_files
-from replaybench.data.own.folders import has_class_folders
-from replaybench.data.own.image_labels import read_folder_with_images
 from replaybench.data.reading import Reading, cached_reading
+from replaybench.data.user.data_files import DATA_SUFFIXES, may_hold_data, read_data_files
+from replaybench.data.user.folders import has_class_folders
+from replaybench.data.user.image_labels import read_folder_with_images
 from replaybench.errors import ReplayBenchError
 
 _VERSION = 2  # Raise this when the same files are understood differently.

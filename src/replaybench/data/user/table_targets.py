@@ -9,7 +9,7 @@ import numpy as np
 from replaybench.data.formats.numbers import as_numbers, holds_numbers, read_numbers
 from replaybench.data.formats.table import MISSING, Table, Texts, is_missing
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
-from replaybench.data.own.labels import as_texts, numbered
+from replaybench.data.user.labels import as_texts, numbered
 from replaybench.errors import ReplayBenchError
 
 

@@ -11,12 +11,12 @@ from PIL import Image
 from replaybench.data.dataset import TRAIN, Dataset, ReadOptions
 from replaybench.data.formats.images import Decoding, Picture, content_digest, decode
 from replaybench.data.limits import allow_only
-from replaybench.data.own.arrays import Arrays, describe, labelled_parts, read_arrays
-from replaybench.data.own.fields import Fields, find_fields, stated_names
-from replaybench.data.own.labels import name_classes
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.reading import Reading, cached_reading
+from replaybench.data.user.arrays import Arrays, describe, labelled_parts, read_arrays
+from replaybench.data.user.fields import Fields, find_fields, stated_names
+from replaybench.data.user.labels import name_classes
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 
 _NAME = "python-data"

@@ -10,12 +10,12 @@ from replaybench.data.entities import NO_GROUPS, ONLY_COPIES
 from replaybench.data.formats.images import is_image_name
 from replaybench.data.formats.numbers import as_numbers, holds_numbers
 from replaybench.data.formats.table import Table, plain_name
-from replaybench.data.own.column_kinds import (
+from replaybench.data.user.column_kinds import (
     has_few_values,
     is_flag,
 )
-from replaybench.data.own.identifiers import has_id_name
-from replaybench.data.own.listed import names_images
+from replaybench.data.user.identifiers import has_id_name
+from replaybench.data.user.listed import names_images
 from replaybench.errors import ReplayBenchError
 
 CLEAR_LABEL_NAMES = ("label", "labels", "class", "target", "fine_label")

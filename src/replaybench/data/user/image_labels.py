@@ -11,11 +11,11 @@ from replaybench.data.entities import NO_GROUPS, ONLY_COPIES
 from replaybench.data.formats.images import Decoding, is_image_name
 from replaybench.data.formats.opening import open_data
 from replaybench.data.formats.table import plain_name
-from replaybench.data.own.columns import LABEL_NAMES
-from replaybench.data.own.data_files import JSON_SUFFIXES, PLAIN_SUFFIXES, may_hold_data, read_data_files
-from replaybench.data.own.folders import has_class_folders, read_image_folder
 from replaybench.data.parts import part_in_name
 from replaybench.data.reading import Reading
+from replaybench.data.user.columns import LABEL_NAMES
+from replaybench.data.user.data_files import JSON_SUFFIXES, PLAIN_SUFFIXES, may_hold_data, read_data_files
+from replaybench.data.user.folders import has_class_folders, read_image_folder
 from replaybench.errors import ReplayBenchError
 
 _FOLDERS = "folders"  # As `label_column`, the names of the images' folders.

@@ -20,12 +20,12 @@ from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.formats.table import MISSING
 from replaybench.data.limits import allow_only
-from replaybench.data.own.fields import IDENTIFIER, may_group
-from replaybench.data.own.labels import annotated, as_texts, name_classes, numbered
-from replaybench.data.own.tables import PartFiles
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
+from replaybench.data.user.fields import IDENTIFIER, may_group
+from replaybench.data.user.labels import annotated, as_texts, name_classes, numbered
+from replaybench.data.user.tables import PartFiles
 from replaybench.errors import ReplayBenchError
 
 Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split", "level" and identifiers.
