@@ -29,9 +29,11 @@ def load(
         raise ReplayBenchError(f"--encoder freezes a network and --model {model} fine-tunes one; give only one of them")
     if per_class is not None and encoder is None:
         raise ReplayBenchError("per_class does not apply without --encoder; samples_per_task shortens a stream")
-    if options.target == "next-token":
+    if options.wants_plain_text:
         if tuned is None:
-            raise ReplayBenchError("target=next-token needs a language model, as in --model hf:distilbert/distilgpt2")
+            raise ReplayBenchError(
+                f"target={options.target} needs a language model, as in --model hf:distilbert/distilgpt2"
+            )
         return read_corpora(source, options, resolve(tuned), max_tokens)
     if max_tokens is not None and encoder is None and tuned is None:
         raise ReplayBenchError("max_tokens does not apply without --encoder or --model hf:NAME")

@@ -222,7 +222,7 @@ def test_several_labels_at_once(tmp_path, cells):
 
 def test_a_label_that_is_neither_0_nor_1_is_refused(tmp_path):
     path = write(tmp_path / "data.csv", "a,p,q\n0.5,1,0\n1.5,1,-1\n")
-    assert "line 3, column 'q': -1 is neither" in refusal(path, target="multi-label", label_column="p,q")
+    assert "line 3, column 'q': -1 is not 0 or 1" in refusal(path, target="multi-label", label_column="p,q")
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.jsonl", "a.xlsx", "a.parquet"])

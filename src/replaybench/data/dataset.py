@@ -1,13 +1,18 @@
-"""What every reader returns."""
+"""What every reader takes and returns."""
 
 import hashlib
 import json
 import mmap
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
+
+from replaybench.errors import ReplayBenchError, check_name
+
+if TYPE_CHECKING:
+    from replaybench.targets import Target
 
 TRAIN, VALIDATION, TEST = 0, 1, 2
 _BLOCK_BYTES = 1 << 22
@@ -30,11 +35,39 @@ class ReadOptions:
     drop_columns: tuple[str, ...] | None = None
     text_column: tuple[str, ...] | None = None
     task_column: str | None = None
-    target: Literal["next-token", "regression", "multi-label"] | None = None  # None is classes.
+    target: str | None = None  # A name in `TARGETS`. None means plain classes.
     encoding: str | None = None
     worksheet: str | None = None
     feature_columns: tuple[str, ...] | None = None
     group_column: str | None = None
+
+    @property
+    def classless_target(self) -> "Target | None":
+        """The target, whose declarations say how to read the labels. None if the labels are classes."""
+        if self.target is None:
+            return None
+        from replaybench.targets import TARGETS  # This loads torch, which reading plain classes does not need.
+
+        check_name("target", self.target, TARGETS)
+        return None if TARGETS[self.target].has_classes else TARGETS[self.target]
+
+    @property
+    def wants_tags(self) -> bool:
+        return bool((target := self.classless_target) and target.has_tags)
+
+    @property
+    def wants_plain_text(self) -> bool:
+        return bool((target := self.classless_target) and target.is_sequence)
+
+
+def allow_only(options: ReadOptions, source: object, *usable: str) -> None:
+    """Refuses the options that this source would ignore. All labelled sources take `group_column`."""
+    usable += ("root",) if options.wants_plain_text else ("root", "group_column")
+    for name, value in asdict(options).items():
+        if value is not None and name not in usable:
+            value = ",".join(value) if isinstance(value, tuple) else str(value).lower() if name == "header" else value
+            option = "--image-size" if name == "image_size" else f"--set {name}={value}"
+            raise ReplayBenchError(f"{option} does not apply to {source}")
 
 
 @dataclass(eq=False)
@@ -57,8 +90,8 @@ class Dataset:
     task: np.ndarray | None = None
     task_names: tuple[str, ...] = ()
     level: np.ndarray | None = None
-    target: Literal["class", "next-token", "regression", "multi-label"] = "class"
-    targets: np.ndarray | None = None  # Float32 (N, K), for regression and multi-label.
+    target: str = "class"  # A name in `TARGETS`.
+    targets: np.ndarray | None = None  # Float32 (N, K), where the labels are rows of numbers.
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()  # Each column of a table, with its role.
     notes: tuple[str, ...] = ()  # What the reader decided on its own, for the user to see.

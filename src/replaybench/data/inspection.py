@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
 from replaybench.data.scenarios import Task
 from replaybench.pictures import sheet_png
+from replaybench.targets import TARGETS
 
 _MOST_ROWS, _COLUMNS, _TILE = 40, 12, 56
 _MOST_LISTED = 200
@@ -40,7 +41,7 @@ def target_rows(dataset: Dataset) -> tuple[list[str], list[list[str]]]:
     parts = [dataset.part == part for part in (TRAIN, VALIDATION, TEST)]
     if targets is None:
         figures, form = [np.bincount(dataset.y[rows], minlength=len(names)) for rows in parts], ","
-    elif dataset.target == "multi-label":
+    elif TARGETS[dataset.target].has_tags:
         header[0], names = "Label", dataset.target_names
         figures, form = [np.count_nonzero(targets[rows], axis=0) for rows in parts], ","
     else:

@@ -4,7 +4,6 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -33,8 +32,7 @@ class Reading:
     task: np.ndarray | None = None
     task_names: tuple[str, ...] = ()
     level: np.ndarray | None = None
-    target: Literal["class", "regression", "multi-label"] = "class"
-    targets: np.ndarray | None = None
+    targets: np.ndarray | None = None  # Float32 (N, K), or None if the labels are classes.
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()
     linked: list[Path] = field(default_factory=list)  # Files that the source points to.
@@ -51,7 +49,7 @@ def cached_reading(
     def build(store: Store) -> Dataset:
         reading = read()
         linked.extend(reading.linked)
-        return _assemble(name, reading, options.group_column, store)
+        return _assemble(name, reading, options, store)
 
     return cached((name, identity, replace(options, root=None)), files, build, linked)
 
@@ -64,13 +62,15 @@ def note_unofficial_counts(reading: Reading, train: int, test: int) -> None:
         )
 
 
-def _assemble(name: str, reading: Reading, group_column: str | None, store: Store) -> Dataset:
+def _assemble(name: str, reading: Reading, options: ReadOptions, store: Store) -> Dataset:
+    group_column = options.group_column
     if not (reading.part == TRAIN).any():
         raise ReplayBenchError(f"{reading.origin}: holds no training samples")
-    if reading.target == "class":
+    if reading.targets is None:
         _check_labels(reading)
+    elif (reading.targets == reading.targets[0]).all():
+        raise ReplayBenchError(f"{reading.origin}: every sample has the same target, so there is nothing to learn")
     else:
-        _check_targets(reading)
         _group_by_task(reading)
     has_test_part = (reading.part == TEST).any()
     if has_test_part:
@@ -108,7 +108,7 @@ def _assemble(name: str, reading: Reading, group_column: str | None, store: Stor
         task=reading.task,
         task_names=reading.task_names,
         level=reading.level,
-        target=reading.target,
+        target=options.target or "class",
         targets=reading.targets,
         target_names=reading.target_names,
         columns=reading.columns,
@@ -141,21 +141,8 @@ def refuse_fractions_as_classes(dataset: Dataset) -> None:
 
 
 def _regression_advice(reading: Reading) -> str:
-    numeric = reading.target == "class" and all(map(_QUANTITY.fullmatch, reading.class_names))
+    numeric = reading.targets is None and all(map(_QUANTITY.fullmatch, reading.class_names))
     return "; if the labels are quantities, use --set target=regression" if numeric else ""
-
-
-def _check_targets(reading: Reading) -> None:
-    with np.errstate(over="ignore"):
-        targets = np.asarray(reading.targets, np.float32).reshape(len(reading.part), -1)
-    binary = reading.target == "multi-label"
-    if len(bad := np.argwhere(~(np.isin(targets, (0, 1)) if binary else np.isfinite(targets)))):
-        wanted = "0 or 1" if binary else "a finite float32"
-        raise ReplayBenchError(f"{reading.origin}: row {bad[0, 0]}: the target {targets[*bad[0]]} is not {wanted}")
-    if (targets == targets[0]).all():
-        raise ReplayBenchError(f"{reading.origin}: every sample has the same target, so there is nothing to learn")
-    reading.targets = targets
-    reading.target_names = reading.target_names or tuple(map(str, range(targets.shape[1])))
 
 
 def _group_by_task(reading: Reading) -> None:
@@ -186,7 +173,7 @@ def _grouped(entity: str | None) -> str:
 
 
 def _unit(reading: Reading) -> str:
-    return "class" if reading.target == "class" else "task"
+    return "class" if reading.targets is None else "task"
 
 
 def _refuse_lone_samples(reading: Reading) -> None:

@@ -40,10 +40,11 @@ def load(source: object, options: ReadOptions | None = None, puzzle_readers: Rea
     The puzzles have a package of their own above this one, so their readers are passed in.
     """
     from replaybench.data.dataset import ReadOptions
-    from replaybench.data.limits import check_values
+    from replaybench.data.limits import MAX_IMAGE_SIZE
 
     options = options or ReadOptions()
-    check_values(options)
+    if options.image_size is not None and not 1 <= options.image_size <= MAX_IMAGE_SIZE:
+        raise ReplayBenchError(f"--image-size must be from 1 to {MAX_IMAGE_SIZE}, not {options.image_size}")
     if isinstance(source, str) and source in DATA_SETS and source not in ("mnist-5k", "raven-generated"):
         return _load_named(source, options, puzzle_readers or {})
     dataset = _load_without_root(source, replace(options, root=None), puzzle_readers or {})
@@ -86,8 +87,8 @@ def _load_without_root(source: object, options: ReadOptions, puzzle_readers: Rea
 
 
 def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dataset:
+    from replaybench.data.dataset import allow_only
     from replaybench.data.entities import NO_GROUPS
-    from replaybench.data.limits import allow_only
 
     if options.group_column is not None:
         raise ReplayBenchError(f"--set group_column does not apply to {name}, which keeps its published parts")

@@ -8,8 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.cache import Store, cached
-from replaybench.data.dataset import Dataset, ReadOptions
-from replaybench.data.limits import allow_only
+from replaybench.data.dataset import Dataset, ReadOptions, allow_only
 from replaybench.data.parts import PART_NAMES, PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError

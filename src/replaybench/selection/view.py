@@ -17,7 +17,7 @@ from replaybench.selection.access import Access, recurrent_gradients, usual_targ
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
 from replaybench.selection.pool import Pool
-from replaybench.targets import CLASSIFICATION, Target, are_probabilities
+from replaybench.targets import CLASSIFICATION, Target
 
 _LARGEST_PASS = 256
 _DROPOUT_SAMPLES = 10
@@ -126,7 +126,7 @@ class ModelView:
         some = (pool if len(pool) <= _LARGEST_PASS else pool[:_LARGEST_PASS]).samples
         targets = usual_target(some)
         is_like_logits = isinstance(targets, Tensor) and targets.shape[1:] == (classes,)
-        if is_like_logits and are_probabilities(targets):
+        if is_like_logits and _are_probabilities(targets):
             return
         has_other_loss = self._access.loss is not None and self._access.labels_of(some) is None
         if has_other_loss or _are_values_to_predict(targets, classes):
@@ -205,6 +205,12 @@ class ModelView:
 
 def dropout_noise(rng: np.random.Generator, width: int, n: int = _DROPOUT_SAMPLES) -> np.ndarray:
     return rng.random((n, width), np.float32)
+
+
+def _are_probabilities(targets: Any) -> bool:
+    """True for one-hot and soft labels, and false for multi-label and regression targets."""
+    rows = targets.double()
+    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.02).all())
 
 
 def _are_values_to_predict(targets: Any, outputs: int) -> bool:

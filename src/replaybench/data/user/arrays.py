@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaybench.data.dataset import TRAIN, ReadOptions
+from replaybench.data.dataset import TRAIN, ReadOptions, allow_only
 from replaybench.data.entities import (
     Identifiers,
     holds_entities,
@@ -19,7 +19,6 @@ from replaybench.data.formats.images import is_image_name, resized
 from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.formats.table import MISSING
-from replaybench.data.limits import allow_only
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
@@ -123,8 +122,8 @@ def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOp
 def labelled_parts(
     origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]
 ) -> Reading:
-    if options.target == "next-token":
-        raise ReplayBenchError(f"{origin}: has labels, but target=next-token needs files of plain text")
+    if options.wants_plain_text:
+        raise ReplayBenchError(f"{origin}: has labels, but target={options.target} needs files of plain text")
     if len({frozenset(arrays) for arrays in parts.values()}) > 1:
         raise ReplayBenchError(f"{origin}: only some of its parts have task, split, level or an identifier")
     columns: dict[str, list[str]] = {}
@@ -133,7 +132,7 @@ def labelled_parts(
             place = f"{describe(origin, part)}: the {role} array"
             if role != "label":
                 columns.setdefault(role, []).extend(as_texts(values, place))
-            elif not options.target:
+            elif not options.classless_target:
                 columns.setdefault(role, []).extend(_classes(values, place))
     counts = [len(arrays["label"]) for arrays in parts.values()]
     starts = np.cumsum([0, *counts])
@@ -147,9 +146,12 @@ def labelled_parts(
     identifying = {role: columns.pop(role) for role in list(columns) if role.startswith(IDENTIFIER)}
     reading = annotated(origin, columns, where, part_column(stated, counts) if stated else None)
     reading.identifiers = _identifiers(identifying, is_named=options.group_column is not None)
-    if options.target:
-        reading.target, reading.targets = options.target, _targets(origin, parts, options.target)
-        reading.target_names = tuple(names) if len(names) == reading.targets.shape[1] else ()
+    if target := options.classless_target:
+        reading.targets = targets = _targets(origin, parts, options)
+        if len(bad := np.argwhere(~target.allows(targets))):
+            raise ReplayBenchError(f"{where(bad[0, 0])}: the target {targets[*bad[0]]} is not {target.allowed}")
+        width = targets.shape[1]
+        reading.target_names = tuple(names if len(names) == width else map(str, range(width)))
     elif names:
         name_classes(reading, names)
     return reading
@@ -176,13 +178,15 @@ def _classes(y: np.ndarray, origin: str) -> list[str]:
         raise ReplayBenchError(f"{error}, or use --set target={target}") from error
 
 
-def _targets(origin: object, parts: dict[int | None, Arrays], target: str) -> np.ndarray:
+def _targets(origin: object, parts: dict[int | None, Arrays], options: ReadOptions) -> np.ndarray:
     blocks = []
     for part, arrays in parts.items():
         y, place = arrays["label"], f"{describe(origin, part)}: the labels"
         y = np.array(y.tolist()) if y.dtype == object and all(map(np.isscalar, y.flat)) else y
         if y.dtype.kind not in "biuf" or y.ndim > 2 or not y.size:
-            raise ReplayBenchError(f"{place} are {y.dtype} {y.shape}; target={target} needs numbers, (N,) or (N, K)")
+            raise ReplayBenchError(
+                f"{place} are {y.dtype} {y.shape}; target={options.target} needs numbers, (N,) or (N, K)"
+            )
         blocks.append(_features(place, y))
     if len(widths := {block.shape[1] for block in blocks}) > 1:
         raise ReplayBenchError(f"{origin}: its parts differ in the number of targets: {sorted(widths)}")

@@ -142,8 +142,8 @@ class Roles:
         return []
 
     def _find_labels(self) -> list[int]:
-        table, target, spare = self.table, self.options.target, self._spare()
-        tags = ("tags",) if target == "multi-label" else ()
+        table, target, spare = self.table, self.options.classless_target, self._spare()
+        tags = ("tags",) if self.options.wants_tags else ()
         found = self._called(*CLEAR_LABEL_NAMES) or self._called(*_WEAK_LABEL_NAMES, *tags)
         if found == self._called("y") != [] and len(spare) > 2 and not (target or self.has_input()):
             # In a table of x, y and species, y is a coordinate.
@@ -159,7 +159,7 @@ class Roles:
         only_flags = len(flags) > 1 and (
             self.has_input() or not any(holds_numbers(table.columns[i]) for i in {*spare} - {*flags})
         )
-        if target == "multi-label" and only_flags and (self.has_input() or len(flags) < len(spare)):
+        if tags and only_flags and (self.has_input() or len(flags) < len(spare)):
             return flags
         classes = [] if target else _one_hot(table, flags)
         if classes and not self._has_rival(classes, spare):
@@ -168,7 +168,7 @@ class Roles:
         if classes:
             named = ",".join(table.names[index] for index in classes)
             advice = f"if {self.listed(classes)} are the classes, use --set label_column={named!r}; else name another"
-        elif target == "multi-label":
+        elif tags:
             advice = "name a column of tags, or several of 0 and 1, with --set label_column=NAME,NAME"
         elif only_flags and not target:
             advice = f"choose one with --set label_column=NAME, or {self.listed(flags)} with --set target=multi-label"

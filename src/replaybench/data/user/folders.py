@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from replaybench.data.dataset import TRAIN, ReadOptions
+from replaybench.data.dataset import TRAIN, ReadOptions, allow_only
 from replaybench.data.formats.images import decode_files, is_image_name
 from replaybench.data.formats.listing import composed, list_folder
-from replaybench.data.limits import allow_only
 from replaybench.data.parts import PART_WORDS, part_in_name
 from replaybench.data.reading import Reading
 from replaybench.data.user.labels import numbered

@@ -73,7 +73,7 @@ def _may_list(table: Path, stems: set[str], folder_count: int) -> bool:
 
 def _beside_class_folders(folder: Path, files: list[Path], listing: list[Path], options: ReadOptions) -> Reading:
     names_group = options.group_column not in (None, NO_GROUPS, ONLY_COPIES)
-    is_asked_for = bool(options.label_column or options.task_column or options.target or names_group)
+    is_asked_for = bool(options.label_column or options.task_column or options.classless_target or names_group)
     by_table = _read_listing(folder, listing, options, is_asked_for)
     if by_table is None:
         return read_image_folder(folder, files, options)

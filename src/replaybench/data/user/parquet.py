@@ -44,7 +44,7 @@ def read_parquet(origin: Path, files: PartFiles, options: ReadOptions) -> Readin
     stated = {names for path in table.paths if (names := _class_names(path, schemas[path], label))}
     if len(stated) > 1:
         raise ReplayBenchError(f"{origin}: its files give different class names to the labels in {label!r}")
-    if stated and not options.target:
+    if stated and not options.classless_target:
         name_classes(reading, stated.pop())
     elif stated:
         known = {str(position): name for position, name in enumerate(stated.pop())}

@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from replaybench.data.dataset import TRAIN, Dataset, ReadOptions
+from replaybench.data.dataset import TRAIN, Dataset, ReadOptions, allow_only
 from replaybench.data.formats.images import Decoding, Picture, content_digest, decode
-from replaybench.data.limits import allow_only
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.reading import Reading, cached_reading
@@ -101,7 +100,7 @@ def _identity_and_reader(source: object, options: ReadOptions) -> tuple[object, 
             reading = labelled_parts(_ORIGIN, arrays, rest, label_names)
             reading.blocks = _decoded(list(parts.values()), rest, reading)
         # A target_transform may have made `classes` stale, so it only counts where it fits the labels exactly.
-        if not options.target and reading.class_names == tuple(map(str, range(len(classes)))):
+        if not options.classless_target and reading.class_names == tuple(map(str, range(len(classes)))):
             name_classes(reading, classes)
         known = {str(position): name for position, name in enumerate(task_names)}
         reading.task_names = tuple(known.get(name, name) for name in reading.task_names)
@@ -218,7 +217,7 @@ def _from_items(part: _Part, options: ReadOptions, digest: Any) -> Arrays:
         for role, value in item.items():
             columns.setdefault(role, []).append(_as_array(value, f"{origin}: {role} {index}"))
     if (names := part.names("label")) and columns["label"][0].ndim:  # Lists of the labels that apply.
-        if options.target == "multi-label":
+        if options.wants_tags:
             columns["label"] = [np.isin(range(len(names)), present) for present in columns["label"]]
         elif any(len(present) != 1 for present in columns["label"]):
             raise ReplayBenchError(f"{origin}: its samples have lists of labels; set target=multi-label")

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from replaybench.data.dataset import ReadOptions
 from replaybench.data.formats.numbers import as_numbers, holds_numbers, read_numbers
 from replaybench.data.formats.table import MISSING, Table, Texts, is_missing
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
@@ -13,9 +14,9 @@ from replaybench.data.user.labels import as_texts, numbered
 from replaybench.errors import ReplayBenchError
 
 
-def unlabelled(table: Table, columns: list[int], target: str | None) -> np.ndarray:
+def unlabelled(table: Table, columns: list[int], options: ReadOptions) -> np.ndarray:
     """The rows with a missing label. An empty cell among tags only says that none applies."""
-    if target == "multi-label" and _holds_tags(table, columns):
+    if options.wants_tags and _holds_tags(table, columns):
         texts = [column for index in columns if isinstance(column := table.columns[index], Texts)]
         return np.any([np.zeros(len(table.lines), bool), *(column.among(MISSING[1:]) for column in texts)], axis=0)
     return np.any([is_missing(table.columns[index]) for index in columns], axis=0)
@@ -37,16 +38,18 @@ def read_classes(table: Table, columns: list[int]) -> list[str]:
     return [table.names[columns[position]] for position in flags.argmax(axis=1)]
 
 
-def read_targets(table: Table, columns: list[int], target: str, decimal: str) -> tuple[np.ndarray, tuple[str, ...]]:
-    if target == "multi-label" and _holds_tags(table, columns):
+def read_targets(
+    table: Table, columns: list[int], options: ReadOptions, decimal: str
+) -> tuple[np.ndarray, tuple[str, ...]]:
+    if options.wants_tags and _holds_tags(table, columns):
         return _read_tags(table, columns)
     for index in columns:
         if not holds_numbers(table.columns[index]):
-            raise ReplayBenchError(f"{table.cell(0, index)}: holds text, but target={target} needs numbers")
+            raise ReplayBenchError(f"{table.cell(0, index)}: holds text, but target={options.target} needs numbers")
     targets = np.column_stack([read_numbers(table, index, decimal) for index in columns])
-    if target == "multi-label" and len(bad := np.argwhere(~np.isin(targets, (0, 1)))):
+    if (target := options.classless_target) and len(bad := np.argwhere(~target.allows(targets))):
         row, index = bad[0, 0], columns[bad[0, 1]]
-        raise ReplayBenchError(f"{table.cell(row, index)}: {table.value(row, index)} is neither 0 nor 1")
+        raise ReplayBenchError(f"{table.cell(row, index)}: {table.value(row, index)} is not {target.allowed}")
     return targets, tuple(table.names[index] for index in columns)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from replaybench.data.dataset import TRAIN, ReadOptions
+from replaybench.data.dataset import TRAIN, ReadOptions, allow_only
 from replaybench.data.formats.delimited import read_delimited
 from replaybench.data.formats.images import decode_files
 from replaybench.data.formats.json_records import read_json
@@ -15,7 +15,6 @@ from replaybench.data.formats.opening import open_data
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
 from replaybench.data.formats.vectors import with_written_vectors
 from replaybench.data.formats.workbooks import read_workbook
-from replaybench.data.limits import allow_only
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
 from replaybench.data.user import columns as role
@@ -59,7 +58,7 @@ def _header_names(options: ReadOptions) -> list[str]:
     """The names that mark a row as the header."""
     label = options.label_column
     names = [*LABEL_NAMES] if label in (None, "first", "last") else [label, *label.split(",")]
-    names += ["tags"] if options.target == "multi-label" else []
+    names += ["tags"] if options.wants_tags else []
     return [*names, *(options.text_column or ()), *(options.feature_columns or ()), *(options.drop_columns or ())]
 
 
@@ -67,8 +66,8 @@ def read_tables(
     origin: Path, tables: list[Table], files: PartFiles, options: ReadOptions, holds_images: bool = False
 ) -> tuple[Reading, Table, list[int]]:
     """The reading, the rows that it is made of, and their label columns. Images that the files hold are left to add."""
-    if options.target == "next-token":
-        raise ReplayBenchError(f"{origin}: is read as a table of labelled samples, which target=next-token cannot use")
+    if options.wants_plain_text:
+        raise ReplayBenchError(f"{origin}: is a table of labelled samples, which target={options.target} cannot use")
     if len(tables[0].names) + holds_images < 2:
         raise ReplayBenchError(f"{tables[0].paths[0]}: has no columns separated by commas, semicolons, tabs or spaces")
     tables = list(map(with_written_vectors, tables))
@@ -84,13 +83,13 @@ def read_tables(
     _check_options(origin, table, options, "texts" if texts else "images" if has_images else "features")
     _mend_overflow(table, roles)
 
-    table = _without(table, unlabelled(table, labels, options.target), "no label")
+    table = _without(table, unlabelled(table, labels, options), "no label")
     if texts:
         empty = [c.among([""]) if isinstance(c := table.columns[i], Texts) else np.isnan(c) for i in texts]
         table = _without(table, np.all(empty, axis=0), "no text")
     if options.missing == "drop":
         table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
-    numeric = sorted(roles.columns(role.FEATURE, *(["label"] if options.target == "regression" else [])))
+    numeric = sorted(roles.columns(role.FEATURE) + (labels if _labels_have_decimals(options) else []))
     decimal = options.decimal or find_decimal(table, numeric)
     identifiers = find_identifiers(roles, table)  # Before long numbers among them lose digits as features.
     for index in roles.columns(role.FEATURE):
@@ -110,6 +109,10 @@ def read_tables(
     return reading, table, labels
 
 
+def _labels_have_decimals(options: ReadOptions) -> bool:
+    return options.classless_target is not None and not options.wants_tags
+
+
 def _check_options(origin: Path, table: Table, options: ReadOptions, kind: str) -> None:
     usable = {
         "features": ["missing", "categories", "feature_columns"],
@@ -120,7 +123,7 @@ def _check_options(origin: Path, table: Table, options: ReadOptions, kind: str) 
         usable += ["header", "worksheet"]
     elif table.paths[0].suffix.lower() != ".parquet":
         usable += ["header", "encoding"] if table.delimiter else ["encoding"]
-    if (kind == "features" or options.target == "regression") and any(isinstance(c, Texts) for c in table.columns):
+    if (kind == "features" or _labels_have_decimals(options)) and any(isinstance(c, Texts) for c in table.columns):
         usable.append("decimal")
     allow_only(
         options, f"{origin}, a table of {kind}", "label_column", "task_column", "drop_columns", "target", *usable
@@ -198,16 +201,15 @@ def _without(table: Table, rows: np.ndarray, what: str) -> Table:
 
 def _labelled(origin: Path, table: Table, files: PartFiles, roles: Roles, decimal: str) -> Reading:
     labels, options = roles.columns("label"), roles.options
-    columns = {"label": ["all"] * len(table.lines) if options.target else read_classes(table, labels)}
+    columns = {"label": ["all"] * len(table.lines) if options.classless_target else read_classes(table, labels)}
     for index in roles.columns("task", "split", "level"):
         columns[roles.given[index]] = as_texts(table.columns[index], origin)
     parts = [files[path] for path in table.paths]
     reading = annotated(origin, columns, table.where, None if None in parts else np.array(parts, np.int8)[table.files])
-    if options.task_column or options.target:
+    if options.task_column or options.classless_target:
         order_tasks(reading)
-    if options.target in ("regression", "multi-label"):
-        reading.target = options.target
-        reading.targets, reading.target_names = read_targets(table, labels, options.target, decimal)
+    if options.classless_target:
+        reading.targets, reading.target_names = read_targets(table, labels, options, decimal)
     reading.columns = roles.described()
     reading.notes += table.notes
     named = [name for name in ("label", "level", "split", "task", "text") if roles.columns(name)]

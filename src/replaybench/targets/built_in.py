@@ -1,66 +1,14 @@
-"""What a network learns to give: the loss and the outcome of each item.
-
-An item's target is apart from its label, the integer that groups it for balancing and reports.
-"""
+"""Classes, quantities, tags and next tokens as targets."""
 
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError
-
-
-class Target:
-    """A test item's outcome is its loss, and the metric is their mean."""
-
-    is_loss = True
-    has_classes = False
-    is_standardized = False
-    is_sequence = False  # An item is then its own target, and has logits and features at every position.
-    samples_in_a_pass: int | None = None  # Where outputs are so large that only a few fit.
-    shortlist: tuple[str, ...] = ("loss:hard", "mir")  # The strategies that are worth trying first.
-    summary: str  # For `replaybench list`.
-    words: str
-
-    def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that suit it, in the light of those that the user gave."""
-        return {}
-
-    def candidates(self, usual: int, batch: int, draw: int) -> int:
-        """How many items a strategy chooses among by default."""
-        return usual
-
-    def of(self, dataset: Any) -> np.ndarray:
-        """Every row's target."""
-        return dataset.targets
-
-    def width(self, dataset: Any) -> int | None:
-        """The model's outputs for one item, unless the model decides."""
-        return len(dataset.target_names)
-
-    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self.losses(logits, targets).mean()
-
-    def outcomes(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return self.losses(logits, targets).float()
-
-    def packed(self, outcomes: np.ndarray) -> bytes:
-        return outcomes.astype("<f4").tobytes()
-
-    def unpacked(self, content: bytes, count: int) -> np.ndarray:
-        return np.frombuffer(content, "<f4", count)
-
-    def beside(self, logits: Tensor, targets: np.ndarray | Tensor) -> Tensor:
-        """The targets on the logits' device."""
-        targets = torch.from_numpy(targets) if isinstance(targets, np.ndarray) else targets
-        return targets if targets.device == logits.device else targets.to(logits.device)
+from replaybench.targets.base import Target
 
 
 class Classification(Target):
@@ -121,6 +69,11 @@ class Regression(Target):
 class MultiLabel(Target):
     summary = "any number of tags, judged by binary cross-entropy"
     words = "binary cross-entropy"
+    has_tags = True
+    allowed = "0 or 1"
+
+    def allows(self, values: np.ndarray) -> np.ndarray:
+        return np.isin(values, (0, 1))
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         return _adam_unless_asked(given, sgd_rate=0.1)  # SGD learns a mean over many labels slowly.
@@ -155,13 +108,3 @@ class NextToken(Target):
         following = functional.pad(targets[:, 1:].long(), (0, 1), value=-100)
         losses = functional.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none")
         return losses.view(following.shape)[:, :-1].mean(1)
-
-
-def are_probabilities(targets: Any) -> bool:
-    """One-hot and soft labels are. Multi-label and regression targets are not."""
-    rows = targets.double()
-    return bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 0.02).all())
-
-
-CLASSIFICATION = Classification()
-TARGETS = {"class": CLASSIFICATION, "regression": Regression(), "multi-label": MultiLabel(), "next-token": NextToken()}
