@@ -3,7 +3,7 @@
 import copy
 import pickle
 from collections import Counter, OrderedDict
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -35,6 +35,13 @@ def saved_state(part: Any) -> Any:
 def load_state(part: Any, state: Any) -> None:
     if state is not None and has_state(part):
         part.load_state_dict(_restored(state))
+
+
+def bytes_in(state: Any) -> int:
+    """The size of all the tensors and arrays within it."""
+    if isinstance(state, Mapping | list | tuple):
+        return sum(map(bytes_in, state.values() if isinstance(state, Mapping) else state))
+    return getattr(state, "nbytes", 0)
 
 
 def _plain(value: Any) -> Any:

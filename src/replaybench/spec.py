@@ -56,7 +56,7 @@ class Scope(Flag):
 
 @dataclass(frozen=True)
 class Condition:
-    """`holds` gets the `setting`, the `spec`, the `dataset` and the run's `family`, `method`, `loss` and `storage`."""
+    """`holds` gets an object with the `setting`'s name, the `spec`, the `dataset` and each of the run's parts."""
 
     holds: Callable[[Any], bool]
     otherwise: str = "with method {spec.method}"
@@ -84,8 +84,7 @@ _SOURCE, _DRAWS, _TESTED = _READING | Scope.SOURCE, _LATER | Scope.DRAWS, _LATER
 _STORES = Condition(lambda run: run.method.source == "buffer")
 _REPLAYS = Condition(lambda run: run.method.replays)
 _GENERATES = Condition(lambda run: run.method.source == "generator")
-_BY_A_VAE = Condition(lambda run: run.spec.generator == "vae", "with generator {spec.generator}")
-_BY_A_GAN = Condition(lambda run: run.spec.generator != "vae", "with generator {spec.generator}")
+_ITS_GENERATOR_READS_IT = Condition(lambda run: run.setting in run.generator.reads, "with generator {spec.generator}")
 _STREAMS = Condition(lambda run: run.method.schedule == "stream")
 _CONTINUES = Condition(lambda run: not run.method.restarts)
 _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.restarts, "without base_epochs")
@@ -311,9 +310,7 @@ class Spec(BaseModel):
     temperature: Rate = _setting(2.0, "Distillation: temperature", _LATER, _A_PART_READS_IT)
     lda_ridge: Rate = _setting(0.01, "LDA: the ridge, as a share of the mean variance", _LATER, _A_PART_READS_IT)
     random_features: Whole = _setting(0, "LDA: work on this many random Fourier features", _LATER, _A_PART_READS_IT)
-    generator: Literal["vae", "gan", "wgan-gp"] = _setting(
-        "vae", "Generative replay: vae, gan or wgan-gp", _LATER, _GENERATES
-    )
+    generator: str = _setting("vae", "Generative replay: the generator, such as vae or gan", _LATER, _GENERATES)
     conditional: bool = _setting(False, "Generative replay: the generator is told the class", _LATER, _GENERATES)
     generator_steps: Count | Literal["stream"] = _setting(
         "stream", "The generator's steps on each task, or stream: one on each update's samples", _LATER, _GENERATES
@@ -325,10 +322,10 @@ class Spec(BaseModel):
         _GENERATES,
         Condition(lambda run: run.spec.generator_steps != "stream", "without a number of generator_steps"),
     )
-    vae_latent: Count = _setting(10, "Size of the VAE's code", _LATER, _GENERATES, _BY_A_VAE)
-    vae_lr: Rate = _setting(0.004, "Adam's rate for the VAE", _LATER, _GENERATES, _BY_A_VAE)
-    gan_latent: Count = _setting(16, "Size of a GAN's code", _LATER, _GENERATES, _BY_A_GAN)
-    gan_lr: Rate = _setting(0.002, "Adam's rate for a GAN", _LATER, _GENERATES, _BY_A_GAN)
+    vae_latent: Count = _setting(10, "Size of the VAE's code", _LATER, _GENERATES, _ITS_GENERATOR_READS_IT)
+    vae_lr: Rate = _setting(0.004, "Adam's rate for the VAE", _LATER, _GENERATES, _ITS_GENERATOR_READS_IT)
+    gan_latent: Count = _setting(16, "Size of a GAN's code", _LATER, _GENERATES, _ITS_GENERATOR_READS_IT)
+    gan_lr: Rate = _setting(0.002, "Adam's rate for a GAN", _LATER, _GENERATES, _ITS_GENERATOR_READS_IT)
     soft_labels: bool = _setting(
         False,
         "Generative replay: train on the frozen classifier's probabilities",

@@ -24,6 +24,7 @@ from replaybench import ReplayBuffer, parts
 from replaybench.experiments import api
 from replaybench.families import MODELS
 from replaybench.memory.policies import POLICIES
+from replaybench.methods.generative import GENERATORS
 from replaybench.methods.table import LOSSES, METHODS
 from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES
@@ -159,7 +160,7 @@ def test_settings_of_replay(settings):
 @pytest.mark.parametrize(
     "settings",
     [
-        *({"method": "generative", "generator": name, "generator_steps": 2} for name in choices("generator")),
+        *({"method": "generative", "generator": name, "generator_steps": 2} for name in GENERATORS),
         {"method": "generative", "conditional": True, "select": "entropy"},
         {"method": "gdumb", "epochs": 1, "cutmix": 0.9},
         {"method": "slda", "random_features": 16},

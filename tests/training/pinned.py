@@ -14,10 +14,10 @@ import torch
 from streams import COLOUR, GREY, PUZZLES, noisy_net, run_for
 
 from replaybench.methods.er_ace import Asymmetric
+from replaybench.methods.source import Usage
 from replaybench.methods.table import LOSSES
 from replaybench.parts import restricted_cross_entropy
 from replaybench.running.result import execute
-from replaybench.training.usage import Usage
 
 FILES = Path(__file__).with_name("format1")
 TINY = {part: (x[:, :, :4, :4], y) for part, (x, y) in GREY.items()}

@@ -9,6 +9,7 @@ from streams import COLOUR, PUZZLES, learner_for, noisy_net, result_of, run_for,
 from torch.nn.functional import cross_entropy
 
 from replaybench.methods.scr import supervised_contrastive_loss
+from replaybench.methods.source import gini
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 from replaybench.training.network import initial_model
@@ -16,7 +17,6 @@ from replaybench.training.passes import Passes
 from replaybench.training.rehearsal import in_mid_stream
 from replaybench.training.step import plans
 from replaybench.training.step import step as take_step
-from replaybench.training.usage import gini
 
 
 def one_step(task=1, **settings):

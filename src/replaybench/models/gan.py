@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,17 +25,23 @@ class GAN(ImageGenerator):
     The `player` trains against the discriminator. Its weights swing, so the decoder is their moving average.
     """
 
+    reads = ("gan_latent", "gan_lr")
     betas = (0.0, 0.99)
     discriminator_steps = 1
-    centres_pixels = True  # Or it soon stops drawing thin digits.
+    centres_pixels = True  # Without this, the player soon stops drawing thin digits.
 
     def __init__(self, settings: Spec, shape: tuple[int, ...], classes: int, is_dense: bool) -> None:
-        super().__init__(shape, settings.gan_latent, classes)
-        self.lr, layout = settings.gan_lr, (shape, classes or 1, self.latent + classes, partial(nn.LeakyReLU, 0.2))
+        super().__init__(settings, shape, classes, is_dense)
+        self.latent, self.lr = settings.gan_latent, settings.gan_lr
+        layout = shape, classes or 1, self.latent + classes, partial(nn.LeakyReLU, 0.2)
         self.discriminator, self.player = dense_pair(*layout, _WIDTH) if is_dense else convolutional_pair(*layout)
         if is_dense:
             nn.init.constant_(self.player.get_parameter("2.bias"), _DARK)
         self.decoder = copy.deepcopy(self.player).requires_grad_(False)
+
+    @classmethod
+    def defaults(cls, is_dense: bool) -> dict[str, Any]:
+        return {"generator_steps": 400}  # A GAN learns nothing in the few steps of a short stream.
 
     def objectives(self) -> dict[str, Objective]:
         return {
@@ -69,6 +76,10 @@ class WassersteinGAN(GAN):
     betas = (0.0, 0.9)
     discriminator_steps = 5
     centres_pixels = False
+
+    @classmethod
+    def defaults(cls, is_dense: bool) -> dict[str, Any]:
+        return super().defaults(is_dense) | {"gan_lr": 0.005}
 
     def discriminator_losses(self, pixels: Tensor, labels: Tensor, rng: Generator) -> Tensor:
         with torch.no_grad():

@@ -4,30 +4,40 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
+from replaybench.spec import Spec
+
 
 @dataclass(frozen=True)
 class Objective:
     losses: Callable[[Tensor, Tensor, Generator], Tensor]  # Of each image, from pixels and labels.
     weights: list[Tensor]
-    every: int = 1  # It has a turn in one of so many steps.
+    every: int = 1  # It is minimised once in this many steps.
 
 
 class ImageGenerator(nn.Module):
     """Works on pixels in [0, 1]. With no `classes` it is unconditional, and ignores all labels."""
 
+    reads: tuple[str, ...] = ()  # Settings that apply only to generators that read them.
     decoder: nn.Module
+    latent: int  # The size of a code.
     lr: float
     betas = (0.9, 0.999)
 
-    def __init__(self, shape: tuple[int, ...], latent: int, classes: int) -> None:
+    def __init__(self, settings: Spec, shape: tuple[int, ...], classes: int, is_dense: bool) -> None:
+        """`is_dense` says that the images are small and grey, so that they need no convolutions."""
         super().__init__()
-        self.shape, self.latent, self.classes = shape, latent, classes
+        self.shape, self.classes = shape, classes
+
+    @classmethod
+    def defaults(cls, is_dense: bool) -> dict[str, Any]:
+        return {}
 
     def objectives(self) -> dict[str, Objective]:
         """Each takes its own step of Adam, in this order."""

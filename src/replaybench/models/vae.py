@@ -1,5 +1,7 @@
 """A variational auto-encoder. In the conditional form the decoder alone is told the class."""
 
+from typing import Any
+
 from numpy.random import Generator
 from torch import Tensor, nn
 from torch.nn import functional
@@ -9,10 +11,17 @@ from replaybench.spec import Spec
 
 
 class VAE(ImageGenerator):
+    reads = ("vae_latent", "vae_lr")
+
     def __init__(self, settings: Spec, shape: tuple[int, ...], classes: int, is_dense: bool) -> None:
-        super().__init__(shape, settings.vae_latent, classes)
-        self.lr, layout = settings.vae_lr, (shape, 2 * self.latent, self.latent + classes, nn.ReLU)
+        super().__init__(settings, shape, classes, is_dense)
+        self.latent, self.lr = settings.vae_latent, settings.vae_lr
+        layout = shape, 2 * self.latent, self.latent + classes, nn.ReLU
         self.encoder, self.decoder = dense_pair(*layout, width=400) if is_dense else convolutional_pair(*layout)
+
+    @classmethod
+    def defaults(cls, is_dense: bool) -> dict[str, Any]:
+        return {} if is_dense else {"vae_latent": 32, "vae_lr": 0.001}
 
     def objectives(self) -> dict[str, Objective]:
         return {"vae": Objective(self.losses, list(self.parameters()))}

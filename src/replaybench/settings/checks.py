@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Conflict
 from replaybench.methods.base import Loss
+from replaybench.methods.generative import generator_of
 from replaybench.methods.table import Parts
 from replaybench.selection import scores
 from replaybench.spec import ABOUT, Spec
@@ -17,7 +18,7 @@ Conflicts = Iterator[tuple[bool, str]]
 
 def unused_settings(spec: Spec, dataset: Dataset, parts: Parts) -> dict[str, str]:
     """The settings that would have no effect, each with the reason."""
-    run = SimpleNamespace(spec=spec, dataset=dataset, **vars(parts))
+    run = SimpleNamespace(spec=spec, dataset=dataset, generator=generator_of(spec.generator), **vars(parts))
 
     def reason(setting: str) -> str | None:
         run.setting = setting

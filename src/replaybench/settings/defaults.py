@@ -10,6 +10,7 @@ from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.families import family_of
 from replaybench.memory.drawing import default_candidates
 from replaybench.methods.base import Loss, Method
+from replaybench.methods.generative import generator_of
 from replaybench.methods.table import loss_of, method_of, strategy_of
 from replaybench.models.family import Family
 from replaybench.settings.authors import AUTHORS_SETTINGS, usual_augmentation
@@ -38,11 +39,6 @@ _PUZZLES = {
     "loss_scale": "mean",
     "passes": "joint",
 }
-# A GAN learns nothing in the steps of a short stream.
-_BY_GENERATOR: dict[str, dict[str, Any]] = {
-    "gan": {"generator_steps": 400},
-    "wgan-gp": {"generator_steps": 400, "gan_lr": 0.005},
-}
 _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task": True}
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
 # On small data an epoch is a few steps, and less patience ends the training on a plateau.
@@ -62,7 +58,6 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
     family, target = family_of(given.get("model", "mlp"), is_users="model" in users_parts), TARGETS[dataset.target]
     settings = _for_data(dataset, family, given) | _for_method(method, dataset, given)
-    settings |= _BY_GENERATOR.get(given.get("generator", ""), {})
     if given.get("encoder") and method.keeps_sums:
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
     if "replay_batch" in given:
@@ -127,8 +122,8 @@ def _for_method(method: Method, dataset: Dataset, given: dict[str, Any]) -> dict
         settings = {"batch": 32, "epochs": 6}
     if "patience" in method.reads and "epochs" not in given and given.get("patience") != "off":
         settings |= _UNTIL_IT_STOPS_IMPROVING
-    if method.source == "generator" and not dataset.is_small_and_grey:
-        settings |= {"vae_latent": 32, "vae_lr": 0.001}
+    if method.source == "generator":
+        settings |= generator_of(Spec(**given).generator).defaults(dataset.is_small_and_grey)
     return settings | checked(dict(method.defaults))
 
 

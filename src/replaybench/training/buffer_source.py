@@ -1,25 +1,25 @@
 """Replay from a buffer. It holds row numbers, so it stays small however large the samples are."""
 
-from dataclasses import replace
-from functools import cached_property, partial
+from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from replaybench.errors import ReplayBenchError
 from replaybench.memory.memory import Memory
 from replaybench.memory.policies import DROP
-from replaybench.methods.base import Batch
+from replaybench.methods.base import Batch, Loss
+from replaybench.methods.source import Source, StepPlan, Usage
 from replaybench.methods.table import Parts
 from replaybench.selection.access import Access
+from replaybench.selection.arrays import Array
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.view import ModelView
-from replaybench.training.columns import StoredColumns
-from replaybench.training.inputs import in_stored_order
-from replaybench.training.network import Network
-from replaybench.training.source import Source, StepPlan
-from replaybench.training.usage import Usage
+from replaybench.training.inputs import in_drawn_order, in_stored_order
+from replaybench.training.network import Network, described
 
 _ALWAYS_FITS = 1_000_000
 NO_MODEL = ModelView(None)
@@ -27,12 +27,10 @@ NO_MODEL = ModelView(None)
 
 class BufferSource(Source):
     def __init__(self, network: Network, parts: Parts) -> None:
-        super().__init__(network)
+        self.network, self.spec, self.inputs = network, network.spec, network.inputs
         spec, inputs, storage = self.spec, self.inputs, parts.storage
         self.usage: Usage = Usage(network.dataset, len(network.tasks))
-        self.strategy, self._parts = self._as_run(parts.strategy), parts
-        if "keep" in network.run.functions:
-            storage = replace(storage, place=network.cost.with_its_networks(storage.place))
+        self.strategy, self._parts = parts.strategy, parts
         self.stores_at_task_end = storage.at_task_end
         self._draws_blind = self.strategy.is_blind
         self._stores_blind = storage.is_blind and not self.strategy.cached_score
@@ -43,7 +41,7 @@ class BufferSource(Source):
         def targets(stored: tuple[Tensor, Tensor]) -> Tensor:
             return torch.from_numpy(inputs.targets(stored[0].numpy()))
 
-        # Room that the stream cannot fill would change nothing, and might not fit.
+        # A capacity beyond the stream's length changes nothing, and a huge one could not be allocated.
         stream = sum(len(task.train) for task in network.tasks)
         capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
         self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, storage, Access(), load, targets)
@@ -55,7 +53,7 @@ class BufferSource(Source):
         self.columns = StoredColumns(network, parts.loss, self.room)
 
     def draw(self, plan: StepPlan, new: Batch, stepped: Stepped | None) -> list[Batch]:
-        view, batches = NO_MODEL if self._draws_blind else self._view(new, stepped), []
+        view, batches = NO_MODEL if self._draws_blind else self.network.view(new, stepped), []
         for _ in range(self.draws_in(plan)):
             with self.network.cost.selecting:
                 slots = self.memory.choose(plan.wanted, view, self.excluded_task(plan)).slots
@@ -67,7 +65,7 @@ class BufferSource(Source):
         return batches
 
     def learn(self, plan: StepPlan, new: Batch, old: list[Batch]) -> None:
-        view = NO_MODEL if self._stores_blind else self._view(new)
+        view = NO_MODEL if self._stores_blind else self.network.view(new)
         for batch in old if self.strategy.cached_score else ():
             with self.network.cost.selecting:
                 self.memory.rescore(self.memory.stored(batch.slots), view, self._exact_logits(batch))
@@ -88,7 +86,8 @@ class BufferSource(Source):
 
     def with_columns(self, batch: Batch, slots: Any) -> Batch:
         batch.slots = slots
-        batch.stored = self.columns.read(batch)
+        if self.columns.are_wanted:
+            batch.stored = self.columns.read(batch)
         return batch
 
     def store(
@@ -109,9 +108,6 @@ class BufferSource(Source):
             self.usage.offer(rows[slots != DROP])
         return slots
 
-    def _view(self, new: Batch, stepped: Stepped | None = None) -> ModelView:
-        return self.network.view(partial(self.inputs.pool_of, new), stepped)
-
     def _exact_logits(self, batch: Batch) -> Tensor | None:
         return in_stored_order(batch, batch.logits.detach()) if self.has_exact_logits else None
 
@@ -125,7 +121,7 @@ class BufferSource(Source):
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
         inputs = self.inputs
         for part in [rows] if self.stores_at_task_end else np.array_split(rows, -(-len(rows) // 32)):
-            view = self.network.view(partial(inputs.pool, part), norm="running")
+            view = self.network.view(part, norm="running")
             slots = self.store(task, part, view, epochs)
             if self.columns.are_wanted:
                 batch = inputs.batch(part)
@@ -160,6 +156,53 @@ class BufferSource(Source):
 
 
 def last_writes(slots: np.ndarray) -> np.ndarray:
-    """Of two writes to one slot a device may keep either, so the earlier item is dropped."""
+    """Marks as dropped any item whose slot a later one takes, since a GPU may apply two writes in either order."""
     last = {slot: position for position, slot in enumerate(slots.tolist())}
     return np.array([slot if last[slot] == position else DROP for position, slot in enumerate(slots.tolist())])
+
+
+class StoredColumns:
+    """What a loss stores with each item, on the device and by slot. A spare last row takes the dropped items."""
+
+    def __init__(self, network: Network, loss: Loss, room: int) -> None:
+        self._network, self._loss, self._room = network, loss, room
+        self.are_wanted = loss.overrides("store")
+        self._tensors: dict[str, Tensor] = {}
+
+    def write(self, slots: Array, batch: Batch) -> None:
+        with self._network.cost.watching(), self._network.blame("loss"):
+            columns = self._loss.hook("store")(batch)
+        self._check(columns, len(batch))
+        for name, values in columns.items():
+            values = in_stored_order(batch, values.detach()) if name == "logits" else values.detach()
+            if name not in self._tensors:
+                self._tensors[name] = values.new_zeros((self._room + 1, *values.shape[1:]), device=batch.x.device)
+            self._tensors[name][self._network.inputs.on_device(slots)] = values.to(batch.x.device)
+
+    def read(self, batch: Batch) -> dict[str, Tensor]:
+        columns = {name: tensor[self._network.inputs.on_device(batch.slots)] for name, tensor in self._tensors.items()}
+        return columns | ({"logits": in_drawn_order(batch, columns["logits"])} if "logits" in columns else {})
+
+    def tensors(self) -> list[Tensor]:
+        return [tensor[:-1] for tensor in self._tensors.values()]
+
+    def state(self, size: int) -> dict[str, Tensor]:
+        return {name: tensor[:size].clone() for name, tensor in self._tensors.items()}
+
+    def load(self, state: dict[str, Tensor]) -> None:
+        for name, values in state.items():
+            self._tensors[name] = values.new_zeros((self._room + 1, *values.shape[1:]), device=self._network.device)
+            self._tensors[name][: len(values)] = values
+
+    def _check(self, columns: object, n: int) -> None:
+        must = f"the loss {self._network.spec.loss} must store"
+        if not isinstance(columns, Mapping):
+            raise ReplayBenchError(f"{must} a dict of tensors, not {described(columns)}")
+        if self._tensors and columns.keys() != self._tensors.keys():
+            raise ReplayBenchError(f"{must} the same names each time: {list(self._tensors)}, not {list(columns)}")
+        for name, values in columns.items():
+            if not isinstance(values, Tensor) or values.shape[:1] != (n,):
+                raise ReplayBenchError(f"{must} {name!r} as a tensor with {n} rows, not {described(values)}")
+            held = self._tensors.get(name, values)
+            if held.shape[1:] != values.shape[1:] or held.dtype != values.dtype:
+                raise ReplayBenchError(f"{must} {name!r} in the same shape and type each time")

@@ -1,8 +1,8 @@
-"""Seconds, floating-point operations and bytes spent by a run."""
+"""The seconds and floating-point operations spent by a run."""
 
 import itertools
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from replaybench.models.outputs import as_built, logits_in
-from replaybench.training.flops import OtherNetworks
+from replaybench.training.flops import OtherNetworks, flops_of
 
 _ROLE = "_role_in_run"  # On the run's model and its layers, and so on their copies too.
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
@@ -30,6 +30,10 @@ class Cost:
         self._clock: str | None = None
         self._since = 0.0
         self.selecting = _SelectionClock(self.totals)
+
+    def measure(self, kind: str, work: Callable[[], object]) -> None:
+        """`work` is what one sample takes."""
+        self.prices[kind] = flops_of(work)
 
     def count(self, kind: str, samples: int) -> None:
         self._flops["flops"] += self.prices[kind] * samples
@@ -140,10 +144,3 @@ class _SelectionClock:
 
     def __exit__(self, *error: object) -> None:
         self.totals["select_s"] += time.perf_counter() - self.since
-
-
-def bytes_in(state: Any) -> int:
-    """Of the tensors and arrays within it."""
-    if isinstance(state, Mapping | list | tuple):
-        return sum(map(bytes_in, state.values() if isinstance(state, Mapping) else state))
-    return getattr(state, "nbytes", 0)

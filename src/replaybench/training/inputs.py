@@ -10,6 +10,7 @@ from torch import Tensor
 
 from replaybench.data.dataset import Dataset
 from replaybench.methods.base import Batch
+from replaybench.methods.source import Augmentation
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
 from replaybench.selection.arrays import Array, counting
 from replaybench.selection.pool import Items, Pool
@@ -17,8 +18,6 @@ from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
 from replaybench.training.scaling import filled, gap_values, moments_so_far, tamed
-
-Augmentation = dict[str, Array]
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -11,22 +11,20 @@ from torch import Tensor, nn
 
 from replaybench.errors import Diverged
 from replaybench.methods.base import Loss, Method
+from replaybench.methods.generative import GeneratorSource
+from replaybench.methods.source import Source
+from replaybench.methods.table import Parts
 from replaybench.models.building import Build
 from replaybench.models.outputs import as_built
-from replaybench.part_state import UnsavableState, saved_state
+from replaybench.part_state import UnsavableState, bytes_in, saved_state
 from replaybench.parts import AveragedWeights
 from replaybench.selection.isolation import isolated, seed_global_generators
 from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
-from replaybench.training.cost import bytes_in
-from replaybench.training.generative import GeneratorSource
 from replaybench.training.hooks import tell_parts
 from replaybench.training.network import Network
 from replaybench.training.run import Run
 from replaybench.training.schedule import EarlyStopping, Schedule, schedule_for
-from replaybench.training.source import Source
-
-_SOURCES = {"buffer": BufferSource, "generator": GeneratorSource}
 
 
 @dataclass
@@ -55,9 +53,9 @@ class Learner:
         self.run, self.spec, self.parts = run, run.spec, run.parts
         self.network = network = Network(run, build)
         method, loss = self.parts.method, self.parts.loss
-        self.source: Source = _SOURCES[method.source](network, self.parts) if method.source else Source(network)
+        self.source = _source_for(network, self.parts)
         # Base initialisation is the same for every method.
-        self._base = Method(), Loss(), Source(network)
+        self._base = Method(), Loss(), Source()
         self._descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
         # A look-ahead on the plain loss can then use the step's own gradient.
         is_plain = (
@@ -197,3 +195,18 @@ class Learner:
                 weights += part.to(network.device).parameters()
         network.new_optimizer(is_base, list(dict.fromkeys(weights)))
         self.average = AveragedWeights(network.model, self.spec.average) if self.spec.average else None
+
+
+def _source_for(network: Network, parts: Parts) -> Source:
+    """Its strategy is under the run's control, and the networks that a user's rules run count towards the FLOPs."""
+    strategy, storage, counted = parts.strategy, parts.storage, network.cost.with_its_networks
+    if "select" in network.run.functions:
+        cached_score = strategy.cached_score and counted(strategy.cached_score)
+        strategy = replace(strategy, rule=counted(strategy.rule), cached_score=cached_score)
+    if "keep" in network.run.functions:
+        storage = replace(storage, place=counted(storage.place))
+    if network.spec.control:
+        strategy = strategy.controlled(network.spec.control)
+    if parts.method.source == "buffer":
+        return BufferSource(network, replace(parts, strategy=strategy, storage=storage))
+    return GeneratorSource(network, strategy) if parts.method.source else Source()

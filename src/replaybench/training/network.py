@@ -214,13 +214,14 @@ class Network:
             return through_head(self.model, forward, DROPOUT_REMEDY).features.shape[-1]
 
     def view(
-        self, incoming: Callable[[], Pool] | None, stepped: Stepped | None = None, norm: Norm | None = None
+        self, incoming: Batch | np.ndarray | None, stepped: Stepped | None = None, norm: Norm | None = None
     ) -> ModelView:
+        """The model as a strategy sees it. `incoming` is the new batch, or its rows."""
+        pool_of: Callable[[Any], Pool] = self.inputs.pool_of if isinstance(incoming, Batch) else self.inputs.pool
+        new = None if incoming is None else partial(pool_of, incoming)
         norm, count, is_stateless = norm or self.spec.scoring_norm, self.cost.count_selection, self.treats_samples_alike
         model, access, target = self.model, self._access, self.target
-        return ModelView(
-            model, access, norm, incoming, self.optimizer, stepped, count, is_stateless, target, self._watch
-        )
+        return ModelView(model, access, norm, new, self.optimizer, stepped, count, is_stateless, target, self._watch)
 
     def _watch(self, values: Tensor) -> None:
         self.loss_total += (values * 0).sum()

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Batch
+from replaybench.methods.source import StepPlan
 from replaybench.selection.lookahead import Stepped, stepped_by_own_gradients, trained_parameters
 from replaybench.training.learner import Learner
 from replaybench.training.network import described
-from replaybench.training.source import StepPlan
 
 
 class Passes:

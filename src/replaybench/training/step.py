@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from replaybench.methods.source import StepPlan
 from replaybench.parts import blend
 from replaybench.selection.isolation import seed_global_generators
 from replaybench.training.learner import Learner
 from replaybench.training.passes import Passes
 from replaybench.training.schedule import Schedule
-from replaybench.training.source import StepPlan
 
 
 def step(learner: Learner, schedule: Schedule, rows: np.ndarray) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ import torch
 from torch import Tensor
 
 from replaybench.methods.base import Batch
+from replaybench.methods.source import Augmentation, StepPlan
 from replaybench.selection import scores
 from replaybench.selection.arrays import Array
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.training.buffer_source import NO_MODEL, BufferSource, last_writes
-from replaybench.training.inputs import Augmentation, in_stored_order
+from replaybench.training.inputs import in_stored_order
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule
-from replaybench.training.source import StepPlan
 from replaybench.training.step import plans, update
 
 
@@ -141,7 +140,7 @@ class _PlannedBuffer(BufferSource):
     def draw(self, plan: StepPlan, new: Batch, stepped: Stepped | None) -> list[Batch]:
         if not isinstance(plan, PlannedStep):  # A review, which draws nothing.
             return []
-        view = NO_MODEL if self.strategy.is_blind else self.network.view(partial(self.inputs.pool_of, new), stepped)
+        view = NO_MODEL if self.strategy.is_blind else self.network.view(new, stepped)
         self.chosen, batches = [], []
         for draw in plan.draws:
             positions: Array = slice(None)

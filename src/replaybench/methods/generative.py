@@ -1,6 +1,5 @@
 """Generative replay: no sample of an earlier task is stored."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,38 +8,39 @@ import torch
 from numpy.random import Generator
 from torch import Tensor, nn
 
-from replaybench.errors import Diverged
+from replaybench.errors import Diverged, check_name
 from replaybench.memory.memory import loose_pool
 from replaybench.methods.base import Batch, new_share
-from replaybench.methods.table import Parts
+from replaybench.methods.source import RunNetwork, Source, StepPlan, Usage
 from replaybench.models.gan import GAN, WassersteinGAN
 from replaybench.models.generators import ImageGenerator, Objective
 from replaybench.models.vae import VAE
+from replaybench.part_state import bytes_in
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import evaluation_copy, seed_global_generators
 from replaybench.selection.lookahead import Stepped
-from replaybench.training.cost import bytes_in
-from replaybench.training.flops import flops_of
-from replaybench.training.network import Network
-from replaybench.training.source import Source, StepPlan
-from replaybench.training.usage import Usage
+from replaybench.selection.strategies import Strategy
 
-GENERATORS: dict[str, Callable[..., ImageGenerator]] = {"vae": VAE, "gan": GAN, "wgan-gp": WassersteinGAN}
+GENERATORS: dict[str, type[ImageGenerator]] = {"vae": VAE, "gan": GAN, "wgan-gp": WassersteinGAN}
 _PICTURES_PER_TASK = 16
 
 Labelled = tuple[Tensor, Tensor]
 
 
+def generator_of(name: str) -> type[ImageGenerator]:
+    check_name("generator", name, GENERATORS)
+    return GENERATORS[name]
+
+
 class GeneratorSource(Source):
     """A frozen copy of the generator, from the end of the last task, makes the samples.
 
-    They have the class that it was asked for, or else the one that a frozen copy of the classifier gives them.
+    A conditional generator is told their classes. Otherwise a frozen copy of the classifier labels them.
     """
 
-    def __init__(self, network: Network, parts: Parts) -> None:
-        super().__init__(network)
+    def __init__(self, network: RunNetwork, strategy: Strategy) -> None:
+        self.network, self.spec, self.inputs, self.strategy = network, network.spec, network.inputs, strategy
         spec, dataset, device = self.spec, network.dataset, self.inputs.device
-        self.strategy = self._as_run(parts.strategy)
         self.usage: Usage = Usage(dataset, len(network.tasks))
         seed_global_generators(network.streams.at("generator weights"))
         classes = len(dataset.class_names) if spec.conditional else 0
@@ -57,7 +57,7 @@ class GeneratorSource(Source):
         self._first_task = np.zeros(len(dataset.class_names), np.int64)
         for number, task in reversed(list(enumerate(network.tasks))):
             self._first_task[task.classes] = number
-        # Before each task. A class that only the tests have is not among them.
+        # The classes that were trained on before each task.
         trained = [np.unique(self.inputs.labels(task.train)) for task in network.tasks]
         self._learned = [np.unique(np.concatenate(trained[: max(1, n)])) for n in range(len(trained))]
         self._set_prices()
@@ -65,7 +65,7 @@ class GeneratorSource(Source):
     def draw(self, plan: StepPlan, new: Batch, stepped: Stepped | None) -> list[Batch]:
         if self.frozen is None:
             return []
-        task, view = plan.task, self.network.view(partial(self.inputs.pool_of, new), stepped)
+        task, view = plan.task, self.network.view(new, stepped)
         streams, cost, k = self.network.streams, self.network.cost, self.spec.replay_batch
         assert self.spec.candidates != "all"
         codes, labels = self._requests(task, self.spec.candidates, streams.at("candidates", self.steps))
@@ -177,8 +177,10 @@ class GeneratorSource(Source):
         self._train(self.steps, rows, old, share)
 
     def _spend_budget(self, task: int, samples: int) -> None:
-        """Batches come from the whole task. Nothing reads the generator before the task ends, so this equals training
-        it then, but a run can be stopped, resumed and timed at any step.
+        """Takes the share of `generator_steps` that these samples are of the task, on batches from the whole task.
+
+        Nothing reads the generator before the task ends, so this equals training it then. Spreading the steps out
+        lets a run be stopped, resumed and timed at any point.
         """
         spec, network, rows = self.spec, self.network, self.network.tasks[task].train
         assert spec.generator_steps != "stream"
@@ -215,14 +217,14 @@ class GeneratorSource(Source):
         self.generator.after_step()
 
     def _set_prices(self) -> None:
-        prices, rng = self.network.cost.prices, self.network.streams.at("generator")
+        cost, rng = self.network.cost, self.network.streams.at("generator")
         codes, labels = self._requests(0, 1, rng)
 
         def gradients(objective: Objective) -> None:
             objective.losses(pixels, labels, rng).backward(inputs=objective.weights)
 
-        prices["decode"] = flops_of(lambda: self.generator.decode(codes, labels))
+        cost.measure("decode", lambda: self.generator.decode(codes, labels))
         pixels = self.generator.decode(codes, labels).detach()
         for name, objective in self._objectives.items():
-            prices[name] = flops_of(partial(gradients, objective))
+            cost.measure(name, partial(gradients, objective))
         self.generator.zero_grad()
