@@ -13,9 +13,8 @@ from replaybench.methods.source import gini
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 from replaybench.training.network import initial_model
-from replaybench.training.passes import Passes
 from replaybench.training.rehearsal import in_mid_stream
-from replaybench.training.step import plans
+from replaybench.training.step import Passes, plans
 from replaybench.training.step import step as take_step
 
 
@@ -27,8 +26,9 @@ def one_step(task=1, **settings):
             weight += 0.01
     learner.progress.task, learner.network.inputs.augments = task, False
     schedule = learner.begin_task()
-    passes = Passes(learner, next(plans(learner, schedule, schedule.rows[:10])))
-    return learner, passes, passes.gradients().item()
+    method, loss, source = learner.parts_in_use(is_base=False)
+    passes = Passes(learner, next(plans(learner, schedule, schedule.rows[:10])), loss, source)
+    return learner, passes, method.gradients(passes).item()
 
 
 @pytest.mark.parametrize(("scale", "new", "old"), [("sum", 1, 1), ("mean", 10 / 15, 5 / 15), ("tasks", 1 / 3, 2 / 3)])
@@ -91,7 +91,7 @@ def test_ewc_under_sgd_takes_the_implicit_step_of_the_same_penalty():
     learner, step, _ = one_step(method="ewc", ewc_lambda=1e6)
     weight, ewc = learner.network.model.head.weight, learner.parts.method
     before, gradient = weight.detach().clone(), weight.grad.clone()
-    step.apply()
+    ewc.apply(step)
     pull = 2 * 1e6 * ewc.importance["head.weight"] * (weight - ewc.anchor["head.weight"])
     torch.testing.assert_close(weight, before - 0.1 * (gradient + pull), atol=1e-3, rtol=0)
     assert pull.abs().max() > 0.1

@@ -108,7 +108,9 @@ def test_a_run_resumes_or_says_why_it_starts_again(part, warning, tmp_path, capl
 
 
 def test_a_parts_own_layer_is_seeded_and_trained(tmp_path):
-    first, again, other = (run_for(model=noisy_net, loss=WithHead, seed=n).parts.loss.head.weight for n in (0, 0, 1))
+    first, again, other = (
+        run_for(model=noisy_net, loss=WithHead, seed=n).new_parts().loss.head.weight for n in (0, 0, 1)
+    )
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert not torch.allclose(trained(model=noisy_net, loss=WithHead).parts.loss.head.weight, first)
     (tmp_path / "mine.py").write_text("import torch\nlayer = torch.nn.Linear(2, 2)\n")

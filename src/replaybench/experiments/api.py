@@ -20,7 +20,7 @@ from replaybench.experiments.comparison import comparison_study
 from replaybench.experiments.findings import Findings, report_on, train_design, train_one
 from replaybench.experiments.judging import design_judgement
 from replaybench.experiments.procedure import procedure_from, seconds_in
-from replaybench.experiments.study import Study, open_study
+from replaybench.experiments.study import open_study
 from replaybench.running.execution import Execution
 
 Out = str | os.PathLike[str] | None
@@ -62,7 +62,9 @@ def compare(
     settings = settings | {"select": select}
     built = comparison_study(settings, procedure_from(**how), seeds=seeds, controls=controls, omega=omega)
     call = _call("compare", settings | {"seeds": seeds, "controls": controls or None, "omega": omega} | how)
-    return _train(built, call, out=out, jobs=jobs, dask=dask, shard=shard, save_model=save_model)
+    with _execution(out, jobs=jobs, dask=dask, shard=shard, save_model=save_model) as execution:
+        findings = train_design(built.checked_design(execution), execution, call)
+        return _records(findings, report_in=None if out is None else execution.out)
 
 
 def study(
@@ -94,7 +96,9 @@ def study(
     name = os.fspath(name_or_file)
     opened = open_study(name, settings, seeds=seeds, quick=quick, only=only, procedure=procedure_from(**how))
     call = _call("study", settings | {"quick": quick or None, "only": only, "seeds": seeds} | how, name)
-    return _train(opened, call, out=out, jobs=jobs, dask=dask, shard=shard, save_model=save_model)
+    with _execution(out, jobs=jobs, dask=dask, shard=shard, save_model=save_model) as execution:
+        findings = train_design(opened.checked_design(execution), execution, call)
+        return _records(findings, report_in=None if out is None else execution.out)
 
 
 def judge(
@@ -159,12 +163,6 @@ def recommend(
         "settings": advice.settings,
         "arms": arms,
     }
-
-
-def _train(study: Study, call: str, out: Out, **where: Any) -> list[dict[str, Any]]:
-    with _execution(out, **where) as execution:
-        findings = train_design(study.checked_design(execution), execution, call)
-        return _records(findings, report_in=None if out is None else execution.out)
 
 
 def _check_flags(**flags: object) -> None:

@@ -159,8 +159,8 @@ class Design(Generic[_Run]):
         needed: dict[str, frozenset[str]] = {}
         for section in self.sections:
             if section.higher_is_better is None:  # Repeating a run of `judge` would give the same numbers.
-                alone: Design = Design(self.title, "", [section])
-                for run in (*alone.runs(), *alone.trial_runs()):
+                tried = (run for arm in section.arms for trial in arm.trials for run in section.trial_runs(trial))
+                for run in (*tried, *(run for arm in section.arms for run in section.runs(arm))):
                     needed[run.id] = needed.get(run.id, frozenset()) | {section.tuning_metric}
         return needed
 

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Future
 from contextlib import suppress
-from dataclasses import fields
+from dataclasses import replace
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection, wait
 from typing import Protocol
@@ -17,9 +17,8 @@ import psutil
 import torch
 
 from replaybench.allocator import keep_freed_memory
-from replaybench.analysis.results import Result
-from replaybench.running.own_training import AnyRun, OwnRun
-from replaybench.running.signals import STOP_SIGNALS, stop_signals_handled, stop_signals_held, stop_signals_raised
+from replaybench.running.own_training import OwnRun
+from replaybench.running.signals import STOP_SIGNALS, stop_signals_handled, stop_signals_held
 from replaybench.running.worker import Group, Reply, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
 
@@ -49,7 +48,7 @@ class ThisProcess:
 
     def submit(self, group: Group) -> Future[list[Reply]]:
         future: Future[list[Reply]] = Future()
-        group = [(_interruptible(run), attempt) for run, attempt in group]
+        group = [(run, replace(attempt, is_here=True)) for run, attempt in group]
         future.set_result(train(group, self.should_stop, self.on_step, self.raises))
         return future
 
@@ -58,18 +57,6 @@ class ThisProcess:
 
     def close(self, is_complete: bool) -> None:
         pass
-
-
-class _InterruptibleCall(OwnRun):
-    def call(self) -> Result:
-        with stop_signals_raised():
-            return super().call()
-
-
-def _interruptible(run: AnyRun) -> AnyRun:
-    if not isinstance(run, OwnRun):
-        return run
-    return _InterruptibleCall(**{field.name: getattr(run, field.name) for field in fields(run)})
 
 
 def is_users_function(group: Group) -> bool:

@@ -1,15 +1,13 @@
-"""A call of a user's own training function, as a run that workers and the output folder can handle."""
+"""A call of the training function that `judge` was given, as a run that workers and the output folder can handle."""
 
 import hashlib
 import json
 import math
 import random
-import re
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from platform import python_version
 from typing import Any
 
 import numpy as np
@@ -18,8 +16,8 @@ import torch
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import ReplayBenchError
 from replaybench.running.process_state import repeatable_process
-from replaybench.training.run import Run, UserFunction
-from replaybench.version import __version__
+from replaybench.running.result import versions
+from replaybench.training.run import Run, UserFunction, run_id
 
 # A run's flat record uses these names itself.
 RESERVED = ("id", "status", "arm", "seed", "train_s", "train_checksum")
@@ -42,9 +40,8 @@ class OwnRun:
 
     @cached_property
     def id(self) -> str:
-        name = re.sub(r"[^A-Za-z0-9]+", "-", self.label).strip("-")[:40] or "own"
         identity = json.dumps([self.label, self.function.checksum, self.spec.seed, self.spec.threads])
-        return f"{name}-seed{self.spec.seed}-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
+        return run_id(self.label, self.spec.seed, hashlib.sha256(identity.encode()).hexdigest()[:16])
 
     @property
     def named_paths(self) -> tuple[str, ...]:
@@ -60,7 +57,7 @@ class OwnRun:
         seed = self.spec.seed
         with repeatable_process(self.spec.threads):
             train = self.function.load()
-            # Arms must share their luck even if the function seeds nothing itself.
+            # Arms are compared seed by seed, which must hold even if the function seeds nothing itself.
             random.seed(seed)
             np.random.seed(seed % 2**32)
             torch.manual_seed(seed)
@@ -78,15 +75,8 @@ class OwnRun:
             "cost": {"train_s": time.perf_counter() - start},
             "files": {},
             "files_read": {},  # The worker fills this in.
-            "versions": {
-                "replaybench": __version__,
-                "torch": str(torch.__version__),
-                "numpy": np.__version__,
-                "python": python_version(),
-                "instruction_set": torch.backends.cpu.get_cpu_capability(),
-                # Which device the function used is unknown, so this is the one that it could have used.
-                "device_name": torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu",
-            },
+            # Which device the function used is unknown, so this is the one that it could have used.
+            "versions": versions(device_name=torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"),
         }
 
     def _numbers(self, returned: object) -> dict[str, float]:

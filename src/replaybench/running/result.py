@@ -51,7 +51,7 @@ def output_of(run: Run, checkpoints: Checkpoints, save_model: bool) -> Output:
     if steady:
         name = "steady_loss" if learner.network.target.is_loss else "steady_accuracy"
         result["metrics"][name] = _mean_of_tasks(steady)
-    if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint kept none.
+    if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint holds no items.
         result["items"] = _items(learner, steady)
     if to_spend is not None:
         result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
@@ -92,20 +92,26 @@ def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) ->
         "replay": usage.summary() if usage and status == "finished" else None,
         "files": {name: f"files/{run.id}/{name}" for name in files},
         "files_read": {},  # The worker fills this in.
-        "versions": {
-            "replaybench": __version__,
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-            "python": platform.python_version(),
-            "device": device.type if run.spec.device in ("auto", "cuda") else str(device),
-            "device_name": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
-            "instruction_set": torch.backends.cpu.get_cpu_capability(),
-        },
+        "versions": versions(
+            device=device.type if run.spec.device in ("auto", "cuda") else str(device),
+            device_name=torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
+        ),
+    }
+
+
+def versions(**of_device: str) -> dict[str, str]:
+    return {
+        "replaybench": __version__,
+        "torch": str(torch.__version__),
+        "numpy": np.__version__,
+        "python": platform.python_version(),
+        **of_device,
+        "instruction_set": torch.backends.cpu.get_cpu_capability(),
     }
 
 
 def _stored_bytes(learner: Learner) -> int:
-    """A buffer that nothing reads need not be kept."""
+    """A buffer that nothing ever reads does not count."""
     spec = learner.spec
     is_idle = spec.replay_share == 0 and spec.predict == "logits" and not spec.reestimate_norm
     return 0 if is_idle else int(learner.stored_bytes())

@@ -2,22 +2,21 @@
 
 import logging
 import math
-import signal
-import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, BrokenExecutor, CancelledError, Future, wait
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from replaybench.analysis.results import Result
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.running.execution import Execution, gpus_of
-from replaybench.running.executors import STOP_SIGNALS, Executor, LocalProcesses, ThisProcess
+from replaybench.running.executors import Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun
 from replaybench.running.process_state import repeatable_process
+from replaybench.running.signals import stop_signals_handled
 from replaybench.running.worker import Attempt, Group, Reply, group_key
 from replaybench.training.engine.group import LARGEST_GROUP
 from replaybench.training.run import Run
@@ -44,19 +43,17 @@ class Runner:
         self.folder = Folder(execution.out.absolute())
         self._signal: int | None = None
         self._executor: Executor | None = None
-        self._handlers: dict[int, Any] = {}
+        self._handling_signals = stop_signals_handled(self._on_signal)
         self._has_trained = False
         self._first_tasks: list[tuple[str | None, bool]] = []  # Each trained run's key, and whether the run ended.
 
     def __enter__(self) -> Self:
         self.folder.check_writable()
-        if threading.current_thread() is threading.main_thread():
-            self._handlers = {n: signal.signal(n, self._on_signal) for n in STOP_SIGNALS}
+        self._handling_signals.__enter__()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for number, handler in self._handlers.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        self._handling_signals.__exit__(None, None, None)
         if self._executor:
             self._executor.close(is_complete=kind is None)
         if self._signal and kind is None:
@@ -77,14 +74,12 @@ class Runner:
         queue: deque[tuple[AnyRun, Attempt]] = deque()
         repeated: dict[str, Result] = {}
         for run in {run.id: run for run in runs}.values():
-            result, needs = (
-                folder.finished(run.id),
-                Needs(execution.save_model, (metrics or {}).get(run.id, frozenset())),
-            )
+            result = folder.finished(run.id)
+            needs = Needs(execution.save_model, (metrics or {}).get(run.id, frozenset()))
             if result and folder.suffices(result, needs):
                 ended.results[run.id] = result
                 continue
-            if result:  # A repeated run keeps all that it had.
+            if result:  # If it had saved its model, it must save it again.
                 repeated[run.id] = result
                 needs = replace(needs, model=needs.model or folder.has_model(result))
             queue.append((run, Attempt(folder.path, needs, execution.checkpoint_every)))
@@ -109,14 +104,14 @@ class Runner:
         return ended
 
     def _prepare_models(self, runs: Sequence[AnyRun]) -> None:
-        """A worker would do it too, but with no progress to see and no way to stop."""
+        """A worker could do this too, but would show no progress and could not be stopped."""
         for run in runs:
             if isinstance(run, Run) and self.execution.dask is None:
                 with repeatable_process(run.spec.threads):
                     run.family.prepare(run, self._stop_if_signalled)
 
     def forget_first_tasks(self) -> None:
-        """Those that no unfinished run needs. Base weights stay: they are dear, and later methods share them."""
+        """Deletes shared first tasks that no unfinished run needs. Base weights cost more, so they stay."""
         needed = {key for key, has_ended in self._first_tasks if not has_ended}
         for key in {key for key, _ in self._first_tasks} - needed:
             if key and key.startswith("first-"):
@@ -129,7 +124,7 @@ class Runner:
         running: dict[Future[list[Reply]], Group] = {}
         tries: Counter[str] = Counter()
         give_up_at = math.inf
-        # Groups of even sizes, in as many rounds as the workers need.
+        # Each worker's share of the queue is split into the fewest groups of even size.
         share = math.ceil(len(queue) / executor.workers)
         size = math.ceil(share / math.ceil(share / LARGEST_GROUP))
         while (running and time.monotonic() < give_up_at) or (queue and not self._should_stop()):
@@ -145,7 +140,7 @@ class Runner:
                     if again := self._settle(run, attempt, reply, ended, tries):
                         queue.append((run, again))
                 on_end(ended)
-        if give_up_at < math.inf:  # Its workers would refuse the runs of a later call.
+        if give_up_at < math.inf:  # Its workers were told to stop, so a later call needs new ones.
             self._executor = None
             executor.close(is_complete=False)
 
@@ -155,7 +150,9 @@ class Runner:
             log.warning("%s", warning)
         if reply.output:
             try:
-                if not self.folder.suffices(self.folder.finished(run.id), attempt.needs):
+                # The worker has stored the result, but one of Dask's may have another disk.
+                is_remote = self.execution.dask is not None
+                if is_remote and not self.folder.suffices(self.folder.finished(run.id), attempt.needs):
                     self.folder.store(reply.output)
                 ended.results[run.id] = reply.output.result
             except ReplayBenchError as error:

@@ -13,12 +13,13 @@ from typing import Literal
 
 import torch
 
-from replaybench.errors import Interrupted, ReplayBenchError, one_line, outcome_of
+from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.files import held_lock, is_installed
 from replaybench.running.folder import Folder, Needs
 from replaybench.running.own_training import AnyRun, OwnRun
 from replaybench.running.process_state import repeatable_process
 from replaybench.running.result import Output, output_of
+from replaybench.running.signals import stop_signals_raised
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
 from replaybench.training.devices import device_of
 from replaybench.training.engine.group import in_turns, wait_for_lock
@@ -33,9 +34,10 @@ class Attempt:
     out: Path
     needs: Needs = field(default_factory=Needs)
     checkpoint_every: float = SECONDS_BETWEEN_CHECKPOINTS
-    waits: bool = False  # For another process that is on the same run.
-    goes_alone: bool = False  # It may be the run that took its group's process down.
+    waits: bool = False  # If another process is training the same run, wait for it.
+    goes_alone: bool = False  # Its group's process died, perhaps because of this run.
     sends_data: bool = False  # The worker cannot see our cache.
+    is_here: bool = False  # It trains in the caller's process, which a signal must not end.
 
 
 @dataclass(frozen=True)
@@ -62,10 +64,13 @@ def train(
     group: Group, should_stop: Callable[[], bool], on_step: OnStep = lambda done, total: None, raises: bool = False
 ) -> list[Reply]:
     first = group[0][0]
-    attempts = [partial(_attempt, run, attempt, should_stop, on_step) for run, attempt in group]
     with repeatable_process(first.spec.threads):
         if isinstance(first, OwnRun) or first.spec.engine != "graph":
-            return [_as_reply(outcome_of(attempts[0]), first, raises)]
+            try:
+                return [_attempt(*group[0], should_stop, on_step)]
+            except (Exception, SystemExit) as error:
+                return [_as_reply(error, first, raises)]
+        attempts = [partial(_attempt, run, attempt, should_stop, on_step) for run, attempt in group]
         with closing(in_turns(attempts, device_of(first.spec.device))) as outcomes:
             replies = {position: _as_reply(outcome, first, raises) for position, outcome in outcomes}
     return [replies[position] for position in range(len(group))]
@@ -81,7 +86,7 @@ def _as_reply(outcome: Reply | BaseException, run: AnyRun, raises: bool) -> Repl
 
 
 def _explained(error: BaseException) -> BaseException:
-    """On a CPU, torch has no error class for a lack of memory."""
+    """Says what to lower after a lack of memory. On a CPU, only the message of torch's error tells."""
     if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "DefaultCPUAllocator" not in str(error):
         return error
     remedy = "lower batch, replay_batch, candidates, image_size or jobs"
@@ -91,7 +96,7 @@ def _explained(error: BaseException) -> BaseException:
 
 
 def _attempt(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Reply:
-    folder = Folder(attempt.out)
+    folder, files_read = Folder(attempt.out), FilesRead(attempt.out)
     try:
         if should_stop():
             raise Interrupted
@@ -100,25 +105,20 @@ def _attempt(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_
             result = folder.finished(run.id)
             if result and folder.suffices(result, attempt.needs):
                 return Reply(folder.output(result))
-            output = _trained(run, attempt, should_stop, on_step)
+            with files_read.recording(run.named_paths):
+                if isinstance(run, OwnRun):
+                    with stop_signals_raised() if attempt.is_here else nullcontext():
+                        output = Output(run.call(), {})
+                else:
+                    shared = run.first_task_key()
+                    paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
+                    checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step, files_read)
+                    output = output_of(run, checkpoints, attempt.needs.model)
+            output.result["files_read"] = files_read.digests()
             folder.store(output)
             return Reply(output)
     except Interrupted:
         return Reply(status="stopped" if should_stop() else "busy")
-
-
-def _trained(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_step: OnStep) -> Output:
-    folder, files_read, named = Folder(attempt.out), FilesRead(attempt.out), run.named_paths
-    with nullcontext() if named is None else files_read.recording(named):
-        if isinstance(run, OwnRun):
-            output = Output(run.call(), {})
-        else:
-            shared = run.first_task_key()
-            paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
-            checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step, files_read)
-            output = output_of(run, checkpoints, attempt.needs.model)
-    output.result["files_read"] = files_read.digests()
-    return output
 
 
 def train_in_worker(group: Group, should_stop: Callable[[], bool]) -> list[Reply]:

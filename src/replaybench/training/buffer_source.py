@@ -68,9 +68,9 @@ class BufferSource(Source):
         view = NO_MODEL if self._stores_blind else self.network.view(new)
         for batch in old if self.strategy.cached_score else ():
             with self.network.cost.selecting:
-                self.memory.rescore(self.memory.stored(batch.slots), view, self._exact_logits(batch))
+                self.memory.rescore(self.memory.stored(batch.slots), view, self.exact_logits(batch))
         if plan.stores and not self.stores_at_task_end:
-            slots = self.store(plan.task, new.rows, view, logits=self._exact_logits(new))
+            slots = self.store(plan.task, new.rows, view, logits=self.exact_logits(new))
             if self.columns.are_wanted:
                 self.columns.write(last_writes(slots), new)
 
@@ -108,11 +108,11 @@ class BufferSource(Source):
             self.usage.offer(rows[slots != DROP])
         return slots
 
-    def _exact_logits(self, batch: Batch) -> Tensor | None:
-        return in_stored_order(batch, batch.logits.detach()) if self.has_exact_logits else None
+    def exact_logits(self, batch: Batch) -> Tensor | None:
+        return in_stored_order(batch, batch.logits.detach()) if self._has_exact_logits else None
 
     @cached_property
-    def has_exact_logits(self) -> bool:
+    def _has_exact_logits(self) -> bool:
         """Whether a cached score can take the training pass's logits, since an evaluation pass would give the same."""
         is_plain = not (self._parts.method.overrides("gradients") or self._parts.loss.overrides("total"))
         is_alike = self.network.treats_samples_alike and not self.spec.alters_images

@@ -1,6 +1,5 @@
 """Testing a model. Nothing here changes training."""
 
-import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -11,17 +10,10 @@ from torch import Tensor, nn
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.methods.base import Method
 from replaybench.models.outputs import as_built
-from replaybench.parts import NearestClassMean, reestimate_norm
+from replaybench.parts import NearestClassMean
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
 from replaybench.training.network import Network, described
-
-
-def model_to_test(network: Network, model: nn.Module, stored_rows: np.ndarray) -> nn.Module:
-    if not (network.spec.reestimate_norm and len(stored_rows)):
-        return model
-    count = math.ceil(len(stored_rows) / 100)
-    return reestimate_norm(model, (network.inputs.x(stored_rows[start::count]) for start in range(count)))
 
 
 class Tester:

@@ -43,7 +43,11 @@ class FilesRead:
         self._adopted: dict[str, str] = {}
 
     @contextmanager
-    def recording(self, named: Iterable[str]) -> Iterator[None]:
+    def recording(self, named: Iterable[str] | None) -> Iterator[None]:
+        """`named` holds the paths that the user's code names. It is None if there is no such code to watch."""
+        if named is None:
+            yield
+            return
         _install_hook()
         self._start = Path.cwd()
         self._ignored = [*map(Path, _OF_THE_SYSTEM), cache_folder().absolute(), *_ours_in(self._out)]

@@ -1,22 +1,68 @@
-"""Telling a method and a loss that a task begins or ends, and following what they then do to the model."""
+"""Calling the hooks of a method and a loss, checking what they give back, and training any layers that they add."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from replaybench.errors import ReplayBenchError
-from replaybench.methods.base import Batch, Part, TaskView
+from replaybench.methods.base import Batch, Loss, Method, Part, Step, TaskView
 from replaybench.models.outputs import as_built
 from replaybench.parts import AveragedWeights
+from replaybench.selection.lookahead import trained_parameters
+from replaybench.training.network import Network, described
 
 if TYPE_CHECKING:
     from replaybench.training.learner import Learner
 
 
+class CheckedUpdate(Method, Loss):
+    """Stands in a step for both the method and the loss, if either is the user's, and names the one at fault."""
+
+    def __init__(self, network: Network, method: Method, loss: Loss) -> None:
+        self._network, self._parts = network, {"method": method, "loss": loss}
+        self.called: set[str] = set()  # The hooks that steps have reached, and "replay" once one has asked for it.
+
+    def gradients(self, step: Step) -> Tensor:
+        loss = self._loss_from("method", "gradients", step)
+        weights = trained_parameters(step.optimizer)
+        if not self._parts["method"].overrides("apply") and all(weight.grad is None for weight in weights):
+            raise ReplayBenchError(
+                f"the method {self._network.spec.method} left no gradient; call backward() or step.set_gradient()"
+            )
+        return loss
+
+    def apply(self, step: Any) -> None:
+        with self._network.blame("method"):
+            self._parts["method"].hook("apply")(step)
+        if step.has_drawn:
+            self.called.add("replay")
+
+    def total(self, step: Step) -> Tensor:
+        return self._loss_from("loss", "total", step)
+
+    def new(self, step: Step, batch: Batch) -> Tensor:
+        return self._loss_from("loss", "new", step, batch)
+
+    def old(self, step: Step, *batches: Batch) -> Tensor:
+        return self._loss_from("loss", "old", step, *batches)
+
+    def _loss_from(self, setting: str, hook: str, *arguments: Any) -> Tensor:
+        self.called.add(hook)
+        with self._network.blame(setting):
+            loss = self._parts[setting].hook(hook)(*arguments)
+        if not isinstance(loss, Tensor) or loss.ndim:
+            raise ReplayBenchError(
+                f"the {setting} {getattr(self._network.spec, setting)} must return a loss from {hook}() "
+                f"as a tensor with no dimensions, not {described(loss)}"
+            )
+        return loss
+
+
 def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> None:
+    """Calls `begin_task` or `end_task` of the method and of the loss."""
     network = learner.network
     if learner.run.has_users_update and (untrained := network.untrained(network.model.parameters())):
         raise ReplayBenchError(
@@ -36,11 +82,12 @@ def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> No
         with network.cost.watching(), network.blame(setting):
             part.hook(hook)(view)
         _refuse_changes(declared, part.declarations(), f"the {setting} {getattr(learner.spec, setting)}")
-        for module, mode in modes.items() if not as_built(network.model).training else ():
-            module.training = mode
+        if not as_built(network.model).training:  # The hook called model.eval(), which must not outlast it.
+            for module, mode in modes.items():
+                module.training = mode
     if learner.run.has_users_update and _train_new_layers(learner):
         learner.progress.growth.append((hook, task))
-    network.clear_gradients()  # What a Fisher estimate usually leaves behind must not reach the next step.
+    network.clear_gradients()  # Gradients that a hook left, as a Fisher estimate does, must not reach a step.
 
 
 def _in_batches(batch_at: Callable[[np.ndarray], Batch], count: int, size: int) -> Iterator[Batch]:
@@ -53,7 +100,7 @@ def _refuse_changes(before: dict[str, Any], after: dict[str, Any], part: str) ->
 
 
 def _train_new_layers(learner: "Learner") -> bool:
-    """Whether there were any, in the model or in a part that is a module."""
+    """Hands the optimiser any new layers of the model, or of a part that is a module. False if there are none."""
     network = learner.network
     modules = [
         network.model,
@@ -71,7 +118,7 @@ def _train_new_layers(learner: "Learner") -> bool:
 
 
 def _carried_over(old: AveragedWeights, new: AveragedWeights, fresh: set[str]) -> AveragedWeights:
-    """`fresh` names the weights that have no past."""
+    """The new average, holding the old one's values for all weights but those that `fresh` names."""
     past = dict([*old.model.named_parameters(), *old.model.named_buffers()])
     for name, tensor in (*new.model.named_parameters(), *new.model.named_buffers()):
         if name in past and name not in fresh and past[name].shape == tensor.shape:

@@ -1,5 +1,6 @@
 """A network, a run's parts and a replay source: all that changes during a run."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
@@ -17,14 +18,16 @@ from replaybench.methods.table import Parts
 from replaybench.models.building import Build
 from replaybench.models.outputs import as_built
 from replaybench.part_state import UnsavableState, bytes_in, saved_state
-from replaybench.parts import AveragedWeights
+from replaybench.parts import AveragedWeights, reestimate_norm
 from replaybench.selection.isolation import isolated, seed_global_generators
 from replaybench.training import evaluation, low_rank
 from replaybench.training.buffer_source import BufferSource
-from replaybench.training.hooks import tell_parts
+from replaybench.training.hooks import CheckedUpdate, tell_parts
 from replaybench.training.network import Network
 from replaybench.training.run import Run
 from replaybench.training.schedule import EarlyStopping, Schedule, schedule_for
+
+_NO_REPLAY = Source()
 
 
 @dataclass
@@ -35,10 +38,10 @@ class Progress:
     steps: int = 0
     matrix: list[list[float]] = field(default_factory=list)
     curve: list[dict[str, Any]] = field(default_factory=list)
-    # The test items behind each of those figures, as the target packs them.
+    # The outcomes of the test items behind each of those figures, packed by the target.
     matrix_items: list[list[bytes]] = field(default_factory=list)
     curve_items: list[list[bytes]] = field(default_factory=list)
-    # In a blurry stream, each test item's part in the accuracy on the classes seen, summed over evaluations.
+    # In a blurry stream, what each test item adds to the accuracy on the classes seen, summed over all tests.
     anytime: Tensor | None = None
     anytime_points: int = 0
     # Each test item's outcomes summed over the snapshots behind the steady metric, and the learning rates at each.
@@ -50,40 +53,37 @@ class Progress:
 
 class Learner:
     def __init__(self, run: Run, build: Build | None = None) -> None:
-        self.run, self.spec, self.parts = run, run.spec, run.parts
+        self.run, self.spec, self.parts = run, run.spec, run.new_parts()
         self.network = network = Network(run, build)
         method, loss = self.parts.method, self.parts.loss
         self.source = _source_for(network, self.parts)
-        # Base initialisation is the same for every method.
-        self._base = Method(), Loss(), Source()
-        self._descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
-        # A look-ahead on the plain loss can then use the step's own gradient.
-        is_plain = (
-            not (method.overrides("gradients") or loss.overrides("total", "new")) and run.spec.loss_scale == "sum"
-        )
-        self.lends_gradient = {"incoming", "logits"} <= self.parts.strategy.needs and is_plain and run.spec.fast_paths
+        descent = low_rank.LowRankDescent(network) if low_rank.suits(network, self.parts) else method
+        self.checked = CheckedUpdate(network, descent, loss) if run.has_users_update else None
+        self._in_stream = (self.checked, self.checked) if self.checked else (descent, loss)
+        self._in_base = Method(), Loss()  # Base initialisation is the same for every method.
+        self._given_the_model = method, loss, descent, *self._in_base
+        self._replays = method.replays
+        # If the loss is a plain sum, a strategy that looks ahead can reuse the gradient of the new batch.
+        is_plain = not (method.overrides("gradients") or loss.overrides("total", "new"))
+        looks_ahead = {"incoming", "logits"} <= self.parts.strategy.needs
+        self.lends_gradient = looks_ahead and is_plain and run.spec.loss_scale == "sum" and run.spec.fast_paths
         self.progress, self.stopping = Progress(), EarlyStopping()
         self.seen_classes = np.zeros(len(network.dataset.class_names), bool)
-        self.called: set[str] = set()  # What the method has asked of the step.
         self.start_training(is_base=bool(self.spec.base_epochs))
 
     def parts_in_use(self, is_base: bool) -> tuple[Method, Loss, Source]:
         if is_base:
-            return self._base
-        return self._descent, self.parts.loss, self.source if self.parts.method.replays else self._base[2]
-
-    def told_task(self, task: int) -> int:
-        """Every task is a point at which to test, but it is a boundary only if the learner is told of it."""
-        return 0 if self.spec.scenario == "blurry" else task
+            return *self._in_base, _NO_REPLAY
+        return *self._in_stream, self.source if self._replays else _NO_REPLAY
 
     def note_classes(self, rows: np.ndarray) -> None:
         labels = self.network.inputs.labels(rows)
         if not self.seen_classes[labels].all():
-            self.seen_classes = self.seen_classes.copy()  # Earlier plans hold the old one.
+            self.seen_classes = self.seen_classes.copy()  # Plans that the graph engine made ahead still refer to it.
             self.seen_classes[labels] = True
 
     def begin_task(self) -> Schedule:
-        """Also called on resuming within a task, when there is nothing to prepare."""
+        """It is also called on resuming within a task, and then skips what the checkpoint has done already."""
         progress, method, network = self.progress, self.parts.method, self.network
         is_new = not (progress.epoch or progress.batch)
         if is_new and method.restarts and progress.task:
@@ -99,7 +99,7 @@ class Learner:
         if is_new and not schedule.is_base:
             seed_global_generators(network.streams.at("task start", schedule.task))
             tell_parts(self, "begin_task", schedule.task, schedule.rows)
-        # Derived, so that a checkpoint need not hold it.
+        # The classes seen so far are worked out again here, so that a checkpoint need not hold them.
         arrived = [schedule.rows] if progress.epoch else schedule.batches(network, 0)[: progress.batch]
         for rows in (*(task.train for task in network.tasks[: progress.task]), *arrived):
             self.note_classes(rows)
@@ -124,7 +124,11 @@ class Learner:
         return self.average.model if self.average and not self.in_base_task() else self.network.model
 
     def model_to_test(self) -> nn.Module:
-        return evaluation.model_to_test(self.network, self.predicting_model, self.source.stored_rows())
+        model, stored = self.predicting_model, self.source.stored_rows()
+        if not (self.spec.reestimate_norm and len(stored)):
+            return model
+        count = math.ceil(len(stored) / 100)
+        return reestimate_norm(model, (self.network.inputs.x(stored[start::count]) for start in range(count)))
 
     def test(self, n_tasks: int) -> list[np.ndarray]:
         """Each test item's outcome in the first so many tasks, by task."""
@@ -162,7 +166,7 @@ class Learner:
             progress.anytime_points += 1
 
     def anytime_scores(self) -> np.ndarray | None:
-        """For each test item of a blurry stream, such that anytime accuracy is the mean of the tasks' means."""
+        """A score for each test item of a blurry stream, scaled so that the tasks' means average to anytime accuracy."""
         sizes, progress = [len(task.test) for task in self.network.tasks], self.progress
         if progress.anytime is None:
             return None
@@ -188,7 +192,7 @@ class Learner:
     def start_training(self, is_base: bool) -> None:
         network = self.network
         weights: list[Tensor] = []
-        for part in (self.parts.method, self.parts.loss, self._descent, *self._base[:2]):
+        for part in self._given_the_model:
             # Not by setattr, which would make the model a layer of a part that is a module.
             vars(part).update(settings=self.spec, model=as_built(network.model), target=network.target)
             if isinstance(part, nn.Module) and not is_base:
@@ -209,4 +213,4 @@ def _source_for(network: Network, parts: Parts) -> Source:
         strategy = strategy.controlled(network.spec.control)
     if parts.method.source == "buffer":
         return BufferSource(network, replace(parts, strategy=strategy, storage=storage))
-    return GeneratorSource(network, strategy) if parts.method.source else Source()
+    return GeneratorSource(network, strategy) if parts.method.source else _NO_REPLAY

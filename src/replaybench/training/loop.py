@@ -1,5 +1,7 @@
 """The one training loop."""
 
+from contextlib import nullcontext
+
 import numpy as np
 
 from replaybench.training.checkpoints import Checkpoints
@@ -11,37 +13,34 @@ from replaybench.training.schedule import Schedule, share_under_restarts
 from replaybench.training.steady import Snapshots
 from replaybench.training.step import review, step
 
-# Looking at the loss makes the host wait for the device, so it is done once in a block. The graph engine prepares one.
+# Reading the loss makes the CPU wait for a GPU, so it is read only once in this many steps.
+# The graph engine plans that many steps at a time.
 _BLOCK = 50
 
 
 def train(learner: Learner, checkpoints: Checkpoints) -> list[np.ndarray] | None:
     """Carries on from wherever the learner is. Returns the steady outcomes; the rest is in `learner.progress`."""
-    if learner.spec.engine != "graph" or why_not_captured(learner.run):
-        return _train(learner, checkpoints, None)
-    with off_the_default_stream(learner.network.device):
-        return _train(learner, checkpoints, GraphEngine(learner))
-
-
-def _train(learner: Learner, checkpoints: Checkpoints, engine: GraphEngine | None) -> list[np.ndarray] | None:
-    n_tasks, snapshots = len(learner.network.tasks), Snapshots(learner)
-    while learner.progress.task < n_tasks:
-        with checkpoints.first_task_shared(learner), learner.network.cost.timing("train_s"):
-            schedule = learner.begin_task()
-            _learn(learner, schedule, checkpoints, engine, snapshots)
-        if schedule.task + 1 == n_tasks:
-            snapshots.note_end_of_stream()
-        with learner.network.cost.timing("train_s"):
-            learner.end_task(schedule)
-            review(learner, schedule)
-        progress, outcomes = learner.progress, learner.test(n_tasks)
-        progress.matrix.append(_means(outcomes))
-        progress.matrix_items.append(_packed(learner, outcomes))
-        _add_to_curve(learner, outcomes[: schedule.task + 1], share_of_task=1)
-        progress.task, progress.epoch = progress.task + 1, 0
-        if schedule.epochs and progress.task < n_tasks:
-            checkpoints.save(learner)
-    return snapshots.outcomes(final=outcomes)
+    network, n_tasks = learner.network, len(learner.network.tasks)
+    is_planned = learner.spec.engine == "graph" and not why_not_captured(learner.run)
+    with off_the_default_stream(network.device) if is_planned else nullcontext():
+        engine, snapshots = GraphEngine(learner) if is_planned else None, Snapshots(learner)
+        while learner.progress.task < n_tasks:
+            with checkpoints.first_task_shared(learner), network.cost.timing("train_s"):
+                schedule = learner.begin_task()
+                _learn(learner, schedule, checkpoints, engine, snapshots)
+            if schedule.task + 1 == n_tasks:
+                snapshots.note_end_of_stream()
+            with network.cost.timing("train_s"):
+                learner.end_task(schedule)
+                review(learner, schedule)
+            progress, outcomes = learner.progress, learner.test(n_tasks)
+            progress.matrix.append(_means(outcomes))
+            progress.matrix_items.append(_packed(learner, outcomes))
+            _add_to_curve(learner, outcomes[: schedule.task + 1], share_of_task=1)
+            progress.task, progress.epoch = progress.task + 1, 0
+            if schedule.epochs and progress.task < n_tasks:
+                checkpoints.save(learner)
+        return snapshots.outcomes(final=outcomes)
 
 
 def _learn(
@@ -59,7 +58,7 @@ def _learn(
         done = progress.epoch * len(batches) + progress.batch
         while progress.batch < len(batches):
             if engine:
-                # A block ends wherever the host looks at the weights.
+                # A block of planned steps must end wherever the loss or the weights are read.
                 pauses = [period - progress.steps % period for period in (_BLOCK, eval_every) if period]
                 block = batches[progress.batch :][: min(pauses + [at - done for at in snapshot_steps if at > done])]
                 engine.steps(schedule, block)
@@ -76,7 +75,7 @@ def _learn(
                 _test_along_the_way(learner, share)
             checkpoints.on_step(schedule.task + share, len(network.tasks))
             checkpoints.save_if_due(learner)
-            if not engine and learner.spec.engine == "graph":  # Its group must not wait for it.
+            if not engine and learner.spec.engine == "graph":  # The other runs of its group need their turns.
                 with network.cost.timing(None, waits=False):
                     end_turn()
         stop = learner.stopping.says_stop(network, learner.predicting_model, schedule.task, progress.epoch)
@@ -85,7 +84,7 @@ def _learn(
 
 def _test_along_the_way(learner: Learner, share_of_task: float) -> None:
     begun, outcomes = learner.progress.task + 1, None
-    if learner.spec.scenario == "blurry":  # A class may come before its task does.
+    if learner.spec.scenario == "blurry":  # A class may arrive before its task, so every task is tested.
         learner.add_anytime_point(outcomes := learner.test(len(learner.network.tasks)))
     if share_of_task < 1:
         _add_to_curve(learner, (outcomes or learner.test(begun))[:begun], share_of_task)

@@ -33,14 +33,15 @@ class LowRankDescent(Method):
     needs_host = False
     _pending: Factors
     _ahead: dict[Tensor, Tensor]
+    _rate: float
 
     def __init__(self, network: Network) -> None:
-        self._network, self._constants = network, cache(_constants)  # A graph needs them to live as long as the run.
+        self._network, self._constants = network, cache(_constants)  # Kept for the run, since a graph refers to them.
 
     @torch.no_grad()
     def gradients(self, step: Any) -> Tensor:
         new = step.new
-        self._ahead = {}
+        self._ahead, self._rate = {}, step.optimizer.param_groups[0]["lr"]
         if step.lends_gradient:
             loss, self._pending = self._factors([new], (1.0,))
             step.stepped = self._step_ahead
@@ -59,17 +60,13 @@ class LowRankDescent(Method):
     @torch.no_grad()
     def apply(self, step: Step) -> None:
         for weight, stepped in self._ahead.items():
-            if self._network.inputs.is_on_device:  # A graph holds the weight's address.
+            if self._network.inputs.is_on_device:  # A captured graph refers to this very memory.
                 weight.copy_(stepped)
             else:
                 weight.data = stepped
         for layer, errors, inputs in self._pending:
             layer.weight.addmm_(errors.t(), inputs, alpha=-self._rate)
             layer.bias.sub_(errors.sum(0), alpha=self._rate)
-
-    @property
-    def _rate(self) -> float:
-        return self._network.optimizer.param_groups[0]["lr"]
 
     def _step_ahead(self) -> dict[Tensor, Tensor]:
         """The weights after the new batch's part of the update. `apply` carries on from them."""

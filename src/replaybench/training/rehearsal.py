@@ -23,7 +23,7 @@ log = logging.getLogger("replaybench")
 def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tuple[Learner, Schedule]:
     """A learner with some of the first task behind it, and the second task's schedule."""
     stream = sum(len(task.train) for task in run.tasks)
-    # Bounded by the stream's length, as in a real run, however often a batch is repeated.
+    # A caller may repeat one batch many times, which must not grow the buffer beyond a real run's.
     memory = stream if run.spec.memory == "unbounded" else min(stream, run.spec.memory)
     learner = Learner(run.changed(memory=memory, air_steps=0))
     first = learner.begin_task()
@@ -44,18 +44,18 @@ def try_users_parts(run: Run) -> None:
     learner, schedule = in_mid_stream(run, first_steps=2)
     for rows in [schedule.usual_rows] * 2 if schedule.replay_share else schedule.batches(learner.network, 0)[:2]:
         step(learner, schedule, rows)
-    if run.has_users_update and not schedule.is_base:
-        _check_what_is_asked_for(run, learner)
+    if learner.checked and not schedule.is_base:
+        _check_what_is_asked_for(run, learner, learner.checked.called)
     if run.parts.method.overrides("predict"):
         learner.outputs_on_a_few_items()
     checked_state(learner)
 
 
-def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
+def _check_what_is_asked_for(run: Run, learner: Learner, called: set[str]) -> None:
     spec, parts = run.spec, learner.parts
     for part in (parts.method, parts.loss):
         _refuse_misspelt_hooks(part)
-    if parts.method.replays and "replay" not in learner.called and len(learner.network.tasks) > 1:
+    if parts.method.replays and "replay" not in called and len(learner.network.tasks) > 1:
         log.warning(
             "method %s with loss %s asked for no replay in a trial of the second task; "
             "if it never does, select, keep, memory and replay_batch have no effect",
@@ -63,14 +63,14 @@ def _check_what_is_asked_for(run: Run, learner: Learner) -> None:
         )
     of_loss = {"total"} if parts.loss.overrides("total") else {"new", "old"}
     for setting, hooks in {"loss": of_loss, "loss_scale": {"total"}, "passes": {"total"}}.items():
-        if run.settings[setting] not in (None, Spec.model_fields[setting].default) and not hooks & learner.called:
+        if run.settings[setting] not in (None, Spec.model_fields[setting].default) and not hooks & called:
             raise ReplayBenchError(
                 f"the setting {setting} has no effect with method {spec.method}, which never asks for it"
             )
 
 
 def _refuse_misspelt_hooks(part: Part) -> None:
-    """The run would otherwise be plain replay under the user's name."""
+    """A hook with a wrong name is never called, so the run would be plain replay under the user's name."""
     functions = {name: member for name, member in vars(type(part)).items() if inspect.isfunction(member)}
     called = {name for function in functions.values() for name in _names_in(function.__code__)}
     unused = sorted(name for name in functions.keys() - called - set(_HOOKS) if not name.startswith("_"))

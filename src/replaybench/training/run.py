@@ -60,6 +60,11 @@ def loaded(functions: Mapping[str, UserFunction]) -> dict[str, Any]:
     return {setting: None if setting == "model" else function.load() for setting, function in functions.items()}
 
 
+def run_id(name: str, seed: int, key: str) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "own"
+    return f"{name}-seed{seed}-{key}"
+
+
 class MissingData(Exception):
     """This process cannot see the run's data in the cache."""
 
@@ -115,9 +120,15 @@ class Run:
     def tasks(self) -> list[Task]:
         return make_tasks(self.dataset, self.spec)
 
-    @property
+    @cached_property
     def parts(self) -> Parts:
-        """Fresh copies each time, with no state from any training."""
+        """For reading what they declare. Training takes `new_parts`, since it changes them."""
+        return self.new_parts()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "parts"}
+
+    def new_parts(self) -> Parts:
         if not self.has_users_update:
             return parts_of(self.spec, loaded(self.functions))
         with kept_random_state():  # A part's constructor may make a layer.
@@ -141,8 +152,7 @@ class Run:
     @cached_property
     def id(self) -> str:
         name = (self.spec.select if self.spec.method == "replay" else self.spec.method).split(".py:")[-1]
-        name = re.sub(r"[^A-Za-z0-9]+", "-", name).strip("-")[:40] or "own"
-        return f"{name}-seed{self.spec.seed}-{self._key()}"
+        return run_id(name, self.spec.seed, self._key())
 
     @property
     def code(self) -> dict[str, str]:
@@ -157,30 +167,27 @@ class Run:
         return [path for function in users for path in function.paths] if users else None
 
     def with_seed(self, seed: int) -> "Run":
-        return self.changed(seed=seed)
+        run = self.changed(seed=seed)
+        vars(run)["parts"] = self.parts  # A user's part may be large, so all seeds share one copy.
+        return run
 
     def changed(self, **settings: Any) -> "Run":
-        """Unchecked. The user's code goes with the setting that named it."""
+        """The new settings are not checked. Changing one that named the user's code drops that code."""
         functions = {name: function for name, function in self.functions.items() if name not in settings}
         return replace(self, spec=self.spec.model_copy(update=settings), functions=functions)
 
     def first_task_key(self) -> str | None:
-        """Equal for runs whose first task trains alike, or None if this run's strategy has a hand in it."""
+        """Runs with the same key can share their first task. None if that task has nothing to share, or may differ."""
         if self.spec.base_epochs:
             return "base-" + self._key(without=_AFTER_BASE)
         parts = self.parts
         if not (parts.method.replays and parts.method.source == "buffer") or self.has_users_update:
             return None
-        if self.spec.pretrained_tasks:  # There is no training to share.
+        if self.spec.pretrained_tasks or not self.spec.fast_paths:
             return None
-        if (
-            parts.storage.needs_host
-            or parts.strategy.cached_score
-            or self.spec.replay_first_task
-            or not self.spec.fast_paths
-        ):
+        if parts.storage.needs_host or parts.strategy.cached_score or self.spec.replay_first_task:
             return None
-        if has_state(parts.strategy.score):  # The shared state would hold another score's.
+        if has_state(parts.strategy.score):  # The shared checkpoint would hold the state of another run's score.
             return None
         return "first-" + self._key(without=_DRAWS)
 
@@ -190,7 +197,7 @@ class Run:
         if self.spec.device == device_of("auto").type:
             kept.pop("device")
         code = {name: checksum for name, checksum in self.code.items() if name not in without}
-        # The code's checksum stands for where its file lies.
+        # The checksum identifies the code, so the path of its file is left out.
         kept |= {name: kept[name].split(".py:")[-1] for name in code if name in kept}
         if "model" in kept:
             kept["model"] = self.family.name_in_ids(self.spec.model)
@@ -198,5 +205,5 @@ class Run:
             kept["keywords"] = keywords
         if revisions := revisions_for(settings):
             kept["revisions"] = revisions
-        identity = json.dumps([1, self.data.checksum, kept, code], sort_keys=True)  # Every stored id has that 1.
+        identity = json.dumps([1, self.data.checksum, kept, code], sort_keys=True)  # Stored ids depend on the 1.
         return hashlib.sha256(identity.encode()).hexdigest()[:16]

@@ -47,10 +47,8 @@ def _states_of_parts(learner: Learner) -> dict[str, Any]:
 
 def checked_state(learner: Learner) -> dict[str, Any]:
     """The user's parts are compared with fresh copies that load the state, so that none resumes wrongly."""
-    state, users_parts = (
-        state_of(learner),
-        [setting for setting in learner.parts.by_setting() if setting in learner.run.functions],
-    )
+    state = state_of(learner)
+    users_parts = [setting for setting in learner.parts.by_setting() if setting in learner.run.functions]
     if not users_parts:
         return state
     with kept_random_state():
@@ -62,7 +60,7 @@ def checked_state(learner: Learner) -> dict[str, Any]:
                 raise _unsavable(learner, users_parts, f"it does not load ({one_line(error)})") from None
             fresh = twin.parts
         else:
-            _load_parts(learner, fresh := learner.run.parts, state["parts"])
+            _load_parts(learner, fresh := learner.run.new_parts(), state["parts"])
     for setting in users_parts:
         if name := unsaved_name(
             learner.parts.by_setting()[setting], fresh.by_setting()[setting], learner.network.activations

@@ -15,7 +15,6 @@ from replaybench.selection.arrays import Array
 from replaybench.selection.lookahead import Stepped
 from replaybench.selection.pool import Pool
 from replaybench.training.buffer_source import NO_MODEL, BufferSource, last_writes
-from replaybench.training.inputs import in_stored_order
 from replaybench.training.learner import Learner
 from replaybench.training.schedule import Schedule
 from replaybench.training.step import plans, update
@@ -167,8 +166,7 @@ class _PlannedBuffer(BufferSource):
         view = self.network.view(None)
         for batch in batches:
             pool = self.inputs.pool(batch.rows)
-            if self.has_exact_logits:
-                pool.known_logits = in_stored_order(batch, batch.logits.detach())
+            pool.known_logits = self.exact_logits(batch)
             cached[batch.slots] = scores.evaluate(score, pool, view, None)  # type: ignore[arg-type]
 
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
