@@ -22,10 +22,10 @@ from replaybench.memory.policies import POLICIES
 from replaybench.methods.table import LOSSES, METHODS
 from replaybench.running.execution import Execution
 from replaybench.running.maker import RunMaker
-from replaybench.running.process_state import repeatable_process
 from replaybench.running.result import execute
 from replaybench.running.runner import Runner
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.devices import repeatable_process
 from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.engine.graph import CAPTURES
 from replaybench.training.learner import Learner

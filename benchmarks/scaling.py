@@ -28,7 +28,7 @@ def _streams(repeats: int) -> None:
     seconds = in_turns({name: partial(_training_seconds, run) for name, run in runs.items()}, repeats)
     figures = f"{seconds['long']:.2f} s / {seconds['short']:.2f} s"
     show("Ten times the stream: time", figures, seconds["long"] / seconds["short"], at_most=10.5)
-    short, long = (_peak_own_megabytes(run) for run in runs.values())
+    short, long = (_peak_private_megabytes(run) for run in runs.values())
     show("Ten times the stream: memory beyond the data", f"{long:.0f} MB / {short:.0f} MB", long / short, at_most=1.01)
 
 
@@ -36,7 +36,7 @@ def _training_seconds(run: Run) -> float:
     return execute(run, Checkpoints()).result["cost"]["train_s"]
 
 
-def _peak_own_megabytes(run: Run) -> float:
+def _peak_private_megabytes(run: Run) -> float:
     """Resident memory that is not mapped from files, sampled at every step."""
     process, peak = psutil.Process(), 0
 

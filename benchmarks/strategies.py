@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.libraries import CIFAR
 from benchmarks.timing import show
-from replaybench.models.precision import emulates_bfloat16
+from replaybench.models.adapting import emulates_bfloat16
 from replaybench.running.maker import RunMaker
 from replaybench.running.result import execute
 from replaybench.training.checkpoints import Checkpoints

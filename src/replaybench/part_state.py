@@ -62,7 +62,7 @@ def _plain(value: Any) -> Any:
 
 
 def _python(key: Any) -> Any:
-    """A NumPy integer and Python's find the same entry."""
+    """A key with Python's numbers in place of NumPy's. Both find the same entry of a dict."""
     return tuple(map(_python, key)) if type(key) is tuple else key.item() if isinstance(key, np.generic) else key
 
 
@@ -113,7 +113,7 @@ def _members(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, Tensor) or not hasattr(value, "__dict__"):
         return None
     members = dict(vars(value))
-    if isinstance(value, nn.Module):  # Hooks are numbered by the process, and ours belong to one learner.
+    if isinstance(value, nn.Module):  # Hooks have other ids in every copy, so only their counts are compared.
         members |= {key: len(part) for key, part in members.items() if key in _OF_ANY_MODULE and "hooks" in key}
     if isinstance(value, FunctionType):
         cells = dict(zip(value.__code__.co_freevars, value.__closure__ or (), strict=True))
@@ -134,4 +134,4 @@ def _equal(first: Any, second: Any) -> bool:
     try:
         return bool(first == second) or pickle.dumps(first) == pickle.dumps(second)
     except (TypeError, ValueError, RuntimeError, AttributeError, pickle.PicklingError):
-        return type(first) is type(second)  # Nothing can be known of its insides.
+        return type(first) is type(second)  # There is no way to compare them further.

@@ -20,7 +20,7 @@ __all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_n
 def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
     """Cross-entropy with the softmax over `classes` alone, which may repeat.
 
-    Our ER-ACE passes the new batch's own labels for the new batch, and all the classes seen so far for replay.
+    For an asymmetric loss, pass the new batch's labels for the new batch, and all the classes so far for replay.
     """
     _check_tensors(logits=logits, labels=labels, classes=classes)
     is_soft = labels.shape == logits.shape and labels.is_floating_point()
@@ -124,7 +124,7 @@ def reestimate_norm(model: nn.Module, inputs: Tensor | Iterable[Tensor]) -> nn.M
     for layer in layers:
         layer.reset_running_stats()
     if isinstance(inputs, Tensor):
-        # Strides, unlike runs, mix the classes of a buffer that is sorted by them.
+        # Batches are taken by strides, so that they mix the classes even if the inputs are sorted by class.
         count = math.ceil(len(inputs) / 100)
         inputs = [inputs[start::count] for start in range(count)]
     with isolated(model, "update"):

@@ -41,11 +41,11 @@ Control = Literal["placebo", "class-matched", "compute-matched"]
 
 
 class Scope(Flag):
-    """What a setting affects. One without any affects everything, so a forgotten scope only costs shared work."""
+    """What a setting affects. The default is everything, so a forgotten scope only stops runs from sharing work."""
 
     EVERYTHING = 0
     READING = auto()  # Only how the data is found and read, which the data's checksum stands for.
-    AFTER_BASE = auto()  # Nothing in base initialisation, whose weights runs then share.
+    AFTER_BASE = auto()  # Only what follows base initialisation, so runs that differ in it share base weights.
     DRAWS = auto()  # Only what is replayed, so runs share a first task that replays nothing.
     SOURCE = auto()  # Which data set it is.
     PROBLEM = auto()  # What is tested. Runs that differ in it are never compared.
@@ -189,7 +189,7 @@ class Spec(BaseModel):
     )
     evaluate_on: Literal["test", "validation"] = _setting("test", "test or validation", _TESTED)
 
-    preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What else it sets has fields of its own.
+    preset: str | None = _setting(None, "A named set of settings", _DRAWS)  # What it sets has its own scope.
     method: str = _setting("replay", "The learner, or my_file.py:method", _LATER | Scope.CODE)
     model: str = _setting(
         "mlp",

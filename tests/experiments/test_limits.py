@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import replaybench
 from replaybench import ReplayBenchError
 from replaybench.experiments.designer import Designer
-from replaybench.running import room
+from replaybench.running import preflight
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 REFUSED = {
@@ -97,7 +97,7 @@ def test_puzzles_that_the_disk_cannot_hold_are_not_generated(monkeypatch):
 
 def test_a_sample_costs_its_activations_once_and_not_the_weights():
     model = nn.Sequential(nn.Linear(5, 7), nn.ReLU(), nn.utils.parametrizations.weight_norm(nn.Linear(7, 3)))
-    assert room.bytes_per_sample(model, torch.zeros(2, 5)) == 4 * (5 + 7)
+    assert preflight.bytes_per_sample(model, torch.zeros(2, 5)) == 4 * (5 + 7)
 
 
 @pytest.mark.parametrize(

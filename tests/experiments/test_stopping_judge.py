@@ -16,7 +16,7 @@ from experiments.commands import PATIENCE, TINY_SETTINGS, group_of, process, sto
 import replaybench
 from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import LocalProcesses
-from replaybench.running.own_training import OwnRun, OwnSpec
+from replaybench.running.judged_run import JudgedRun, JudgedSpec
 
 pytestmark = pytest.mark.usefixtures("no_report", "here")
 
@@ -118,7 +118,7 @@ def test_judge_starts_one_process_for_each_gpu_and_shows_it_no_other(monkeypatch
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     if visible:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    run = OwnRun("only", {}, function=None, spec=OwnSpec(seed=0, threads=1))
+    run = JudgedRun("only", {}, function=None, spec=JudgedSpec(seed=0, threads=1))
     assert Execution(Path("out")).width([run]) == 2
     processes = LocalProcesses(4, gpus_of([run]))
     for _ in range(4):

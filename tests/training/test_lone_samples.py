@@ -6,7 +6,7 @@ from streams import COLOUR, noisy_net, result_of, trained
 from torch import nn
 
 from replaybench import Loss, ReplayBenchError
-from replaybench.models.lone_samples import allow_lone_samples
+from replaybench.models.adapting import allow_lone_samples
 from replaybench.selection.isolation import evaluation_copy
 
 ONE_AT_A_TIME = {"batch": 1, "passes": "joint"}

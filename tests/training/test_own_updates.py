@@ -10,7 +10,7 @@ from torch import nn
 from replaybench import Loss, Method, ReplayBenchError
 from replaybench.experiments.designer import Designer
 from replaybench.running.result import execute
-from replaybench.running.user_files import from_reference
+from replaybench.running.user_parts import from_reference
 from replaybench.training.checkpoints import Checkpoints
 
 FORWARD = 2 * (64 * 400 + 400 * 400 + 400 * 6)

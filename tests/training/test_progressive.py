@@ -5,8 +5,8 @@ import torch
 from streams import COLOUR, GREY, MAKER, REGRESSION, learner_for, noisy_net, result_of
 
 from replaybench.errors import ReplayBenchError
+from replaybench.methods.progressive import Column, Columns
 from replaybench.models.classifiers import MLP
-from replaybench.models.progressive import Column, Columns
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import replaybench
-from replaybench.training.scaling import moments_so_far
+from replaybench.training.inputs import moments_so_far
 
 Y, TASK = np.arange(400) % 4, np.arange(400) // 200
 X = np.random.default_rng(0).normal(size=(400, 4)) + 2 * np.eye(4)[Y]

@@ -7,14 +7,14 @@ from replaybench.cli.terminal import duration, show_table
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import Design
-from replaybench.experiments.outline import Outline
+from replaybench.experiments.designer import Outline
 from replaybench.experiments.procedure import MOST_AUTOMATIC_SEEDS, seed_list
 from replaybench.experiments.study import Study
-from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder, Needs
 from replaybench.spec import checked, without_keywords
 from replaybench.training.engine.capturable import why_not_captured
+from replaybench.training.rehearsal import estimated_seconds
 from replaybench.training.run import Run
 
 
@@ -43,7 +43,7 @@ def _why_no_data(study: Study, outline: Outline) -> str | None:
 
 
 def _show_design(design: Design, execution: Execution) -> None:
-    share, folder = execution.own_share([*design.trial_runs(), *design.runs()]), Folder(execution.out)
+    share, folder = execution.runs_of_shard([*design.trial_runs(), *design.runs()]), Folder(execution.out)
     metrics = design.metrics_needed()
     needs = {run.id: Needs(execution.save_model, metrics[run.id]) for run in share}
     left = {run_id for run_id in needs if not folder.suffices(folder.finished(run_id, only_look=True), needs[run_id])}

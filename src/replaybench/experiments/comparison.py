@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from replaybench.errors import ReplayBenchError
-from replaybench.experiments.designer import Designer
-from replaybench.experiments.outline import Arms, Outline, full_label, labels_of, short_label
+from replaybench.experiments.designer import Arms, Designer, Outline, full_label, labels_of, short_label
 from replaybench.experiments.procedure import Procedure
 from replaybench.experiments.study import Study
 from replaybench.methods.table import Method

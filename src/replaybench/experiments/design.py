@@ -1,7 +1,7 @@
 """An experiment before it runs: sections of arms, each arm a run for every seed, and how results change it."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
@@ -11,11 +11,11 @@ from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.analysis.summary import search_of, summarise
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.study_file import refuse_too_many_runs
-from replaybench.running.own_training import OwnRun
+from replaybench.running.judged_run import JudgedRun
 from replaybench.spec import Control
 from replaybench.training.run import Run
 
-_Run = TypeVar("_Run", Run, OwnRun)
+_Run = TypeVar("_Run", Run, JudgedRun)
 _FIRST_TUNING_SEED = 2000
 _SEEDS_OF_A_BOUND = 2  # A bound is never tested, so with automatic seeds it gets only these.
 
@@ -75,6 +75,12 @@ class SectionDesign(Generic[_Run]):
         spare = (seed for seed in itertools.count(_FIRST_TUNING_SEED) if seed not in taken)
         return [trial.on_validation.with_seed(seed) for seed in itertools.islice(spare, self.seeds_to_tune)]
 
+    def runs_and_trials(self) -> Iterator[_Run | Run]:
+        for arm in self.arms:
+            yield from self.runs(arm)
+            for trial in arm.trials:
+                yield from self.trial_runs(trial)
+
     def tuning(self, arm: ArmDesign[_Run]) -> plan.Tuning | None:
         trials = [
             plan.Trial(settings=trial.settings, runs=[run.id for run in self.trial_runs(trial)]) for trial in arm.trials
@@ -132,7 +138,7 @@ class Design(Generic[_Run]):
             raise ReplayBenchError("shards cannot share automatic seeds or tuning, which depend on results; use --dask")
 
     def runs(self, block: int | None = None) -> list[_Run]:
-        """Arm by arm. Runs with one seed share their first task, so started together they would wait for each other.
+        """Arm by arm, since runs with one seed share their first task and, side by side, would wait for each other.
 
         With `block`, a section's arms get that many seeds at a time, so that its whole table fills in early.
         """
@@ -159,8 +165,7 @@ class Design(Generic[_Run]):
         needed: dict[str, frozenset[str]] = {}
         for section in self.sections:
             if section.higher_is_better is None:  # Repeating a run of `judge` would give the same numbers.
-                tried = (run for arm in section.arms for trial in arm.trials for run in section.trial_runs(trial))
-                for run in (*tried, *(run for arm in section.arms for run in section.runs(arm))):
+                for run in section.runs_and_trials():
                     needed[run.id] = needed.get(run.id, frozenset()) | {section.tuning_metric}
         return needed
 

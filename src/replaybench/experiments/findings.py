@@ -19,7 +19,7 @@ from replaybench.experiments.designer import Designer
 from replaybench.files import held_lock
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder
-from replaybench.running.own_training import AnyRun
+from replaybench.running.judged_run import AnyRun
 from replaybench.running.runner import Ended, Runner
 
 log = logging.getLogger("replaybench")
@@ -56,7 +56,7 @@ class Findings:
 
 
 Watch = Callable[[Findings], None]
-# A race orders its first runs itself. It is given the results, which fill as runs end, and yields what to train next.
+# How a race orders its first runs. It gets the results, which grow as runs end, and yields what to train next.
 Opening = Callable[[Mapping[str, Result]], Iterable[Sequence[AnyRun]]]
 
 
@@ -98,7 +98,7 @@ def train_design(
                 for arm in section.arms:
                     section.adopt_tuned_settings(arm, findings.results)
         if execution.shard:
-            share = execution.own_share(design.runs())
+            share = execution.runs_of_shard(design.runs())
             log.info("shard %s has %d of the %d runs", execution.shard, len(share), len(design.runs()))
             train(share)
         else:

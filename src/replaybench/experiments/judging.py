@@ -11,7 +11,7 @@ from typing import Any
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.procedure import Procedure, is_automatic, seed_list
-from replaybench.running.own_training import RESERVED, OwnRun, OwnSpec
+from replaybench.running.judged_run import RESERVED, JudgedRun, JudgedSpec
 from replaybench.running.user_code import from_callable
 from replaybench.settings.limits import refuse_absurd
 from replaybench.spec import checked
@@ -27,7 +27,7 @@ def design_judgement(
     higher_is_better: bool,
     threads: int,
     procedure: Procedure,
-) -> Design[OwnRun]:
+) -> Design[JudgedRun]:
     if not callable(train):
         raise ReplayBenchError(f"train should be a function of a seed and an arm's arguments, not {train!r:.60}")
     if not isinstance(arms, Mapping) or not arms or not all(isinstance(label, str) and label for label in arms):
@@ -38,7 +38,7 @@ def design_judgement(
     if not isinstance(baseline, str) or baseline not in arms:
         raise unknown_name("baseline", baseline, arms)
     refuse_absurd(given := checked({"threads": threads}))
-    spec = OwnSpec(seed=0, threads=given.get("threads", 1))
+    spec = JudgedSpec(seed=0, threads=given.get("threads", 1))
     runs = [_run(train, label, arms[label], spec) for label in sorted(arms, key=lambda label: label != baseline)]
     name = getattr(train, "__name__", type(train).__name__)
     section = SectionDesign(
@@ -54,7 +54,7 @@ def design_judgement(
     return Design(section.title, "", [section], procedure.budget)
 
 
-def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], spec: OwnSpec) -> OwnRun:
+def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], spec: JudgedSpec) -> JudgedRun:
     if not isinstance(arguments, Mapping):
         raise ReplayBenchError(f"the arm {label} should be a dict of arguments, not {arguments!r:.60}")
     if name := next((name for name in arguments if name in RESERVED), None):
@@ -65,7 +65,7 @@ def _run(train: Callable[..., Any], label: str, arguments: Mapping[str, Any], sp
         raise ReplayBenchError(f"cannot call train(seed, **arm) for the arm {label}: {error}") from error
     function = from_callable(partial(train, **dict(sorted(arguments.items()))))
     plain = {name: _plain(value) for name, value in arguments.items()}
-    return OwnRun(label, plain, replace(function, paths=(*function.paths, *_folders_in(plain))), spec)
+    return JudgedRun(label, plain, replace(function, paths=(*function.paths, *_folders_in(plain))), spec)
 
 
 def _folders_in(value: Any) -> list[str]:

@@ -15,8 +15,8 @@ from replaybench.analysis.text import counted, single
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.design import ArmDesign, Design, SectionDesign
 from replaybench.experiments.findings import Findings, Watch, train_design
-from replaybench.running.estimate import estimated_seconds
 from replaybench.running.execution import Execution
+from replaybench.training.rehearsal import estimated_seconds
 from replaybench.training.run import Run
 
 # A suggested budget allows for workers starting, writing results and slowing one another down.

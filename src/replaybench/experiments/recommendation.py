@@ -9,9 +9,8 @@ from replaybench.analysis.statistics import FEWEST_SEEDS
 from replaybench.errors import ReplayBenchError
 from replaybench.experiments.choosing import WITHOUT_REPLAY, choose
 from replaybench.experiments.comparison import listed_values
-from replaybench.experiments.designer import Designer
+from replaybench.experiments.designer import Arms, Designer, Outline, full_label, labels_of
 from replaybench.experiments.findings import Findings, Watch
-from replaybench.experiments.outline import Arms, Outline, full_label, labels_of
 from replaybench.experiments.procedure import AUTO, Procedure
 from replaybench.experiments.race import run_race
 from replaybench.experiments.study import Study

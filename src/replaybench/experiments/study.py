@@ -10,13 +10,12 @@ from typing import Any
 from replaybench.data.sources import DATA_SETS
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.design import Design
-from replaybench.experiments.designer import BOUNDS, Designer
-from replaybench.experiments.outline import CONTENDERS, Outline, full_label
+from replaybench.experiments.designer import BOUNDS, CONTENDERS, Designer, Outline, full_label
 from replaybench.experiments.procedure import Procedure, seed_list
 from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
 from replaybench.methods.table import METHODS
 from replaybench.running.execution import Execution
-from replaybench.running.user_files import is_reference
+from replaybench.running.user_parts import is_reference
 from replaybench.selection import strategies
 from replaybench.spec import Scope, settings_in
 from replaybench.training.run import Run

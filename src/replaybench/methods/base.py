@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.data.dataset import Dataset
-from replaybench.models.outputs import logits_in
+from replaybench.models.building import logits_in
 from replaybench.spec import Spec
 from replaybench.targets import Target
 
@@ -18,8 +18,8 @@ from replaybench.targets import Target
 @dataclass
 class Batch:
     x: Tensor
-    y: Tensor  # What is learned.
-    labels: Tensor  # What groups the items.
+    y: Tensor  # The targets.
+    labels: Tensor  # The classes or groups, by which items are balanced and reported.
     stored: dict[str, Tensor] = field(default_factory=dict)  # What the loss stored with them.
     logits: Tensor = None  # type: ignore[assignment]  # Set by the step's forward pass.
     features: Tensor = None  # type: ignore[assignment]  # Likewise, for a part that needs them.
@@ -91,8 +91,8 @@ class Part:
     ignores: tuple[str, ...] = ()  # Settings that have no effect with it.
     needs_features = False
     needs_classes = False
-    needs_softmax = False  # It takes the outputs for the logits of one choice, as a puzzle's are too.
-    needs_host = True  # It may read a tensor's value, or count in Python, during a step.
+    needs_softmax = False  # It treats the outputs as logits over classes, or over a puzzle's candidates.
+    needs_host = True  # It may read a tensor's value or count in Python during a step, so no graph can capture it.
 
     def begin_task(self, task: TaskView) -> None:
         pass
@@ -105,7 +105,7 @@ class Part:
         return None
 
     def hook(self, name: str) -> Callable[..., Any]:
-        """From the class, since the part may keep something else under that name, such as an `old` model."""
+        """The class's method of this name. The part itself may keep something else under it, such as an `old` model."""
         return inspect.getattr_static(type(self), name).__get__(self, type(self))
 
     def overrides(self, *hooks: str) -> bool:

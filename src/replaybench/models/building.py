@@ -1,14 +1,14 @@
-"""Building a model, and checking it before it trains."""
+"""Building a model and checking it before it trains. It may return several outputs, of which one is the logits."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
 from replaybench.errors import ReplayBenchError, one_line
-from replaybench.models.outputs import LogitsOnly, logits_in
 
 Build = Callable[[tuple[int, ...], int], nn.Module]
 
@@ -40,5 +40,46 @@ def checked_build(build: Build, name: str, pair: torch.Tensor, width: int | None
 
 def treats_samples_alike(model: nn.Module) -> bool:
     """True if a sample's logits depend on neither its batch nor the mode. A network must declare that."""
-    declares_it = vars(type(model)).get("treats_samples_alike", False)  # A subclass may not.
+    declares_it = vars(type(model)).get("treats_samples_alike", False)  # Not inherited: a subclass may differ.
     return declares_it and not any(isinstance(module, _NormBase | _DropoutNd) for module in model.modules())
+
+
+class LogitsOnly(nn.Module):
+    """A model with several outputs, as scoring and testing see it. Its state_dict is that of the model within."""
+
+    def __init__(self, whole: nn.Module) -> None:
+        super().__init__()
+        self.whole = whole
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logits_in(self.whole(x))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.whole, name) if name == "replay_features" else super().__getattr__(name)
+
+    def state_dict(self, *arguments: Any, **options: Any) -> Any:
+        return self.whole.state_dict(*arguments, **options)
+
+    def load_state_dict(self, *arguments: Any, **options: Any) -> Any:
+        return self.whole.load_state_dict(*arguments, **options)
+
+
+def as_built(model: nn.Module) -> nn.Module:
+    """The model as its builder made it, which is how a user's parts see it."""
+    return model.whole if isinstance(model, LogitsOnly) else model
+
+
+def logits_in(outputs: Any) -> Any:
+    """The first of a tuple or list, or a dict's `logits`."""
+    if isinstance(outputs, Mapping):
+        return outputs.get("logits")
+    return outputs[0] if isinstance(outputs, tuple | list) and outputs else outputs
+
+
+def with_each_tensor(change: Callable[[Tensor], Tensor], outputs: Any) -> Any:
+    if isinstance(outputs, Mapping):
+        return {name: with_each_tensor(change, output) for name, output in outputs.items()}
+    if isinstance(outputs, tuple | list):
+        changed = [with_each_tensor(change, output) for output in outputs]
+        return outputs._make(changed) if hasattr(outputs, "_make") else type(outputs)(changed)
+    return change(outputs) if isinstance(outputs, Tensor) else outputs

@@ -94,7 +94,7 @@ class CosineHead(nn.Linear):
 
 
 class TwoLayerHead(nn.Linear):
-    """It passes for one linear layer, so that the model's features are its input and not its hidden layer."""
+    """It is a subclass of Linear, so that the model's features are its input and not its hidden layer."""
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(inputs, outputs)

@@ -25,13 +25,13 @@ class RunOfFamily(Protocol):
 
 
 class Family:
-    """As it stands, this is a model of the user's, whose builder travels with the run."""
+    """The base class is also the family of users' models, whose builders are sent to the workers with the run."""
 
     summary = "your own builder"
     reads: tuple[str, ...] = ()  # Settings that apply only to families that read them.
     starts_blank = False
     is_pretrained = False
-    allows_fused_optimizer = False  # That needs dense weights and gradients, which a user's model may not have.
+    allows_fused_optimizer = False  # It needs dense weights and gradients, which a user's model may lack.
     test_batch: int | None = None  # By default it follows from the size of the inputs.
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +41,7 @@ class Family:
         return None
 
     def builder(self, spec: Spec, dataset: Dataset) -> Build | None:
-        """None if the builder travels with the run."""
+        """None if the builder is sent with the run."""
         return None
 
     def travelling_builder(self, spec: Spec, dataset: Dataset) -> tuple[Build, str] | None:
@@ -100,5 +100,5 @@ class WithChoiceOfHead(BuiltIn):
 
 class WithFastLayout(WithChoiceOfHead):
     def finish(self, model: nn.Module, run: RunOfFamily) -> None:
-        if run.spec.fast_paths and isinstance(model, ResNet18):  # A compute-matched control rehearses on another.
+        if run.spec.fast_paths and isinstance(model, ResNet18):  # It may be a tiny stand-in; see `matching.py`.
             model.use_fast_layout()

@@ -33,8 +33,8 @@ class Cluster:
     width: float = math.inf
 
     def __init__(self, client_or_address: Any, out: Path) -> None:
-        self._owns_client = isinstance(client_or_address, str)
-        self.client = _connect(client_or_address) if self._owns_client else client_or_address
+        self._made_client = isinstance(client_or_address, str)
+        self.client = _connect(client_or_address) if self._made_client else client_or_address
         if not self.client.nthreads():
             logging.getLogger("replaybench").warning("the cluster has no workers yet; the runs wait for them")
         self._executor = self.client.get_executor(pure=False)
@@ -75,11 +75,11 @@ class Cluster:
             self._executor.shutdown(wait=False)
             if is_complete:
                 self.client.run(_remove_scratch, self._scratch, on_error="ignore")
-        if self._owns_client:
+        if self._made_client:
             self.client.close()
 
     def _ship(self, dataset: Dataset) -> distributed.Future:
-        """As a task and not by scattering: the scheduler can then supply it again after a worker is lost."""
+        """Sends the data as a task and not by scattering, so that the scheduler can resend it if a worker is lost."""
         if dataset.checksum not in self._shipped:
             copy = replace(dataset, x=np.asarray(dataset.x), folder=None)
             with warnings.catch_warnings():
@@ -89,7 +89,7 @@ class Cluster:
 
 
 class _Parcel:
-    """Dask would take a bare dataclass apart."""
+    """Hides the data set from Dask, which would take a bare dataclass apart."""
 
     def __init__(self, dataset: Dataset) -> None:
         self.dataset = dataset

@@ -10,7 +10,7 @@ import loky
 
 from replaybench.analysis.tensorboard import require_tensorboard
 from replaybench.errors import ReplayBenchError
-from replaybench.running.own_training import AnyRun
+from replaybench.running.judged_run import AnyRun
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, OnStep
 from replaybench.training.devices import gpus_for
 from replaybench.training.run import Run
@@ -20,7 +20,7 @@ _MOST_JOBS = 1024
 
 @dataclass(frozen=True)
 class Execution:
-    """Where and how runs are carried out. None of it changes a result."""
+    """None of these changes a result."""
 
     out: Path
     jobs: int | None = None
@@ -45,9 +45,9 @@ class Execution:
             raise ReplayBenchError(f"checkpoint_every should be 0 or more seconds, not {self.checkpoint_every}")
         if self.tensorboard:
             require_tensorboard()
-        self.own_share([])
+        self.runs_of_shard([])  # This refuses a bad shard now.
 
-    def own_share(self, runs: Sequence[AnyRun]) -> Sequence[AnyRun]:
+    def runs_of_shard(self, runs: Sequence[AnyRun]) -> Sequence[AnyRun]:
         if self.shard is None:
             return runs
         index, _, count = str(self.shard).partition("/")

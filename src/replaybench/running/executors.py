@@ -17,7 +17,7 @@ import psutil
 import torch
 
 from replaybench.allocator import keep_freed_memory
-from replaybench.running.own_training import OwnRun
+from replaybench.running.judged_run import JudgedRun
 from replaybench.running.signals import STOP_SIGNALS, stop_signals_handled, stop_signals_held
 from replaybench.running.worker import Group, Reply, train, train_in_worker
 from replaybench.training.checkpoints import OnStep
@@ -60,7 +60,7 @@ class ThisProcess:
 
 
 def is_users_function(group: Group) -> bool:
-    return any(isinstance(run, OwnRun) for run, _ in group)
+    return any(isinstance(run, JudgedRun) for run, _ in group)
 
 
 class LocalProcesses:
@@ -91,7 +91,7 @@ class LocalProcesses:
             pool.shutdown(kill_workers=True)
         # Each run sets its own thread count; NumPy's BLAS would otherwise start a thread per core in every worker.
         env = dict.fromkeys(("OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"), "1")
-        env["LOKY_MAX_MEMORY_LEAK_SIZE"] = str(1 << 50)  # It would take a larger run for a leak, and warn.
+        env["LOKY_MAX_MEMORY_LEAK_SIZE"] = str(1 << 50)  # Loky would take a large run for a leak, and warn.
         gpu = min(range(self._gpus), key=[self._gpu_of[pool] for pool in self._pools].count, default=0)
         # A user's code may name cuda:0, as the Hugging Face Trainer does, so it is shown no other GPU.
         sees_one_gpu = self._gpus > 1 and is_users_function(group)

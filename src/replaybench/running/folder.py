@@ -59,7 +59,7 @@ class Folder:
         return "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
 
     def suffices(self, result: Result | None, needs: Needs) -> bool:
-        """If not, its run is repeated. The result stays until the new one replaces it."""
+        """Whether the result can be reused. If not, its run is repeated, and it stays until the new one replaces it."""
         if result is None or self.changed_files(result):
             return False
         if result["status"] == "diverged":

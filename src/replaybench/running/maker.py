@@ -17,9 +17,8 @@ from replaybench.families import MODELS, family_of
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
-from replaybench.running.keywords import with_keywords
 from replaybench.running.user_code import from_callable
-from replaybench.running.user_files import from_reference, is_reference
+from replaybench.running.user_parts import from_reference, is_reference, with_keywords
 from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
 from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings

@@ -4,14 +4,19 @@ import logging
 from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from types import FunctionType
+from weakref import WeakSet
 
+import psutil
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from replaybench.data.limits import GIB
 from replaybench.errors import Diverged, ReplayBenchError, naming_arm
-from replaybench.models.precision import emulates_bfloat16
+from replaybench.models.adapting import emulates_bfloat16
 from replaybench.part_state import UnsavableState
-from replaybench.running.process_state import repeatable_process
-from replaybench.running.room import bytes_per_sample, refuse_large_batches
 from replaybench.running.worker import failure
-from replaybench.selection.isolation import evaluation_copy, norm_layers
+from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
+from replaybench.training.devices import device_of, repeatable_process
 from replaybench.training.evaluation import final_features
 from replaybench.training.inputs import blank_pair
 from replaybench.training.network import initial_model
@@ -40,14 +45,14 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
             spec.predict,
             spec.method if run.parts.method.keeps_sums else "",
         )
-        run.tasks  # noqa: B018  A stream that cannot be made is no one arm's fault.
+        run.tasks  # noqa: B018  A stream that cannot be made is refused here, without blaming an arm.
         with naming_arm(labels.get(run.id), ReplayBenchError):
             _refuse_short_stream(run)
             if key not in has_norm:
                 has_norm[key], per_sample[key] = _look_at_model(run)
             if runs_here:
                 refuse_large_batches(run, per_sample[key])
-            # A plain score function runs in workers alone, where even a crash costs only its own runs.
+            # A plain score function is not tried here. In a worker, even a crash of it stops only its own runs.
             has_object = "select" in run.functions and not isinstance(strategy.score, FunctionType | partial)
             if runs_here and not spec.control and (has_object or run.functions.keys() - {"model", "select"}):
                 _try_users_parts(run)
@@ -111,3 +116,51 @@ def _described(run: Run) -> str:
         use = "to replay" if number <= spec.pretrained_tasks else "to train"
         lines.append(f"  task {number}: {what}; {len(task.train):,} {use}, {len(task.test):,} {spec.evaluate_on}")
     return "\n".join(lines)
+
+
+def bytes_per_sample(model: nn.Module, pair: Tensor) -> int:
+    """What a pass keeps for its gradient. As the difference between two samples and one, it leaves out the weights."""
+    return _bytes_kept(model, pair) - _bytes_kept(model, pair[:1].clone())
+
+
+def refuse_large_batches(run: Run, per_sample: int) -> None:
+    """A step needs more than is counted here, so nothing that would fit is refused."""
+    spec, parts, sizes = run.spec, run.parts, [len(task.train) for task in run.tasks]
+    stream = sum(sizes)
+    stored = stream if spec.memory == "unbounded" else min(spec.memory, stream)
+    at_hand = {
+        "batch": {"cumulative": stream, "buffer": stored}.get(parts.method.schedule, max(sizes)),
+        "base_batch": sizes[0],
+        "replay_batch": spec.replay_batch if parts.method.source == "generator" else min(stored, stream - sizes[-1]),
+    }
+    room = _room_on(device_of(spec.device))
+    for name, most in at_hand.items():
+        needed = min(run.settings[name] or 0, most) * per_sample // (2 if spec.precision == "bf16" else 1)
+        if needed > room:
+            raise ReplayBenchError(
+                f"{name}={run.settings[name]} needs at least {needed / GIB:,.1f} GiB of memory with model "
+                f"{spec.model} on these samples, and there are {room / GIB:,.1f} GiB; lower it"
+            )
+
+
+def _bytes_kept(model: nn.Module, x: Tensor) -> int:
+    seen: WeakSet[UntypedStorage] = WeakSet()
+    sizes = []
+
+    def count_and_drop(tensor: Tensor) -> None:
+        if tensor.layout == torch.strided and (storage := tensor.untyped_storage()) not in seen:
+            seen.add(storage)
+            sizes.append(storage.nbytes())
+
+    with isolated(model), torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count_and_drop, lambda _: x):
+        model(x)
+    return sum(sizes)
+
+
+def _room_on(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    room, process = psutil.virtual_memory().total + psutil.swap_memory().total, psutil.Process()
+    if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+        return min(room, limit - process.memory_info().vms)
+    return room

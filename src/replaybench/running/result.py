@@ -16,8 +16,8 @@ from replaybench.analysis.results import FORMAT, Result
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
-from replaybench.running.process_state import repeatable_process
 from replaybench.training.checkpoints import Checkpoints
+from replaybench.training.devices import repeatable_process
 from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner
 from replaybench.training.loop import train

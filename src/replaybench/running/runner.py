@@ -14,10 +14,10 @@ from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.running.execution import Execution, gpus_of
 from replaybench.running.executors import Executor, LocalProcesses, ThisProcess
 from replaybench.running.folder import Folder, Needs
-from replaybench.running.own_training import AnyRun
-from replaybench.running.process_state import repeatable_process
+from replaybench.running.judged_run import AnyRun
 from replaybench.running.signals import stop_signals_handled
 from replaybench.running.worker import Attempt, Group, Reply, group_key
+from replaybench.training.devices import repeatable_process
 from replaybench.training.engine.group import LARGEST_GROUP
 from replaybench.training.run import Run
 

@@ -2,6 +2,7 @@
 
 import dis
 import hashlib
+import importlib.util
 import inspect
 import io
 import marshal
@@ -19,7 +20,7 @@ import cloudpickle
 import torch
 
 from replaybench.errors import ReplayBenchError, one_line
-from replaybench.running.user_modules import is_users, would_be_users
+from replaybench.files import is_installed
 from replaybench.training.run import UserFunction
 
 _CachedFunction = type(cache(len))
@@ -54,7 +55,7 @@ class _Copier(cloudpickle.Pickler):
             # it brings in for any function that mentions torch and an attribute called `classes`.
             return import_module, (value.__name__,)
         if isinstance(value, _CachedFunction) and is_users(value.__module__):
-            # It would be pickled by name alone.
+            # Pickle would store only its name, which a worker could not look up.
             return _cached_again, (value.__wrapped__, value.cache_parameters())
         reduced = super().reducer_override(value)
         if isinstance(value, type) and reduced is not NotImplemented and len(reduced) == 6:
@@ -104,7 +105,7 @@ class _Describer(_Copier):
             return f"{value.dtype} {tuple(value.shape)} {hashlib.sha256(raw.data).hexdigest()}{frozen}"
         if isinstance(value, str | PurePath) and _names_a_data_file(text := str(value)):
             self.found.files.add(text)
-        # Whether equal strings are one object is an accident.
+        # Pickle's output depends on whether equal strings are one object, which differs between processes.
         return ascii(value) if type(value) is str else None
 
     def reducer_override(self, value: Any) -> Any:
@@ -150,3 +151,30 @@ def _imported_within(function: FunctionType) -> Iterator[ModuleType]:
         for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
             if step.opname == "IMPORT_NAME" and (level.argval or would_be_users(step.argval.partition(".")[0])):
                 yield __import__(step.argval, function.__globals__, None, members.argval, level.argval)
+
+
+def would_be_users(package: str) -> bool:
+    """Decided without importing the package, since a library may be slow to load or be missing on purpose."""
+    if package in sys.modules:
+        return is_users(package)
+    spec = importlib.util.find_spec(package)
+    return (
+        spec is not None
+        and _if_users(spec.origin or next(iter(spec.submodule_search_locations or ()), None)) is not None
+    )
+
+
+def is_users(module_name: str) -> bool:
+    return module_name == "__main__" or module_name not in sys.modules or bool(users_path(sys.modules[module_name]))
+
+
+def users_path(module: object) -> Path | None:
+    """The source of a module that is not installed. For a package without `__init__.py`, its folder."""
+    members = vars(module) if isinstance(module, ModuleType) else {}
+    return _if_users(members.get("__file__") or next(iter(members.get("__path__") or ()), None))
+
+
+def _if_users(location: object) -> Path | None:
+    if not isinstance(location, str) or not (path := Path(location)).is_absolute() or is_installed(path):
+        return None
+    return path if path.suffix == ".py" or path.is_dir() else None

@@ -16,12 +16,11 @@ import torch
 from replaybench.errors import Interrupted, ReplayBenchError, one_line
 from replaybench.files import held_lock, is_installed
 from replaybench.running.folder import Folder, Needs
-from replaybench.running.own_training import AnyRun, OwnRun
-from replaybench.running.process_state import repeatable_process
+from replaybench.running.judged_run import AnyRun, JudgedRun
 from replaybench.running.result import Output, output_of
 from replaybench.running.signals import stop_signals_raised
 from replaybench.training.checkpoints import SECONDS_BETWEEN_CHECKPOINTS, Checkpoints, OnStep
-from replaybench.training.devices import device_of
+from replaybench.training.devices import device_of, repeatable_process
 from replaybench.training.engine.group import in_turns, wait_for_lock
 from replaybench.training.files_read import FilesRead
 from replaybench.training.run import MissingData
@@ -55,7 +54,7 @@ Group = list[tuple[AnyRun, Attempt]]  # Runs that take turns in one process. Mos
 
 def group_key(run: AnyRun, attempt: Attempt) -> object:
     """Equal for runs that can be in one group; None for a run that goes alone."""
-    if isinstance(run, OwnRun) or run.spec.engine != "graph" or attempt.goes_alone:
+    if isinstance(run, JudgedRun) or run.spec.engine != "graph" or attempt.goes_alone:
         return None
     return run.spec.device, run.spec.threads, run.data.checksum
 
@@ -65,7 +64,7 @@ def train(
 ) -> list[Reply]:
     first = group[0][0]
     with repeatable_process(first.spec.threads):
-        if isinstance(first, OwnRun) or first.spec.engine != "graph":
+        if isinstance(first, JudgedRun) or first.spec.engine != "graph":
             try:
                 return [_attempt(*group[0], should_stop, on_step)]
             except (Exception, SystemExit) as error:
@@ -79,7 +78,7 @@ def train(
 def _as_reply(outcome: Reply | BaseException, run: AnyRun, raises: bool) -> Reply:
     if isinstance(outcome, Reply):
         return outcome
-    error = outcome if isinstance(run, OwnRun) else _explained(outcome)
+    error = outcome if isinstance(run, JudgedRun) else _explained(outcome)
     if raises:
         raise error
     return failure(error)
@@ -106,7 +105,7 @@ def _attempt(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_
             if result and folder.suffices(result, attempt.needs):
                 return Reply(folder.output(result))
             with files_read.recording(run.named_paths):
-                if isinstance(run, OwnRun):
+                if isinstance(run, JudgedRun):
                     with stop_signals_raised() if attempt.is_here else nullcontext():
                         output = Output(run.call(), {})
                 else:

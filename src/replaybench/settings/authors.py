@@ -44,7 +44,7 @@ def _aser(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 def _gdumb(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     settings: dict[str, Any] = {"lr_restarts": True, "batch": 16, "epochs": 128 if dataset.is_small_and_grey else 256}
-    # Their rate would ruin a pretrained network.
+    # The authors' learning rate would ruin a pretrained network.
     if spec.optimizer == "sgd" and not family_of(spec.model, is_users=True).is_pretrained:
         settings |= {"lr": 0.05, "momentum": 0.9, "weight_decay": 1e-6}
     if dataset.kind == "images":

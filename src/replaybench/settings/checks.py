@@ -140,7 +140,7 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
 
 def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
     method, from_buffer = parts.method, parts.method.replays and parts.method.source == "buffer"
-    if idle := why_nothing_is_replayed(spec, parts):  # Plain replay is then ordinary training, which one run may be.
+    if idle := why_nothing_is_replayed(spec, parts):  # Plain replay is then ordinary training, and is allowed.
         yield spec.select != "random" or spec.method != "replay", idle
     if spec.pretrained_tasks:
         yield spec.pretrained_tasks >= spec.task_count, f"pretrained_tasks leaves none of {spec.task_count} to train"

@@ -69,7 +69,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
         settings |= AUTHORS_SETTINGS[method_name](Spec(**settings | given), dataset)
     of_preset = preset.settings(Spec(**settings | given), dataset) if preset else {}
     settings |= of_preset
-    # What a part asks for brings the same further defaults as what the user asks for.
+    # A method's defaults count as chosen, so they bring the same further defaults as the user's settings do.
     chosen = {name: value for name, value in checked(dict(method.defaults)).items() if settings[name] == value} | given
     if chosen.get("loss") not in (None, of_preset.get("loss")) and method.replays and method.source == "buffer":
         chosen |= _for_loss(loss_of(chosen["loss"], users_parts), dataset) | given

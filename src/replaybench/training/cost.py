@@ -10,10 +10,10 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import nn
 
-from replaybench.models.outputs import as_built, logits_in
+from replaybench.models.building import as_built, logits_in
 from replaybench.training.flops import OtherNetworks, flops_of
 
-_ROLE = "_role_in_run"  # On the run's model and its layers, and so on their copies too.
+_ROLE = "_role_in_run"  # An attribute that marks the run's model and its layers. Their copies have it too.
 _Rule = TypeVar("_Rule", bound=Callable[..., Any])
 
 
@@ -47,11 +47,11 @@ class Cost:
             self.totals[name] += count
 
     def apart(self) -> "_Swap":
-        """FLOPs counted within go to the given dict, for `add`."""
+        """FLOPs counted within go to the dict that it yields, and reach the totals only through `add`."""
         return _Swap(self, "_flops", {"flops": 0, "select_flops": 0})
 
     def watch(self, model: nn.Module, has_users_update: bool) -> None:
-        """Copies of the model keep the hook, so a part pays for its teacher's passes without saying so."""
+        """Counts the model's passes by a hook. Copies keep the hook, so a teacher's passes are counted too."""
         self._has_users_update = has_users_update
         self.mark(model)
 
@@ -59,7 +59,7 @@ class Cost:
             if self._is_watching and not self._others.is_inside_one:
                 logits = logits_in(outputs)
                 self.count("training" if logits.requires_grad else "forward", logits.shape[0])
-                if has_users_update and logits.requires_grad:  # It may go backward more than once.
+                if has_users_update and logits.requires_grad:  # Each further backward pass is extra.
                     logits.register_hook(partial(count_backward, itertools.count()))
 
         def count_backward(earlier: Iterator[int], gradient: torch.Tensor) -> None:
@@ -85,7 +85,7 @@ class Cost:
             yield
 
     def with_its_networks(self, rule: _Rule) -> _Rule:
-        """For a user's score. The model view counts the passes through the run's own model."""
+        """Counts other networks that a user's rule runs. The model view counts the passes through the run's model."""
 
         def counted(*arguments: Any) -> Any:
             add = partial(self._add_to, ["flops", "select_flops"])
@@ -100,7 +100,7 @@ class Cost:
 
     @contextmanager
     def timing(self, clock: str | None, waits: bool = True) -> Iterator[None]:
-        """Runs one clock, or none, in place of the one that was running. It `waits` for the device at both ends."""
+        """Pauses the running clock and runs this one, or none. If it `waits`, the device finishes its work first."""
         outer = self._switch(clock, waits)
         try:
             yield
@@ -109,7 +109,7 @@ class Cost:
 
     def _switch(self, clock: str | None, waits: bool) -> str | None:
         if waits and self.device.type == "cuda":
-            torch.cuda.current_stream(self.device).synchronize()  # Other runs' streams go on.
+            torch.cuda.current_stream(self.device).synchronize()  # This leaves other runs' streams running.
         elif waits and self.device.type == "mps":
             torch.mps.synchronize()
         now, outer = time.perf_counter(), self._clock
@@ -120,7 +120,7 @@ class Cost:
 
 
 class _Swap:
-    """Sets an attribute for a while. Several are entered in each step, where generators would take too long."""
+    """Sets an attribute for a while. Each step enters several, for which `contextmanager` would be too slow."""
 
     def __init__(self, owner: object, name: str, value: Any) -> None:
         self._attributes, self._name, self._value = vars(owner), name, value
@@ -134,7 +134,7 @@ class _Swap:
 
 
 class _SelectionClock:
-    """Runs beside the training clock. It waits for no device: a strategy that scores waits for its results anyway."""
+    """Runs while the training clock does. It need not wait for the device, since reading any scores does so."""
 
     def __init__(self, totals: dict[str, float]) -> None:
         self.totals = totals

@@ -1,7 +1,10 @@
-"""From a name to a device."""
+"""From a name to a device, and the threads and other settings that make a run repeatable on it."""
 
 import copy
 import logging
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -12,6 +15,9 @@ from replaybench.models.classifiers import ResNet18
 from replaybench.selection.isolation import kept_random_state, outside_inference_mode
 
 _GRADIENT_TOLERANCE = 0.02  # Rounding may flip a ReLU, whereas a faulty kernel is off by whole factors.
+
+# Torch's random state and thread count belong to the process, so threads of a Dask worker take turns.
+_ONE_THREAD_AT_A_TIME = threading.RLock()  # A function that `judge` calls may start runs of its own.
 
 
 def device_of(name: str) -> torch.device:
@@ -57,3 +63,18 @@ def _agrees_with_cpu(device: str) -> bool:
 def _gradients(model: nn.Module, x: Tensor) -> list[Tensor]:
     loss = nn.functional.cross_entropy(model(x), torch.arange(len(x), device=x.device))
     return [gradient.cpu() for gradient in torch.autograd.grad(loss, list(model.parameters()))]
+
+
+@contextmanager
+def repeatable_process(threads: int) -> Iterator[None]:
+    """Sets what makes a run repeatable, and gives the caller's settings and random state back afterwards."""
+    with _ONE_THREAD_AT_A_TIME, kept_random_state(), torch.enable_grad():
+        cudnn = torch.backends.cudnn
+        before = torch.get_num_threads(), cudnn.deterministic, cudnn.benchmark
+        torch.set_num_threads(threads)
+        cudnn.deterministic, cudnn.benchmark = True, False
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before[0])
+            cudnn.deterministic, cudnn.benchmark = before[1:]

@@ -1,4 +1,4 @@
-"""SCR's distortions and CutMix. The host draws their numbers, and the device applies them."""
+"""SCR's distortions and CutMix. Their random numbers are drawn by NumPy, and applied on the device."""
 
 import numpy as np
 import torch

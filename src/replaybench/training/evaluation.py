@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.methods.base import Method
-from replaybench.models.outputs import as_built
+from replaybench.models.building import as_built
 from replaybench.parts import NearestClassMean
 from replaybench.selection.isolation import isolated
 from replaybench.selection.layers import through_head
@@ -17,7 +17,7 @@ from replaybench.training.network import Network, described
 
 
 class Tester:
-    """Predicts as the run's settings say, on a model that the caller has isolated. `seen` holds classes."""
+    """Predicts as the run's settings say, on a model that the caller has isolated. `seen` is the classes so far."""
 
     def __init__(
         self, network: Network, model: nn.Module, method: Method, stored_rows: np.ndarray, seen: np.ndarray
@@ -62,7 +62,7 @@ def _predicted_by(method: Method, network: Network, model: nn.Module, x: Tensor)
 
 
 def loss_and_merit(network: Network, model: nn.Module, rows: np.ndarray) -> tuple[float, float]:
-    """The merit is the accuracy, or else minus the loss."""
+    """The merit is the accuracy or, for a target without classes, minus the loss."""
     target = network.target
     with isolated(model), torch.no_grad():
         chunks = _scored(network, model, rows)

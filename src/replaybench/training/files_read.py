@@ -68,7 +68,7 @@ class FilesRead:
         return True
 
     def digests(self) -> dict[str, str]:
-        """By path. What the run itself changed is its output, and is left out."""
+        """A digest for each path that was read. What the run itself changed is its output, and is left out."""
         found = dict(self._adopted)
         with _unrecorded():
             intact = [path for path, stamp in self._first_seen.items() if stamp == _stamp(path, self._out)]
@@ -92,7 +92,7 @@ class FilesRead:
         self._see(path, _NAMES)
 
     def _see(self, path: str, suffix: str) -> bool:
-        """Whether it is a file or folder of the user's."""
+        """Notes the path if it is a file or folder of the user's, and returns whether it is."""
         if (key := self._key(path) + suffix) not in self._first_seen:
             whole = Path(path).absolute()
             if is_installed(whole) or any(map(whole.is_relative_to, self._ignored)):
@@ -119,7 +119,7 @@ def _digest(path: str, out: Path | None) -> str:
 
 
 def _stamp(path: str, out: Path | None) -> tuple[int, ...] | str | None:
-    """It changes whenever the file or folder does, and is None if there is none."""
+    """A value that changes whenever the file or folder does. None if the path does not exist."""
     with suppress(OSError):
         if path.endswith((_NAMES, _TREE)):
             folder = Path(path).parent
@@ -133,7 +133,7 @@ def _stamp(path: str, out: Path | None) -> tuple[int, ...] | str | None:
 
 
 def _ours_in(out: Path | None) -> list[Path]:
-    """The output folder may hold the user's own files too."""
+    """What replaybench writes in the output folder. Anything else there may be the user's."""
     return [out / name for name in _OUTPUT.split()] if out else []
 
 
@@ -147,7 +147,7 @@ def _tree(folder: Path, out: Path | None) -> Iterator[tuple[str, int, int]]:
 
 @lru_cache(maxsize=4096)
 def _checksum(path: Path, stamp: tuple[int, ...]) -> str:
-    """Of the content, so that a file which is written again unchanged repeats nothing."""
+    """A checksum of the content, so that saving a file again unchanged repeats no run."""
     try:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -166,7 +166,7 @@ def _unrecorded() -> Iterator[None]:
 
 @cache
 def _install_hook() -> None:
-    """Once, since a hook cannot be removed."""
+    """This runs only once, since an audit hook cannot be removed."""
     sys.addaudithook(_hear)
 
 

@@ -56,7 +56,7 @@ class OtherNetworks:
 
     def __init__(self) -> None:
         self._prices: WeakKeyDictionary[nn.Module, dict[object, int]] = WeakKeyDictionary()
-        self.is_inside_one = False  # Its price covers all that it calls, the run's model included.
+        self.is_inside_one = False  # Passes made inside such a network are in its price already.
 
     @contextmanager
     def counted(self, counts: Callable[[nn.Module], bool], add: Callable[[int], None]) -> Iterator[None]:
@@ -67,7 +67,7 @@ class OtherNetworks:
             nonlocal outermost
             if outermost is None:
                 self.is_inside_one = counts(module)
-                # Only a module's own hook is told of keywords without leaving a trace in torch's global state.
+                # A global hook that takes keywords leaves a trace in torch after its removal, so this is a local one.
                 outermost = nn.Module.register_forward_hook(module, end, with_kwargs=True, always_call=True)
 
         def end(module: nn.Module, arguments: Any, keywords: Any, output: Any = None) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Batch, Loss, Method, Part, Step, TaskView
-from replaybench.models.outputs import as_built
+from replaybench.models.building import as_built
 from replaybench.parts import AveragedWeights
 from replaybench.selection.lookahead import trained_parameters
 from replaybench.training.network import Network, described

@@ -1,5 +1,6 @@
 """From row numbers to scaled, augmented batches on the device."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from weakref import WeakValueDictionary
 
@@ -17,10 +18,11 @@ from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
-from replaybench.training.scaling import filled, gap_values, moments_so_far, tamed
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30
+
+_USUAL_SPREADS = 4
 
 
 class Inputs:
@@ -33,7 +35,7 @@ class Inputs:
         target: Target,
         is_linear: bool,
     ) -> None:
-        """`training_rows` holds each task's. A learner that `is_linear` gets far-out values as they are."""
+        """`training_rows` holds each task's. For a learner that `is_linear`, outliers are not tamed."""
         self._is_linear, self._is_sequence = is_linear, target.is_sequence
         self.dataset, self.spec, self.device = dataset, spec, device
         self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
@@ -42,7 +44,7 @@ class Inputs:
         self._learns_labels = np.array_equal(self._labels, self._targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
         self.is_on_device = False
-        # By task, and then those in use. Captured steps hold on to the latter, so they change in place.
+        # The moments for each task, and those in use. Captured graphs refer to the latter, so they change in place.
         self.feature_moments: Tensor | None = None
         self._moments: Tensor | None = None
         fill = gap_values(dataset, training_rows[0]) if dataset.kind == "features" else None
@@ -60,7 +62,7 @@ class Inputs:
         self.standardize_for(0)
 
     def standardize_for(self, task: int) -> None:
-        """From now on, by this task's training samples and all earlier ones.
+        """From now on, standardises by this task's training samples and all earlier ones.
 
         A network that carries on must keep the first task's scale, since a new one would pass for forgetting.
         """
@@ -78,7 +80,7 @@ class Inputs:
         return outputs if self._target_unit is None else outputs * self._target_unit
 
     def keep_on_device(self) -> None:
-        """Rows may then be tensors."""
+        """Copies the data to the device, after which rows may be given as tensors there."""
         self._resident, self.is_on_device = resident_copy(self.dataset, self.device), True
         self._resident_labels, self._resident_targets = self.on_device(self._labels), self.on_device(self._targets)
 
@@ -86,7 +88,7 @@ class Inputs:
         if isinstance(values, Tensor):
             return values
         tensor = torch.from_numpy(values)
-        # Only CUDA promises to read the host's memory before this returns.
+        # Only CUDA has read the array by the time that a non-blocking copy returns.
         return tensor if self.device.type == "cpu" else tensor.to(self.device, non_blocking=self.device.type == "cuda")
 
     def labels(self, rows: Array) -> Array:
@@ -137,7 +139,7 @@ class Inputs:
         return self.augmented(batch, augmentation) if augmentation else batch
 
     def pool(self, rows: Array, **columns: Array) -> Pool:
-        """Its slots are positions among the rows."""
+        """The slots of this pool are positions in `rows`."""
         columns["label"] = self.labels(rows)
         items = Items(lambda at: self.samples(rows[at]), columns, targets=lambda at: _tensor(self.targets(rows[at])))
         return Pool(items, counting(len(rows), rows))
@@ -210,11 +212,54 @@ _COPIES: WeakValueDictionary[tuple[str, torch.device], Tensor] = WeakValueDictio
 
 
 def resident_copy(dataset: Dataset, device: torch.device) -> Tensor:
-    """One for all the runs of this process."""
+    """The data set's samples on the device. All the runs of this process share one copy."""
     if (resident := _COPIES.get((dataset.checksum, device))) is None:
         resident = torch.empty(dataset.x.shape, dtype=torch.from_numpy(dataset.take(slice(1))).dtype, device=device)
-        # Each of these copies is waited for, so runs on other streams may read the result.
+        # These copies block until they are done, so runs on other CUDA streams can read the result at once.
         for start in range(0, len(resident), 1024):
             resident[start : start + 1024] = torch.from_numpy(dataset.take(slice(start, start + 1024)))
         _COPIES[dataset.checksum, device] = resident
     return resident
+
+
+def moments_so_far(tasks: Iterable[np.ndarray]) -> np.ndarray:
+    """Shaped (tasks, 2, columns): each column's mean and spread over that task's rows and all earlier ones.
+
+    Later tasks are left out, since a learner cannot know them yet.
+    """
+    count, mean, squares, moments = 0, np.zeros(()), np.zeros(()), []
+    for values in tasks:
+        gap, share = values.mean(0, dtype=np.float64) - mean, len(values) / (count + len(values))
+        squares = squares + len(values) * values.var(0, dtype=np.float64) + gap**2 * count * share
+        count, mean = count + len(values), mean + gap * share
+        spread = np.sqrt(squares / count)
+        moments.append([mean, np.where(spread > 0, spread, 1)])
+    return np.array(moments, np.float32)
+
+
+def tamed(standard: Tensor) -> Tensor:
+    """Beyond four spreads, values grow only by their logarithm.
+
+    A column that hardly varied in the first task would otherwise make later ones diverge.
+    """
+    usual = standard.clamp(-_USUAL_SPREADS, _USUAL_SPREADS)
+    return usual + standard.sign() * (standard - usual).abs().log1p()
+
+
+def gap_values(dataset: Dataset, rows: np.ndarray) -> np.ndarray | None:
+    """Each column's median over these rows, or 0 where they have no value. None if the data has no gap.
+
+    Gaps are stored as NaN, since only a run knows which rows arrive first.
+    """
+    gapped = np.flatnonzero(np.isnan(np.asarray(dataset.x).min(axis=0)))
+    if not len(gapped):
+        return None
+    samples, values = dataset.take(np.sort(rows)), np.zeros(dataset.x.shape[1], np.float32)
+    for column in gapped:
+        known = samples[~np.isnan(samples[:, column]), column]
+        values[column] = np.median(known.astype(np.float64)) if len(known) else 0
+    return values
+
+
+def filled(samples: np.ndarray, values: np.ndarray | None) -> np.ndarray:
+    return samples if values is None else np.where(np.isnan(samples), values, samples)

@@ -15,8 +15,7 @@ from replaybench.methods.base import Loss, Method
 from replaybench.methods.generative import GeneratorSource
 from replaybench.methods.source import Source
 from replaybench.methods.table import Parts
-from replaybench.models.building import Build
-from replaybench.models.outputs import as_built
+from replaybench.models.building import Build, as_built
 from replaybench.part_state import UnsavableState, bytes_in, saved_state
 from replaybench.parts import AveragedWeights, reestimate_norm
 from replaybench.selection.isolation import isolated, seed_global_generators
@@ -166,7 +165,7 @@ class Learner:
             progress.anytime_points += 1
 
     def anytime_scores(self) -> np.ndarray | None:
-        """A score for each test item of a blurry stream, scaled so that the tasks' means average to anytime accuracy."""
+        """A score for each test item of a blurry stream, such that the tasks' means average to anytime accuracy."""
         sizes, progress = [len(task.test) for task in self.network.tasks], self.progress
         if progress.anytime is None:
             return None

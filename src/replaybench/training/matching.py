@@ -30,7 +30,7 @@ def compute_matched(run: Run) -> tuple[Run, float]:
 
 
 def _harmless(run: Run) -> Run:
-    # What a storage policy or a generator's own budget costs, the control pays too.
+    """A run that cannot diverge, without the storage policy and the generator's budget, which the control has too."""
     steps = "stream" if run.spec.generator_steps == "stream" else 1
     return run.changed(control=None, average=0.0, keep="reservoir", lr=1e-9, base_lr=1e-9, generator_steps=steps)
 
@@ -38,12 +38,12 @@ def _harmless(run: Run) -> Run:
 def _rehearse(run: Run) -> tuple[float, int]:
     """A whole run's FLOPs for selection, and the number of items that it replays.
 
-    How many samples a strategy scores does not depend on the weights, so a tiny network at the real one's prices tells.
-    A user's loss or method may need the real one.
+    How many samples a strategy scores does not depend on the weights, so a tiny network stands in, at the real one's
+    prices. A user's loss or method may depend on the real network, and gets that.
     """
     real = Network(run)
     learner = Learner(_harmless(run), None if run.has_users_update else _stand_in_for(real))
-    learner.network.treats_samples_alike = real.treats_samples_alike  # If so, cached scores cost nothing.
+    learner.network.treats_samples_alike = real.treats_samples_alike  # It makes cached scores free.
     cost, progress = learner.network.cost, learner.progress
     cost.prices |= real.cost.prices
     for progress.task in range(len(real.tasks)):
@@ -71,7 +71,7 @@ def _flops_per_replayed_item(run: Run) -> float:
 
 
 def _stand_in_for(real: Network) -> Build:
-    """Alike in what decides which passes a strategy makes: an embedding, and whether anything follows the head."""
+    """Like the real one, it may have `replay_features` or a layer after its head. These decide a strategy's passes."""
     if real.target.is_sequence:
         return lambda shape, n_classes: _TokenStandIn(vocabulary=int(real.dataset.x.max()) + 1)
     model, ends_with_head = real.model, False

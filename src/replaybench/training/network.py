@@ -14,10 +14,15 @@ from replaybench.data.parts import held_out
 from replaybench.errors import Blame, ReplayBenchError
 from replaybench.methods.base import Batch
 from replaybench.methods.moments import ClassMeans
-from replaybench.models.building import Build, checked_build, treats_samples_alike
-from replaybench.models.lone_samples import allow_lone_samples
-from replaybench.models.outputs import as_built, logits_in, with_each_tensor
-from replaybench.models.precision import use_bfloat16
+from replaybench.models.adapting import allow_lone_samples, use_bfloat16
+from replaybench.models.building import (
+    Build,
+    as_built,
+    checked_build,
+    logits_in,
+    treats_samples_alike,
+    with_each_tensor,
+)
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import (
@@ -60,7 +65,7 @@ def described(value: Any) -> str:
 
 
 def _sequence_losses(target: Target, model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
-    """As a method that its network holds, this would form a cycle, and keep a finished run's weights in memory."""
+    """Not a method of `Network`, since that would form a reference cycle and keep a finished run's weights alive."""
     return torch.cat([target.losses(model(x), x) for x in samples[0].split(target.samples_in_a_pass)])
 
 
@@ -73,7 +78,7 @@ class Network:
     optimizer: torch.optim.Optimizer  # Made by `new_optimizer`.
 
     def __init__(self, run: Run, build: Build | None = None) -> None:
-        """`build` stands in for the run's own model."""
+        """`build`, if given, makes a model in place of the one that the settings name."""
         self.run, self.spec, self.dataset, self.tasks = run, run.spec, run.dataset, run.tasks
         self.device, self.streams = run.device, Streams(run.spec.seed)
         method = run.parts.method
@@ -86,7 +91,7 @@ class Network:
         self.cost = Cost(self.device)
         self.loss_total = torch.zeros((), device=self.device)  # Only whether it is finite matters.
         self.new_model()
-        # One pass then equals two, and training logits equal evaluation logits.
+        # If so, two batches can share a pass, and a training pass gives the logits that evaluation would.
         self.treats_samples_alike = run.spec.fast_paths and treats_samples_alike(self.model)
         self.uses_global_randomness = not self.treats_samples_alike or bool(run.functions)
 
@@ -97,7 +102,7 @@ class Network:
                 raise ReplayBenchError(f"the batch norm of model {self.spec.model} cannot train on a batch of 1")
             if self.spec.reestimate_norm and self.spec.memory == 1:
                 raise ReplayBenchError(f"reestimate_norm needs a memory of 2 or more with model {self.spec.model}")
-        # Only now, since the fast layout folds norm layers, which are then not called in evaluation.
+        # After the look at the norm layers, since the fast layout folds them away in evaluation.
         self.run.family.finish(self.model, self.run)
         labels = [torch.zeros(2, dtype=torch.long)] if self.keeps_sums else []
         self.cost.prices = self.cost.prices or prices_of(self.model, blank_pair(self.dataset), *labels)
@@ -106,7 +111,7 @@ class Network:
         self.cost.watch(self.model, self.run.has_users_update)
 
     def follow_scale(self, task: int, is_new: bool) -> None:
-        """Standardises by all the tasks so far, where that is harmless. A resumed task is not new."""
+        """Standardises by all the tasks so far, if the learner can follow that. `is_new` is false on resuming."""
         if self._restarts:
             self.inputs.standardize_for(task)
         elif isinstance(self.model, ClassMeans) and not self.spec.random_features:
@@ -131,7 +136,7 @@ class Network:
             self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
         else:
             kind = torch.optim.Adam if spec.optimizer == "adam" else torch.optim.AdamW
-            # Only fused Adam keeps its count of steps on the device.
+            # A graph needs the count of steps on the device, where only fused Adam keeps it.
             is_graph = spec.engine == "graph" and self.device.type != "mps"
             options: dict[str, Any] = {
                 "fused": fused or is_graph or None,
@@ -144,12 +149,12 @@ class Network:
             group["lr"] = rate
 
     def untrained(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        """Those that ask for gradients, but that the optimiser does not hold."""
+        """The weights that ask for gradients, but that the optimiser does not hold."""
         held = {weight for group in self.optimizer.param_groups for weight in group["params"]}
         return [weight for weight in weights if weight.requires_grad and weight not in held]
 
     def follow_new_layers(self, weights: Sequence[Tensor]) -> None:
-        """`weights` are all that there now are. Those that stay keep the optimiser's momentum."""
+        """Makes the optimiser hold just these weights. Those that it held already keep their momentum."""
         added, present = self.untrained(weights), set(weights)
         for group in self.optimizer.param_groups:
             for gone in (weight for weight in group["params"] if weight not in present):
@@ -224,6 +229,7 @@ class Network:
         return ModelView(model, access, norm, new, self.optimizer, stepped, count, is_stateless, target, self._watch)
 
     def _watch(self, values: Tensor) -> None:
+        """A score that is NaN or infinite makes the run count as diverged."""
         self.loss_total += (values * 0).sum()
 
     def blame(self, setting: str) -> AbstractContextManager[None]:

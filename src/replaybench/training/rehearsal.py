@@ -3,21 +3,33 @@
 import inspect
 import itertools
 import logging
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from types import CodeType
 
-from replaybench.errors import ReplayBenchError
+import numpy as np
+import torch
+
+from replaybench.errors import Diverged, ReplayBenchError
 from replaybench.methods.base import Loss, Method, Part
 from replaybench.spec import Spec
+from replaybench.training.checkpoints import checked_state
+from replaybench.training.cost import Cost
+from replaybench.training.devices import repeatable_process
+from replaybench.training.evaluation import loss_and_merit
 from replaybench.training.learner import Learner
 from replaybench.training.run import Run
-from replaybench.training.schedule import Schedule
-from replaybench.training.state import checked_state
+from replaybench.training.schedule import Schedule, schedule_for
+from replaybench.training.steady import passes_over_test_items
 from replaybench.training.step import step
 
 _HOOKS = ("gradients", "apply", "total", "new", "old", "store", "predict", "begin_task", "end_task")
 
 log = logging.getLogger("replaybench")
+
+_TEST_ROWS = 64
 
 
 def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tuple[Learner, Schedule]:
@@ -86,3 +98,38 @@ def _refuse_misspelt_hooks(part: Part) -> None:
 
 def _names_in(code: CodeType) -> set[str]:
     return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if isinstance(inner, CodeType)))
+
+
+def estimated_seconds(run: Run) -> float:
+    """A run's time here, if it shares no first task. Early stopping is taken to need thrice its patience."""
+    with repeatable_process(run.spec.threads):
+        learner, second = in_mid_stream(run)
+        network, spec, tasks = learner.network, run.spec, learner.network.tasks
+        stream = sum(len(task.train) for task in tasks)
+        stored = np.zeros(stream if spec.memory == "unbounded" else min(stream, spec.memory), np.int64)
+        schedules = [schedule_for(network, learner.parts.method, task, stored) for task in range(len(tasks))]
+        first, later = (
+            _seconds_of(partial(step, learner, schedule, second.rows[: len(schedule.usual_rows)]), network.device)
+            for schedule in (schedules[0], schedules[-1])
+        )
+        most_epochs = math.inf if spec.patience == "off" else max(spec.min_epochs, 3 * spec.patience)
+        steps = [min(each.epochs, most_epochs) * math.ceil(len(each.rows) / each.batch) for each in schedules]
+        tested = np.resize(second.rows, run.target.samples_in_a_pass or _TEST_ROWS)
+        testing = _seconds_of(lambda: loss_and_merit(network, network.model, tested), network.device)
+        per_test_sample = testing / len(tested)
+    tests = len(tasks) + passes_over_test_items(tasks) + (sum(steps) / spec.eval_every / 2 if spec.eval_every else 0)
+    return first * steps[0] + later * sum(steps[1:]) + per_test_sample * tests * sum(len(task.test) for task in tasks)
+
+
+def _seconds_of(work: Callable[[], object], device: torch.device) -> float:
+    """The median of a few calls, after one to warm up."""
+    times: list[float] = []
+    while len(times) < 2 or (len(times) < 12 and sum(times) < 0.2):
+        cost = Cost(device)
+        try:
+            with cost.timing("train_s"):  # This waits for a GPU, which would otherwise seem to take no time.
+                work()
+        except Diverged:
+            break
+        times.append(cost.totals["train_s"])
+    return float(np.median(times[1:] or times or [0]))

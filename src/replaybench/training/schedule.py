@@ -25,7 +25,7 @@ class Schedule:
 
     @property
     def usual_rows(self) -> np.ndarray:
-        """A batch beside which there is as much replay as there ever is."""
+        """A batch of new rows that leaves room for the largest draw."""
         return self.rows[: self.batch - math.ceil(round(self.batch * (self.replay_share or 0), 9))]
 
     def batches(self, network: Network, epoch: int) -> list[np.ndarray]:
@@ -73,10 +73,10 @@ def _trained_and_held_out(network: Network, number: int) -> tuple[np.ndarray, np
 
 
 def share_under_restarts(epoch: int) -> float:
-    """Of the learning rate: a tenth to warm up, then cosines from 1 towards 0.01 over 1, 2, 4, ... epochs."""
+    """The share of the learning rate: a tenth to warm up, then cosines from 1 towards 0.01 over 1, 2, 4, ... epochs."""
     if not epoch:
         return 0.1
-    length = 1 << (epoch.bit_length() - 1)  # Which is also the epoch at which this cosine began.
+    length = 1 << (epoch.bit_length() - 1)  # This is also the epoch at which the cosine began.
     return 0.01 + 0.99 * (1 + math.cos(math.pi * (epoch - length) / length)) / 2
 
 

@@ -22,12 +22,12 @@ def snapshot_steps(steps: int) -> list[int]:
 
 
 def passes_over_test_items(tasks: list[Task]) -> int:
-    """At how many snapshots each item is tested. With few items, one would leave too much to luck."""
+    """At how many snapshots each item is tested. With few items, testing each once would be too noisy."""
     return 1 if sum(len(task.test) for task in tasks) > _LARGE_TEST_SET else 5
 
 
 class Snapshots:
-    """What it gathers is in the learner's progress, and so in checkpoints."""
+    """It keeps its sums in the learner's progress, so that checkpoints hold them."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
@@ -43,7 +43,7 @@ class Snapshots:
         return snapshot_steps(steps) if self._are_taken and task + 1 == len(self._sizes) else []
 
     def take(self, numbers: list[int]) -> None:
-        """The snapshots with these numbers, which fall on this step."""
+        """Takes the snapshots with these numbers, which all fall on this step. Each tests one slice of the items."""
         learner, progress = self._learner, self._learner.progress
         times = np.bincount(np.array(numbers) % self._slices, minlength=self._slices)[self._slice_of]
         outcomes = np.zeros(len(times))

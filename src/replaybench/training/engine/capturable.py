@@ -65,7 +65,7 @@ def watch_steps(run: Run) -> None:
     for number in range(3):
         for step in map(packed, planner.prepare(schedule, schedule.usual_rows)):
             plan = unpacked(step.plan, torch.frombuffer(bytearray(step.content), dtype=torch.uint8))
-            if number == 0:  # It may build constants and the optimiser's state.
+            if number == 0:  # The first step may build constants and the optimiser's state, so it is not watched.
                 planner.update(plan)
                 continue
             with without_the_host() as done:
@@ -82,15 +82,15 @@ def without_the_host() -> Iterator[list[Any]]:
 
 
 class _NoReads(TorchFunctionMode):
-    """On the CPU these never reach the dispatcher."""
+    """Refuses reads of a tensor that the other mode cannot see, since on the CPU they skip torch's dispatcher."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if function in (Tensor.numpy, Tensor.tolist, Tensor.cpu, Tensor.__array__):
-            raise NotCapturable(f"a step reads a value on the host, by {function.__name__}()")
+            raise NotCapturable(f"a step reads a value on the CPU, by {function.__name__}()")
         if function is Tensor.__getitem__ or function is Tensor.__setitem__:
             index = arguments[1] if isinstance(arguments[1], tuple) else arguments[1:2]
             if any(isinstance(part, np.ndarray | list) for part in index):
-                raise NotCapturable("a step indexes by an array from the host")
+                raise NotCapturable("a step indexes by a list or a NumPy array")
         return function(*arguments, **(keywords or {}))
 
 
@@ -101,7 +101,7 @@ class _OnlyFixedOperations(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation: Any, types: Any, arguments: Any = (), keywords: Any = None) -> Any:
         if torch.Tag.data_dependent_output in operation.tags:
-            raise NotCapturable("a step reads a value on the host")
+            raise NotCapturable("a step reads a value on the CPU")
         if operation in (_ATEN.index.Tensor, _ATEN.index_put_.default, _ATEN.index_put.default):
             is_dynamic = any(index is not None and index.dtype == torch.bool for index in arguments[1])
         else:
@@ -109,7 +109,7 @@ class _OnlyFixedOperations(TorchDispatchMode):
         if is_dynamic:
             raise NotCapturable(f"a shape in a step depends on values, in {operation}")
         if operation is _ATEN.lift_fresh.default and arguments[0].ndim:
-            raise NotCapturable("a step makes a tensor from the host's data")
+            raise NotCapturable("a step makes a tensor from data on the CPU")
         random_state = torch.get_rng_state() if torch.Tag.nondeterministic_seeded in operation.tags else None
         result = operation(*arguments, **(keywords or {}))
         if random_state is not None and not torch.equal(random_state, torch.get_rng_state()):

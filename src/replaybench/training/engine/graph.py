@@ -1,4 +1,4 @@
-"""The graph engine: `prepare` runs a block ahead, and `update` is captured once for each shape and replayed."""
+"""The graph engine: a block of steps is planned ahead, and an update is captured once for each shape and replayed."""
 
 import logging
 import warnings
@@ -19,7 +19,7 @@ from replaybench.training.schedule import Schedule
 
 # Shapes that keep changing would spend more on captures than they save.
 _MOST_GRAPHS_IN_A_TASK = 8
-_TOLERANCE = 1e-3  # Of a step's change to a tensor. Some kernels add in no fixed order.
+_TOLERANCE = 1e-3  # As a share of a step's change to a tensor. Some kernels add in no fixed order.
 
 Work = Callable[[], StepOutcome]
 
@@ -28,10 +28,10 @@ def _cuda_graph(work: Work) -> Work:
     graph = torch.cuda.CUDAGraph()
     # On the run's own stream, since graphs that were captured on one stream share a cuBLAS workspace.
     with torch.cuda.graph(graph, stream=torch.cuda.current_stream(), capture_error_mode="thread_local"):
-        # A wait that torch notices then raises before CUDA sees it, which would leave the process in a bad state.
+        # In this mode torch raises on a wait for the device. If CUDA met that wait, the process would be spoilt.
         mode = torch.cuda.get_sync_debug_mode()
         try:
-            with warnings.catch_warnings(action="ignore"):  # That the mode is a prototype.
+            with warnings.catch_warnings(action="ignore"):  # Torch warns that the mode is a prototype.
                 torch.cuda.set_sync_debug_mode("error")
             outcome = work()
         finally:
@@ -44,7 +44,7 @@ def _cuda_graph(work: Work) -> Work:
     return replay
 
 
-# From work to what repeats it at the same addresses. On other devices, steps are planned ahead but not captured.
+# By type of device, what captures work so that it can be repeated. On other devices, steps are only planned ahead.
 CAPTURES: dict[str, Callable[[Work], Work]] = {"cuda": _cuda_graph}
 
 
@@ -74,7 +74,7 @@ class GraphEngine:
         """Ends the run's turn after each update is launched, so that other runs can launch theirs."""
         learner = self._learner
         if schedule.task != self._task:  # A new task may bring another optimiser, teacher or network.
-            # All at once, since the graphs of a stream share a cuBLAS workspace, which goes with any of them.
+            # All graphs are dropped together, since they share a cuBLAS workspace that is freed with any of them.
             self._task, self._graphs = schedule.task, {}
             self._recent.clear()
         block = [packed(plan) for rows in batches for plan in self._planner.prepare(schedule, rows)]
@@ -106,9 +106,9 @@ class GraphEngine:
         learner, planner = self._learner, self._planner
         before = _copies(planner)
         expected, after = planner.update(unpacked(step.plan, content)), _copies(planner)
-        if len(after) != len(before):  # Some state has only now come to be.
+        if len(after) != len(before):  # This step created state, such as momentum, so it is no usual one.
             return expected
-        # Captured on an earlier step's inputs, so that a value frozen from them shows.
+        # It is captured on an earlier step's inputs, so that the check fails if the graph froze any of them.
         inputs = earlier.clone()
         plan = unpacked(step.plan, inputs)
         try:
@@ -152,7 +152,7 @@ def _agree(found: StepOutcome, expected: StepOutcome, *states: list[Tensor]) -> 
 
 
 def _on_host(outcomes: list[StepOutcome]) -> list[StepOutcome]:
-    """In one copy, which is where the host waits for the block."""
+    """Brings the chosen positions back in one copy. This is where the CPU waits for the block to finish."""
     tensors = [positions for outcome in outcomes for positions in outcome.chosen if isinstance(positions, Tensor)]
     arrays = iter(torch.cat(tensors).cpu().split([len(positions) for positions in tensors]) if tensors else ())
     return [

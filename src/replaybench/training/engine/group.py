@@ -15,7 +15,7 @@ from replaybench.errors import Interrupted, outcome_of
 from replaybench.files import pause
 
 LARGEST_GROUP = 16
-_ROUNDS_BETWEEN_STARTS = 4  # By then the last run has captured a graph, and its memory shows.
+_ROUNDS_BETWEEN_STARTS = 4  # By then the newest run has captured a graph, so its memory can be measured.
 
 
 class _Member(greenlet):
@@ -31,7 +31,7 @@ class _Member(greenlet):
 
 
 def end_turn(is_waiting: bool = False) -> None:
-    """Lets the other runs of this one's group go on. They share its thread, so it may hold no global state."""
+    """Lets the other runs of this one's group go on. They share its thread, so it must leave no global state set."""
     if isinstance(member := getcurrent(), _Member):
         member.is_waiting = is_waiting
         assert member.parent is not None
@@ -41,7 +41,7 @@ def end_turn(is_waiting: bool = False) -> None:
 
 
 def wait_for_lock(should_stop: Callable[[], bool]) -> None:
-    """The run that has the lock may be in this one's group."""
+    """Waits by ending the turn, since the run that has the lock may be in this one's group."""
     if should_stop():
         raise Interrupted
     end_turn(is_waiting=True)
@@ -81,7 +81,7 @@ def in_turns(runs: Sequence[Callable[[], object]], device: torch.device) -> Gene
 
 @contextmanager
 def off_the_default_stream(device: torch.device) -> Iterator[None]:
-    """CUDA captures no graph there. A member of a group is on a stream of its own already."""
+    """CUDA captures no graph on the default stream. A member of a group is on a stream of its own already."""
     if device.type != "cuda" or isinstance(getcurrent(), _Member):
         yield
         return
@@ -92,12 +92,12 @@ def off_the_default_stream(device: torch.device) -> Iterator[None]:
 
 
 def is_out_of_memory(error: object) -> bool:
-    """CUDA's libraries have errors of their own for it."""
+    """This goes by the message, since cuBLAS and cuDNN do not raise torch's OutOfMemoryError."""
     return isinstance(error, RuntimeError) and any(words in str(error) for words in ("out of memory", "ALLOC_FAILED"))
 
 
 def has_room_for_another(device: torch.device, runs: int) -> bool:
-    """Twice what each holds now, since replay and testing come later than the first steps."""
+    """It asks for twice what each run holds now, since replay and testing will need more than the first steps."""
     return device.type != "cuda" or torch.cuda.mem_get_info(device)[0] > 2 * torch.cuda.memory_reserved(device) / runs
 
 

@@ -28,7 +28,7 @@ class PlannedDraw:
     rows: Array
     wanted: int
     augmentation: Augmentation
-    noise: list[Array] | None = None  # The strategy's random numbers; None if it has chosen already.
+    noise: list[Array] | None = None  # The strategy's random numbers. None if it needs no model and has chosen.
     # For `account`, which may come after other items have taken these slots.
     ids: Array = field(default=None, compare=False)
     number: int = field(default=0, compare=False)
@@ -93,7 +93,7 @@ class Planner:
 
 
 class _PlannedBuffer(BufferSource):
-    """Its memory may be some steps ahead of the device, so cached scores are kept on the device between tasks."""
+    """Storing is planned some steps before the updates happen, so cached scores are kept apart, on the device."""
 
     def __init__(self, plain: BufferSource) -> None:
         vars(self).update(vars(plain))

@@ -15,8 +15,8 @@ import torch
 
 from replaybench.analysis.results import FORMAT, Result
 from replaybench.errors import ReplayBenchError
-from replaybench.running.process_state import repeatable_process
 from replaybench.running.result import versions
+from replaybench.training.devices import repeatable_process
 from replaybench.training.run import Run, UserFunction, run_id
 
 # A run's flat record uses these names itself.
@@ -24,19 +24,19 @@ RESERVED = ("id", "status", "arm", "seed", "train_s", "train_checksum")
 
 
 @dataclass(frozen=True)
-class OwnSpec:
+class JudgedSpec:
     seed: int
     threads: int
 
 
 @dataclass(frozen=True)
-class OwnRun:
+class JudgedRun:
     """`function` has the arm's arguments bound, so its checksum covers them. `arguments` shows them as plain data."""
 
     label: str
     arguments: dict[str, Any]
     function: UserFunction
-    spec: OwnSpec
+    spec: JudgedSpec
 
     @cached_property
     def id(self) -> str:
@@ -47,7 +47,7 @@ class OwnRun:
     def named_paths(self) -> tuple[str, ...]:
         return self.function.paths
 
-    def with_seed(self, seed: int) -> "OwnRun":
+    def with_seed(self, seed: int) -> "JudgedRun":
         return replace(self, spec=replace(self.spec, seed=seed))
 
     def first_task_key(self) -> None:
@@ -93,4 +93,4 @@ class OwnRun:
         return numbers
 
 
-AnyRun = Run | OwnRun
+AnyRun = Run | JudgedRun
