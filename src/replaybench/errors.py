@@ -26,6 +26,15 @@ def refuse_other_types(kind: Any, wanted: str, **arguments: object) -> None:
             raise ReplayBenchError(f"{name} should be {wanted}, not {' '.join(repr(value).split()):.60}")
 
 
+@contextmanager
+def explaining_os_errors(verb: str, path: object) -> Iterator[None]:
+    """Turns an OSError into "cannot read FILE: cause". `path` is named where the error names no file."""
+    try:
+        yield
+    except OSError as error:
+        raise ReplayBenchError(f"cannot {verb} {error.filename or path}: {error.strerror or error}") from error
+
+
 def outcome_of(work: Callable[[], object]) -> Any:
     """What it returns or raises. Ctrl-C passes through."""
     try:
@@ -85,7 +94,8 @@ def shown(value: Any) -> str:
 
 def check_type(name: str, value: Any, kind: Any, wanted: str) -> None:
     if not isinstance(value, kind):
-        raise ReplayBenchError(f"{name} must be {wanted}, not {type(value).__name__}")
+        found = shown(value) if isinstance(value, str | int | float | None) else type(value).__name__
+        raise ReplayBenchError(f"{name} should be {wanted}, not {found}")
 
 
 def check_name(name: str, value: Any, known: Collection[str]) -> None:

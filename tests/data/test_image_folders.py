@@ -10,7 +10,6 @@ from data.builders import HTML, LFS_POINTER, labels, noise, notes, read, refusal
 from PIL import Image, features
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION
-from replaybench.data.formats import images
 
 
 def write_classes(folder, names=("cat", "dog"), count=3, size=(4, 4)):
@@ -272,13 +271,13 @@ def test_avif(tmp_path):
 def test_images_that_would_not_fit_the_disk_are_refused_before_the_rest_are_opened(tmp_path, monkeypatch):
     write(write_classes(tmp_path) / "dog/last.png", b"never opened")
     write_image(tmp_path / "cat/colour.png", (1, 2, 3))
-    monkeypatch.setattr(images.shutil, "disk_usage", lambda _: SimpleNamespace(free=8 * 3 * 100**2 - 1))
-    assert "GiB free; choose a smaller --image-size" in refusal(tmp_path, image_size=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=8 * 3 * 100**2 - 1))
+    assert "GiB are free; choose a smaller --image-size" in refusal(tmp_path, image_size=100)
     assert "last.png" in refusal(tmp_path, image_size=99)
 
 
 def test_the_disk_must_hold_all_parts_of_a_named_set(tmp_path, monkeypatch):
     write_idx(tmp_path)
-    monkeypatch.setattr(images.shutil, "disk_usage", lambda _: SimpleNamespace(free=30 * 100**2 - 1))
-    assert "GiB free; choose a smaller --image-size" in refusal("mnist", tmp_path, image_size=100)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=30 * 100**2 - 1))
+    assert "GiB are free; choose a smaller --image-size" in refusal("mnist", tmp_path, image_size=100)
     assert read("mnist", tmp_path, image_size=99).x.shape == (30, 1, 99, 99)

@@ -10,9 +10,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from replaybench.data.dataset import TEST
-from replaybench.data.formats.idx import read_idx
+from replaybench.data.formats.array_files import read_idx
 from replaybench.data.formats.pickles import read_pickled_dict
-from replaybench.data.parts import split_by_group
 from replaybench.errors import ReplayBenchError
 
 
@@ -45,15 +44,19 @@ def test_a_table_is_read_exactly_or_called_ambiguous(folder, x, names, delimiter
     assert np.array_equal(dataset.x, x) and labels(dataset) == names * 2
 
 
-@given(st.lists(st.integers(2, 40), min_size=1, max_size=6), st.integers(0, 99))
+def is_tested(y):
+    return read((np.arange(len(y)) + 0.5, y)).part == TEST
+
+
+@given(st.lists(st.integers(2, 40), min_size=2, max_size=6), st.integers(0, 99))
 def test_the_split_tests_a_fifth_of_every_class(counts, seed):
     y = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(counts)), counts))
-    tested = np.bincount(y[split_by_group(y) == TEST], minlength=len(counts))
+    tested = np.bincount(y[is_tested(y)], minlength=len(counts))
     assert (tested >= 1).all() and (tested < counts).all() and (np.abs(tested - np.divide(counts, 5)) < 0.61).all()
 
 
 def test_the_split_is_fixed():
-    assert np.flatnonzero(split_by_group(np.arange(20) % 2) == TEST).tolist() == [2, 6, 7, 15]
+    assert np.flatnonzero(is_tested(np.arange(20) % 2)).tolist() == [2, 6, 7, 15]
 
 
 @given(st.lists(st.integers(-(2**62), 2**62), min_size=2, max_size=5, unique=True))

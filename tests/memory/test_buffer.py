@@ -231,7 +231,7 @@ def test_a_refused_call_says_why_in_a_line_and_changes_nothing(select, call, mes
     [
         ({"capacity": 0}, "capacity must be"),
         ({"capacity": 2.5}, "capacity must be"),
-        ({"transform": False}, "transform must be a function"),
+        ({"transform": False}, "transform should be a function"),
         ({"seed": None}, "seed must be"),
         ({"candidates": 1}, "2 samples among 1 candidates"),
         ({"keep": "rng"}, "did you mean 'ring'"),

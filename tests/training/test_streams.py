@@ -5,7 +5,7 @@ from streams import GREY, learner_for, noisy_net, result_of, rows_of_steps, run_
 import replaybench
 from replaybench import ReplayBenchError
 from replaybench.analysis.items import ItemOutcomes
-from replaybench.data.blurry import placed
+from replaybench.data.scenarios import placed
 from replaybench.spec import Spec
 
 

@@ -5,19 +5,21 @@ import itertools
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import platformdirs
 from filelock import FileLock
 
 from replaybench.data.dataset import Dataset
-from replaybench.data.limits import GIB
-from replaybench.errors import ReplayBenchError
+from replaybench.data.limits import GIB, MAX_UNPACKED_BYTES, check_bytes
+from replaybench.errors import ReplayBenchError, explaining_os_errors
 
 FORMAT = 5
 _COLUMNS = ("y", "part", "task", "level", "targets", "groups")
+_DESCRIBED = ("name", "kind", "class_names", "task_names", "target", "target_names", "columns", "notes", "checksum")
 
 Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 
@@ -35,6 +37,21 @@ def check_disk(origin: object, needed: int, advice: str = "") -> None:
         raise ReplayBenchError(f"{origin}: needs {room}{advice}")
 
 
+def check_room(size: int, resizable: bool = True) -> None:
+    """Refuses decoded samples that would pass the limit or fill the disk."""
+    remedy = "; choose a smaller --image-size" if resizable else "; use fewer samples"
+    check_bytes("the decoded data set", size, MAX_UNPACKED_BYTES, remedy)
+    check_disk("the decoded data set", size, f"{remedy}, or set REPLAYBENCH_CACHE to a folder on a larger disk")
+
+
+def within_room(blocks: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
+    """The blocks, unless the first shows that `count` such samples would not fit the cache."""
+    for number, block in enumerate(blocks):
+        if not number:
+            check_room(count * block[:1].nbytes, resizable=block.ndim == 4)
+        yield block
+
+
 def cached(
     identity: object, sources: Iterable[Path], build: Callable[[Store], Dataset], linked: Sequence[Path] = ()
 ) -> Dataset:
@@ -46,44 +63,33 @@ def cached(
     """
     folder = cache_folder().absolute() / "decoded" / hashlib.sha256(repr(identity).encode()).hexdigest()[:24]
     stamp = _stamp(sources)
-    try:
+    with explaining_os_errors("use", folder):
         folder.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(f"{folder}.lock"):
             if not _is_current(folder, stamp):
                 _rebuild(folder, stamp, build, linked)
             return open_entry(folder)
-    except OSError as error:
-        raise ReplayBenchError(f"cannot use {error.filename or folder}: {error.strerror or error}") from error
 
 
 def open_entry(folder: Path) -> Dataset:
     meta = json.loads((folder / "meta.json").read_text(encoding="utf-8"))
     with np.load(folder / "columns.npz") as stored:
         columns = {name: stored[name] for name in stored.files}
-    return Dataset(
-        name=meta["name"],
-        kind=meta["kind"],
-        x=np.memmap(folder / meta["samples"], meta["dtype"], "r", shape=tuple(meta["shape"])),
-        class_names=tuple(meta["class_names"]),
-        task_names=tuple(meta["task_names"]),
-        target=meta["target"],
-        target_names=tuple(meta["target_names"]),
-        columns=tuple(map(tuple, meta["columns"])),
-        notes=tuple(meta["notes"]),
-        checksum=meta["checksum"],
-        folder=folder,
-        **columns,
-    )
+    x = np.memmap(folder / meta["samples"], meta["dtype"], "r", shape=tuple(meta["shape"]))
+    return Dataset(x=x, folder=folder, **columns, **{name: _with_tuples(meta[name]) for name in _DESCRIBED})
+
+
+def _with_tuples(value: Any) -> Any:
+    """JSON gives lists where the data set had tuples."""
+    return tuple(map(_with_tuples, value)) if isinstance(value, list) else value
 
 
 def _stamp(sources: Iterable[Path]) -> str:
     digest = hashlib.sha256()
-    for path in sources:
-        try:
+    with explaining_os_errors("read", "the data"):
+        for path in sources:
             stat = path.stat()
-        except OSError as error:
-            raise ReplayBenchError(f"cannot read {path}: {error.strerror}") from error
-        digest.update(os.fsencode(f"{path}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}\n"))
+            digest.update(os.fsencode(f"{path}|{stat.st_size}|{stat.st_mtime_ns}|{stat.st_ctime_ns}\n"))
     return digest.hexdigest()
 
 
@@ -110,18 +116,7 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked
         dataset = build(lambda blocks: _write_blocks(samples, blocks))
         columns = {name: getattr(dataset, name) for name in _COLUMNS if getattr(dataset, name) is not None}
         np.savez(folder / "columns.npz", **columns)
-        described = (
-            "name",
-            "kind",
-            "class_names",
-            "task_names",
-            "target",
-            "target_names",
-            "columns",
-            "notes",
-            "checksum",
-        )
-        meta = {name: getattr(dataset, name) for name in described}
+        meta = {name: getattr(dataset, name) for name in _DESCRIBED}
         meta |= {"format": FORMAT, "stamp": stamp, "samples": samples.name, "written": _sizes_and_times(samples)}
         meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
         meta |= {"linked": [str(path) for path in linked], "linked_stamp": _stamp(linked)}

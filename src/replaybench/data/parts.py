@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ PART_WORDS = {
     **dict.fromkeys(("test", "testing"), TEST),
 }
 
+PartFiles = dict[Path, int | None]  # Each file with the part that its name states, if it states one.
 Members = Counter[int]  # A group's number of rows in each stratum.
 
 
@@ -34,16 +36,10 @@ def fixed_draws(purpose: str, count: int) -> np.ndarray:
     return Streams(0).at(purpose).bit_generator.random_raw(count)
 
 
-def split_by_group(groups: np.ndarray, shuffle: bool = True) -> np.ndarray:
-    """TEST for a fifth of each group, and at least one of two; TRAIN for the rest. Unshuffled, the last fifth."""
-    counts = np.unique(groups, return_counts=True)[1]
-    draws = fixed_draws("test split", len(groups)) if shuffle else np.arange(len(groups))
-    order = np.lexsort((draws, groups))
-    part = np.full(len(groups), TRAIN, np.int8)
-    for end, count in zip(counts.cumsum(), counts, strict=True):
-        if count > 1:
-            part[order[end - max(1, round(count / 5)) : end]] = TEST
-    return part
+def last_fifths_as_test(counts: Iterable[int]) -> np.ndarray:
+    """The parts of samples that come class by class. A class of two or more has at least one test sample."""
+    tested = [(count, max(1, round(count / 5)) if count > 1 else 0) for count in counts]
+    return np.concatenate([part_column([TRAIN, TEST], [count - test, test]) for count, test in tested])
 
 
 def held_out(strata: np.ndarray, groups: np.ndarray, share: float, draws: np.ndarray) -> np.ndarray:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from replaybench.data.cache import Store, cached
+from replaybench.data.cache import Store, cached, within_room
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
 from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, Identifiers, choose_entity
-from replaybench.data.formats.images import within_room
 from replaybench.data.groups import Copies, joined_groups
 from replaybench.data.parts import fixed_draws, held_out
 from replaybench.errors import ReplayBenchError

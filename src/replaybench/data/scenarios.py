@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from numpy.random import Generator
 
-from replaybench.data import blurry
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
 from replaybench.data.parts import fixed_draws, held_out
-from replaybench.errors import ReplayBenchError, unknown_name
+from replaybench.errors import ReplayBenchError, check_name
 from replaybench.randomness import Streams
 from replaybench.spec import Spec
 
@@ -76,7 +76,7 @@ def in_order(dataset: Dataset, rows: np.ndarray, order: str) -> np.ndarray:
     return rows[np.argsort(levels if order == "easy-first" else -levels, kind="stable")]
 
 
-def dealt(dataset: Dataset, part: np.ndarray, hands: int, rng: np.random.Generator) -> np.ndarray:
+def dealt(dataset: Dataset, part: np.ndarray, hands: int, rng: Generator) -> np.ndarray:
     """A hand from 0 to hands - 1 for each sample. Each class of each part is spread evenly, in whole groups."""
     groups = np.arange(len(part)) if dataset.groups is None else dataset.groups
     _, first, groups, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
@@ -112,7 +112,7 @@ def _with_validation(dataset: Dataset, share: float) -> np.ndarray:
 Members = list[tuple[str, np.ndarray]]  # Each task's name, and whether each row is in it.
 
 
-def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
+def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     order, counts = _class_order(dataset, settings, rng), settings.tasks
     if isinstance(counts, list) and sum(counts) != len(order):
         raise ReplayBenchError(f"tasks adds up to {sum(counts)} classes, but {dataset.name} has {len(order)}")
@@ -120,23 +120,22 @@ def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random
     return [(_task_name(dataset, split), np.isin(dataset.y, split)) for split in splits]
 
 
-def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
+def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     order = _class_order(dataset, settings, rng)
-    home, task = blurry.placed(dataset.y, part == TRAIN, order, settings, rng)
+    home, task = placed(dataset.y, part == TRAIN, order, settings, rng)
     # Metrics are means over tasks, so tests come in even groups of classes however uneven the stream's tasks are.
     groups = np.array_split(order[np.argsort(home[order], kind="stable")], settings.task_count)
     members = (np.where(part == TRAIN, task == at, np.isin(dataset.y, group)) for at, group in enumerate(groups))
     return [(_task_name(dataset, group), member) for group, member in zip(groups, members, strict=True)]
 
 
-def _class_order(dataset: Dataset, settings: Spec, rng: np.random.Generator) -> np.ndarray:
+def _class_order(dataset: Dataset, settings: Spec, rng: Generator) -> np.ndarray:
     names, tasks = dataset.class_names, settings.task_count
     if tasks > len(names):
         raise ReplayBenchError(f"cannot split the {len(names)} classes of {dataset.name} into {tasks} tasks")
     if isinstance(settings.class_order, list):
         for name in settings.class_order:
-            if name not in names:
-                raise unknown_name("class", name, names)
+            check_name("class", name, names)
         if sorted(settings.class_order) != sorted(names):
             raise ReplayBenchError(f"class_order must name each of the {len(names)} classes exactly once")
         return np.array([names.index(name) for name in settings.class_order])
@@ -148,12 +147,12 @@ def _task_name(dataset: Dataset, labels: np.ndarray) -> str:
     return ", ".join(classes) if len(classes) <= 3 else f"{classes[0]} and {len(classes) - 1} more"
 
 
-def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
+def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     hand = dealt(dataset, part, settings.task_count, rng)
     return [(f"part {number + 1}", hand == number) for number in range(settings.task_count)]
 
 
-def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.random.Generator) -> Members:
+def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     names = dataset.task_names
     if dataset.task is None:
         raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")
@@ -162,3 +161,44 @@ def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: np.rando
     if dataset.is_raven:
         names = RAVEN_ORDERS[settings.seed % 3 + 1 if settings.task_order == "by-seed" else settings.task_order]
     return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.task_count]]
+
+
+def placed(
+    labels: np.ndarray, is_training: np.ndarray, order: np.ndarray, spec: Spec, rng: Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each class's home task, and each sample's task. Only training samples of the blurry classes leave home.
+
+    These are i-Blurry (Koh et al., 2022) and Si-Blurry (Moon et al., 2023), but without dropping any class.
+    """
+    tasks, n_disjoint = spec.task_count, round(spec.disjoint_share * len(order))
+    is_even, home = spec.blur == "i-blurry", np.empty(len(order), np.int64)
+    home[order] = np.arange(len(order)) % tasks if is_even else _uneven_homes(n_disjoint, len(order), tasks, rng)
+    task = home[labels]
+    rows = rng.permutation(np.flatnonzero(is_training & np.isin(labels, order[n_disjoint:])))
+    if is_even:
+        pool = _first_of_each(rows, labels, np.bincount(labels[rows], minlength=len(order)) * spec.blurry_share)
+        task[pool] = rng.permutation(np.arange(len(pool)) % tasks)
+    else:
+        # A task takes back as many as it gives.
+        pool = _first_of_each(rows, task, _cut(round(spec.blurry_share * len(rows)), tasks, rng))
+        task[pool] = rng.permutation(task[pool])
+    return home, task
+
+
+def _uneven_homes(n_disjoint: int, n_classes: int, tasks: int, rng: Generator) -> np.ndarray:
+    homes = np.concatenate([np.arange(tasks).repeat(_cut(n, tasks, rng)) for n in (n_disjoint, n_classes - n_disjoint)])
+    # A task without a class of its own would be empty, so it takes one from the fullest.
+    for empty in np.setdiff1d(np.arange(tasks), homes):
+        homes[rng.choice(np.flatnonzero(homes == np.bincount(homes).argmax()))] = empty
+    return homes
+
+
+def _cut(n: int, parts: int, rng: Generator) -> np.ndarray:
+    """Random sizes that add up to n."""
+    return np.diff(np.sort(rng.integers(max(1, n), size=parts - 1)), prepend=0, append=n)
+
+
+def _first_of_each(rows: np.ndarray, groups: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    rows = rows[np.argsort(groups[rows], kind="stable")]
+    place = np.arange(len(rows)) - np.searchsorted(groups[rows], groups[rows])
+    return rows[place < np.round(counts)[groups[rows]]]

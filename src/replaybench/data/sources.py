@@ -102,7 +102,7 @@ def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dat
         allow_only(options, name)
         return load_banking77(options)
 
-    from replaybench.data.named import cifar, mnist, mnist_5k, openloris
+    from replaybench.data.named import cifar, mnist, openloris
 
     allow_only(options, name, "image_size")
     if name in ("mnist", "fashion-mnist"):
@@ -115,4 +115,4 @@ def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dat
         return miniimagenet.load_miniimagenet(options)
     if name == "openloris":
         return openloris.load_openloris(options)
-    return mnist_5k.load_mnist_5k(options)
+    return mnist.load_mnist_5k(options)

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from replaybench.analysis.measures import METRICS
 from replaybench.analysis.results import first_problem, refuse_newer_format
-from replaybench.data.formats.decoding import as_text_file
+from replaybench.data.formats.opening import as_text_file
 from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.procedure import Procedure, procedure_from, seed_list
 from replaybench.spec import Spec, checked, without_keywords

@@ -14,7 +14,7 @@ from replaybench.integrations import loaders
 from replaybench.integrations.host import ROWS_AT_ONCE, Host, count, fetched, is_stream, some_rows
 from replaybench.memory import samples
 from replaybench.memory.buffer import ReplayBuffer, all_or_nothing
-from replaybench.memory.digests import digest_of
+from replaybench.memory.ids import digest_of
 from replaybench.memory.padding import Padding
 from replaybench.randomness import Streams
 from replaybench.selection.isolation import kept_random_state, seed_global_generators

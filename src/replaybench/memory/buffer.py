@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from replaybench.errors import ReplayBenchError, check_name, check_type, shown, whole
 from replaybench.memory import samples
+from replaybench.memory.contents import GIVEN_ID
 from replaybench.memory.drawing import Candidates
 from replaybench.memory.folder import RecordFolder
 from replaybench.memory.ids import IdSet, checked_ids
@@ -158,7 +159,7 @@ class ReplayBuffer:
             n = len(tensors[0])
             given = {} if scores is None else self._given_scores(scores, logits, n)
         if ids is not None:
-            given["own_id"] = ids = checked_ids(ids)
+            given[GIVEN_ID] = ids = checked_ids(ids)
             if len(ids) != n:
                 raise ReplayBenchError(f"ids= gives {len(ids)} ids for {n} samples")
             if logits is not None:
@@ -171,7 +172,7 @@ class ReplayBuffer:
         if ids is None or len(new):
             memory.add(batch, self._view(model), task, uses, logits, can_score, given)
         if ids is not None:
-            memory.contents.add_ids(memory.contents.offered, given["own_id"])
+            memory.contents.add_ids(memory.contents.offered, given[GIVEN_ID])
 
     def remove(self, ids: Any) -> int:
         """Delete these samples, and never store them again. Returns how many were held. A folder is saved."""

@@ -10,15 +10,15 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 from replaybench.memory import samples
-from replaybench.memory.digests import Digests, digest_of
 from replaybench.memory.folder import RecordFolder
-from replaybench.memory.ids import IdSet
+from replaybench.memory.ids import Digests, IdSet, digest_of
 from replaybench.memory.journal import Journal, Rows, read_rows, write_rows
 from replaybench.memory.padding import NO_PADDING, check_shapes
 from replaybench.memory.policies import DROP
 
 _COLUMNS = {"id", "task", "uses", "last_used", "score", "priority"}
-_OPTIONAL_COLUMNS = {"label", "own_id"}
+GIVEN_ID = "own_id"  # The column of the ids that the user gave. Saved buffers hold it under this name.
+_OPTIONAL_COLUMNS = {"label", GIVEN_ID}
 
 
 class Contents:
@@ -47,7 +47,7 @@ class Contents:
 
     def ids_of(self, slots: np.ndarray) -> np.ndarray:
         """The user's ids, or else positions in the stream."""
-        return self.columns["own_id" if "own_id" in self.columns else "id"][slots]
+        return self.columns[GIVEN_ID if GIVEN_ID in self.columns else "id"][slots]
 
     def unpack(self, batch: Any) -> tuple[Any, list[Tensor]]:
         """The batch's structure and tensors, or an error if they do not fit those already stored."""

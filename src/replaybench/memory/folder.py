@@ -14,7 +14,7 @@ import pickle
 import zlib
 from array import array
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from filelock import FileLock, Timeout
 
-from replaybench.errors import ReplayBenchError, shown
+from replaybench.errors import ReplayBenchError, explaining_os_errors, shown
 from replaybench.files import write_atomically
 
 _STAMP = 8  # Bytes. They are all zero in a wiped cell.
@@ -41,7 +41,7 @@ class RecordFolder:
         self._free: dict[int, array[int]] = {}
         self._saved: dict[int, np.ndarray] = {}  # For each size, the sorted cells that the index on disk may name.
         self._lock = FileLock(self.path / "buffer.lock", blocking=False, thread_local=False)
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             # An unreachable buffer holds its lock until it is garbage-collected.
             if not self._try_lock() and not (gc.collect() and self._try_lock()):
@@ -99,7 +99,7 @@ class RecordFolder:
 
     def _find_free_cells(self, places: np.ndarray) -> None:
         free = {}
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             for size, file in self._files().items():
                 cells = np.arange(file.stat().st_size // size, dtype=np.int64)
                 free[size] = array("q", cells[~np.isin(cells, self._used_cells(size, places))][::-1].tobytes())
@@ -111,7 +111,7 @@ class RecordFolder:
         for size in np.unique(places[:, 0]).tolist():
             free, path = self._free.get(size), self._file(size)
             # On a full disk a plain write raises an error, whereas a write through mmap would kill the process.
-            with self._explaining_os_errors(), path.open("r+b" if path.exists() else "wb") as file:
+            with explaining_os_errors("use", self.path), path.open("r+b" if path.exists() else "wb") as file:
                 new_cells = count(file.seek(0, os.SEEK_END) // size)
                 for row in np.flatnonzero(places[:, 0] == size).tolist():
                     places[row, 1] = cell = free.pop() if free else next(new_cells)
@@ -137,7 +137,7 @@ class RecordFolder:
         return records
 
     def check_holds(self, places: np.ndarray) -> None:
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             for size in np.unique(places[:, 0]).tolist():
                 _, cells, _, stamps = places[places[:, 0] == size].T
                 found = self._stamps(size)
@@ -147,14 +147,14 @@ class RecordFolder:
                     )
 
     def plan_wipe(self) -> None:
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             self._wipe_is_due.touch()
 
     def wipe_if_due(self) -> None:
         """Overwrites the free cells with zeros. Straight after a save, every cell outside the index is free."""
         if not self._wipe_is_due.exists():
             return
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             for size, free in self._free.items():
                 stamps = self._stamps(size)
                 with self._file(size).open("r+b") as file:
@@ -184,14 +184,14 @@ class RecordFolder:
         """Each file is mapped for one read only, so that the pages read do not stay in the process's memory."""
         for size in np.unique(places[:, 0]).tolist():
             with (
-                self._explaining_os_errors(),
+                explaining_os_errors("use", self.path),
                 self._file(size).open("rb") as file,
                 mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as cells,
             ):
                 yield size, cells
 
     def _flush(self) -> None:
-        with self._explaining_os_errors():
+        with explaining_os_errors("use", self.path):
             for path in self._files().values():
                 with path.open("r+b") as file:
                     os.fsync(file.fileno())
@@ -211,13 +211,6 @@ class RecordFolder:
     def _files(self) -> dict[int, Path]:
         sizes = {path.stem.removeprefix("cells-"): path for path in self.path.glob("cells-*.bin")}
         return {int(size): path for size, path in sizes.items() if size.isdecimal()}
-
-    @contextmanager
-    def _explaining_os_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise ReplayBenchError(f"cannot use {error.filename or self.path}: {error.strerror}") from error
 
 
 def _cell_size(length: int) -> int:

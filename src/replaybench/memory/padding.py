@@ -74,7 +74,7 @@ class Padding:
         parts = zip(samples.paths(structure), self.fills(structure), columns, strict=True)
         return samples.assemble(structure, (self._joined(*part) for part in parts))
 
-    def _joined(self, path: samples.Path, fill: float | None, tensors: tuple[Tensor, ...]) -> Tensor:
+    def _joined(self, path: samples.KeyPath, fill: float | None, tensors: tuple[Tensor, ...]) -> Tensor:
         first, widened = tensors[0], []
         for tensor in tensors:
             check_shapes(path, first, tensor, is_padded=fill is not None)
@@ -88,7 +88,7 @@ class Padding:
 NO_PADDING = Padding()
 
 
-def check_shapes(path: samples.Path, held: Tensor, new: Tensor, is_padded: bool) -> None:
+def check_shapes(path: samples.KeyPath, held: Tensor, new: Tensor, is_padded: bool) -> None:
     differ_in_length_at_most = held.ndim == new.ndim and held.shape[2:] == new.shape[2:]
     if held.shape[1:] == new.shape[1:] or (is_padded and differ_in_length_at_most):
         return

@@ -14,7 +14,7 @@ from numpy.random import Generator
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from replaybench.errors import Diverged, unknown_name
+from replaybench.errors import Diverged, check_name
 from replaybench.memory import samples
 from replaybench.memory.padding import NO_PADDING, Padding
 from replaybench.selection import scores
@@ -268,8 +268,7 @@ POLICIES = {
 
 def policy_of(keep: str | Score) -> Policy:
     if isinstance(keep, str):
-        if keep not in POLICIES:
-            raise unknown_name("storage policy", keep, POLICIES)
+        check_name("storage policy", keep, POLICIES)
         return POLICIES[keep]
     check_signature(keep, "keep must be a storage policy's name or a function")
     return Policy(own_name(keep, POLICIES), "the user's own rule", highest_stay(keep), ("own",), rule=keep)

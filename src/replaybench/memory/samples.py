@@ -12,7 +12,7 @@ from torch import Tensor
 
 from replaybench.errors import ReplayBenchError
 
-Path = tuple[Any, ...]  # The keys and positions that lead to a tensor.
+KeyPath = tuple[Any, ...]  # The keys and positions that lead to a tensor.
 COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
 LIST_REMEDY = f"{COLLATE} (or pass a batch's parts as a tuple)"
 # Torch cannot index these types, but can move the same bits.
@@ -74,14 +74,14 @@ def from_plain(plain: Any) -> Any:
     return None if plain is None else _like(plain, [from_plain(part) for part in plain])
 
 
-def paths(structure: Any) -> list[Path]:
+def paths(structure: Any) -> list[KeyPath]:
     if structure is None:
         return [()]
     parts = structure.items() if isinstance(structure, dict) else enumerate(structure)
     return [(key, *path) for key, part in parts for path in paths(part)]
 
 
-def name_of(path: Path) -> str:
+def name_of(path: KeyPath) -> str:
     return "samples" + "".join(f"[{key!r}]" for key in path)
 
 

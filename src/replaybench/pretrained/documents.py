@@ -9,9 +9,8 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from replaybench.data.formats.decoding import as_text_file
 from replaybench.data.formats.listing import files_under
-from replaybench.data.formats.opening import blaming, open_data, refuse_binary
+from replaybench.data.formats.opening import as_text_file, blaming, open_data, refuse_binary
 from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
 

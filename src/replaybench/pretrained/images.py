@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from replaybench.data.cache import Store, cached
+from replaybench.data.cache import Store, cached, within_room
 from replaybench.data.dataset import Dataset
-from replaybench.data.formats.images import RESIZING_ADVICE, as_block, within_room
+from replaybench.data.formats.images import RESIZING_ADVICE, as_block
 from replaybench.data.originals import Originals
 from replaybench.data.progress import with_progress
 from replaybench.pretrained.hub import Pretrained

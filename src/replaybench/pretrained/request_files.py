@@ -4,8 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from replaybench.data.formats.decoding import as_text_file
-from replaybench.data.formats.opening import open_data, refuse_binary
+from replaybench.data.formats.opening import as_text_file, open_data, refuse_binary
 from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
 from replaybench.pretrained.chats import Request, request_of

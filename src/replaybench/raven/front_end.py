@@ -83,10 +83,8 @@ def _trained(run: RunOfFamily, configuration: str, rows: np.ndarray, on_step: Ca
     dataset, device = run.dataset, run.device
     seed_global_generators(rng := Streams(0).at(f"front end for {configuration}"))
     air = AIR(SCALES[configuration]).to(device)
-    optimizer, steps = (
-        torch.optim.Adam(air.parameters(), _RATE, fused=device.type != "mps"),
-        run.spec.air_steps * air.slots,
-    )
+    optimizer = torch.optim.Adam(air.parameters(), _RATE, fused=device.type != "mps")
+    steps = run.spec.air_steps * air.slots
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min(1, 3 * (1 - step / steps)))
     for _ in with_progress(range(steps), f"Finding the objects of {configuration}"):
         on_step()

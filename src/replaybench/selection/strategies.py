@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from replaybench.errors import ReplayBenchError, check_name, shown, unknown_name
+from replaybench.errors import ReplayBenchError, check_name, shown
 from replaybench.selection import covering, rules, scores
 from replaybench.selection.scores import Score
 
@@ -140,8 +140,7 @@ def parse(select: Select) -> Strategy:
     head, *suffixes = select if isinstance(select, tuple) and select else (select,)
     if isinstance(head, str):
         name, *more = head.split(":")
-        if name not in RECIPES:
-            raise unknown_name("strategy", name, RECIPES)
+        check_name("strategy", name, RECIPES)
         return _compose(name, RECIPES[name], [*more, *suffixes])
     check_signature(head, "select must be a strategy's name or a score function")
     recipe = Recipe("the user's own score", head, needs="own host")

@@ -1,7 +1,8 @@
 """The read-only view of a model that scores, rules and storage policies get."""
 
 import copy
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
@@ -180,12 +181,10 @@ class ModelView:
         return list(gradients)
 
     def _passes(self, pool: Pool, kind: str, compute: Callable[[Pool], Tensor]) -> Tensor:
-        count = -(-len(pool) // _LARGEST_PASS)
-        parts = (
-            [pool]
-            if count <= 1
-            else (pool[part[0] : part[-1] + 1] for part in np.array_split(np.arange(len(pool)), count))
-        )
+        parts: Iterable[Pool] = [pool]
+        if len(pool) > _LARGEST_PASS:
+            pieces = np.array_split(np.arange(len(pool)), math.ceil(len(pool) / _LARGEST_PASS))
+            parts = (pool[piece[0] : piece[-1] + 1] for piece in pieces)
         # One sample has no batch statistics.
         mode = self._norm if len(pool) > 1 else "running"
         self._count(kind, len(pool))

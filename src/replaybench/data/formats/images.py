@@ -3,10 +3,9 @@
 import hashlib
 import io
 import math
-import shutil
 import statistics
 import warnings
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,9 +13,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps, features
 
-from replaybench.data.cache import cache_folder
+from replaybench.data.cache import check_room
 from replaybench.data.formats.opening import blaming, refuse_impostor
-from replaybench.data.limits import GIB, MAX_IMAGE_PIXELS, MAX_UNPACKED_BYTES, check_bytes
+from replaybench.data.limits import MAX_IMAGE_PIXELS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 
@@ -71,7 +70,7 @@ class Decoding:
     count: int
     side: int | None
     notes: list[str]
-    crop: bool
+    crop: bool = False
 
     def __iter__(self) -> Iterator[np.ndarray]:
         survey, checked_channels = _Survey(), 0
@@ -80,7 +79,7 @@ class Decoding:
                 _add_to_survey(survey, image)
             if self.side and survey.channels > checked_channels:  # The survey of a large folder takes minutes.
                 checked_channels = survey.channels
-                _check_room(self.count * survey.channels * self.side**2)
+                check_room(self.count * survey.channels * self.side**2)
         size = (self.side, self.side) if self.side else _default_size(survey.sizes, self.notes)
         white = _white_level(survey, self.notes)
         if survey.transparent:
@@ -104,11 +103,7 @@ class Decoding:
 
 
 def decode_files(paths: Sequence[Path], side: int | None, notes: list[str], crop: bool = False) -> Decoding:
-    return decode(lambda: iter(paths), len(paths), side, notes, crop)
-
-
-def decode(pictures: Pictures, count: int, side: int | None, notes: list[str], crop: bool = False) -> Decoding:
-    return Decoding(pictures, count, side, notes, crop)
+    return Decoding(lambda: iter(paths), len(paths), side, notes, crop)
 
 
 def content_digest(content: Path | bytes | Image.Image) -> bytes:
@@ -127,14 +122,6 @@ def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterato
     for planes in with_progress(images, "Resizing images", len(images)):
         image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
         yield as_block(_fit(image, (side, side), crop))
-
-
-def within_room(blocks: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
-    """The blocks, unless the first shows that `count` such samples would not fit the cache."""
-    for number, block in enumerate(blocks):
-        if not number:
-            _check_room(count * block[:1].nbytes, resizable=block.ndim == 4)
-        yield block
 
 
 @contextmanager
@@ -226,13 +213,3 @@ def _fit(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
 
 def as_block(image: Image.Image) -> np.ndarray:
     return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)[None]
-
-
-def _check_room(size: int, resizable: bool = True) -> None:
-    remedy = "choose a smaller --image-size" if resizable else "use fewer samples"
-    check_bytes("the decoded data set", size, MAX_UNPACKED_BYTES, f"; {remedy}")
-    if size > (free := shutil.disk_usage(cache_folder()).free):
-        raise ReplayBenchError(
-            f"the decoded data set needs {size / GIB:,.2f} GiB, but {cache_folder()} has {free / GIB:,.2f} GiB free; "
-            f"{remedy}, or set REPLAYBENCH_CACHE to a folder on a larger disk"
-        )

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 
 from replaybench.data.formats.opening import read_as_utf8
-from replaybench.data.formats.records import from_arrow
+from replaybench.data.formats.plain_columns import from_arrow
 from replaybench.data.formats.table import Table
 from replaybench.data.limits import MAX_COLUMNS
 from replaybench.errors import ReplayBenchError

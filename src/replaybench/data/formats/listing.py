@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import explaining_os_errors
 
 _LITTER = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
 
@@ -25,12 +25,9 @@ def decomposed(text: str) -> str:
 
 def list_folder(folder: Path) -> tuple[list[str], list[str]]:
     """The names of the subfolders and of the files."""
-    try:
-        with os.scandir(folder) as scan:
-            entries = sorted((e for e in scan if not is_litter(e.name)), key=lambda entry: composed(entry.name))
-            return [e.name for e in entries if e.is_dir()], [e.name for e in entries if not e.is_dir()]
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {folder}: {error.strerror}") from error
+    with explaining_os_errors("read", folder), os.scandir(folder) as scan:
+        entries = sorted((e for e in scan if not is_litter(e.name)), key=lambda entry: composed(entry.name))
+        return [e.name for e in entries if e.is_dir()], [e.name for e in entries if not e.is_dir()]
 
 
 def files_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:

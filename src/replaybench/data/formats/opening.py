@@ -1,6 +1,8 @@
-"""Opening data files by what they hold, whatever their name says, and naming the ones that are broken."""
+"""Opening data files by what they hold, decoding their text, and naming the ones that are broken."""
 
+import codecs
 import gzip
+import io
 import mmap
 import re
 from collections.abc import Iterator
@@ -8,7 +10,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, cast
 
-from replaybench.data.formats.decoding import as_text_file
 from replaybench.data.formats.listing import composed
 from replaybench.data.limits import MAX_TABLE_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError, one_line
@@ -16,6 +17,14 @@ from replaybench.errors import ReplayBenchError, one_line
 _HTML_STARTS = (b"<!doctype html", b"<html", b"<head", b"<body", b"<?xml")
 _BLOCK = 1 << 16
 _INVISIBLE = re.compile("[\ufeff\u200b\u200e\u200f\x1a]")
+
+# UTF-32 comes first, since one of its marks starts like UTF-16's.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+    "utf-8-sig": (codecs.BOM_UTF8,),
+}
+_REMEDY = "save it as UTF-8, or name its encoding, as in --set encoding=cp1252 (Excel's usual one in the West)"
 
 
 @contextmanager
@@ -54,14 +63,6 @@ def open_data(path: Path, expected: str) -> Iterator[IO[bytes]]:
         yield cast(IO[bytes], gzip.GzipFile(fileobj=file)) if head.startswith(b"\x1f\x8b\x08") else file
 
 
-def read_at_most(stream: IO[bytes], count: int) -> bytearray:
-    """Memory grows with the bytes that are really there, not with a count that a header declared."""
-    content = bytearray()
-    while len(content) < count and (chunk := stream.read(min(count - len(content), 1 << 24))):
-        content += chunk
-    return content
-
-
 def read_as_utf8(path: Path, encoding: str | None) -> memoryview:
     """A text file with composed letters and no invisible marks. Every line ends in a line feed."""
     with open_data(path, "text") as stream:
@@ -83,3 +84,25 @@ def refuse_binary(path: Path, text: str) -> None:
             f"{path}: holds a zero byte, near {text[max(0, place - 20) : place + 5]!r}; remove it, "
             "or if the file is UTF-16, use --set encoding=utf-16-le"
         )
+
+
+@contextmanager
+def as_text_file(stream: IO[bytes], origin: object, encoding: str | None, remedy: str = _REMEDY) -> Iterator[IO[str]]:
+    """The stream as its byte-order mark says, or else in `encoding`, or else as UTF-8. Lines end in a line feed."""
+    head = stream.read(4)
+    stream.seek(0)
+    encoding = next((name for name, marks in _MARKS.items() if head.startswith(marks)), encoding or "UTF-8")
+    try:
+        text = io.TextIOWrapper(stream, encoding)
+    except (LookupError, ValueError):
+        raise ReplayBenchError(f"unknown encoding {encoding!r}; give one such as cp1252, gbk or shift_jis") from None
+    try:
+        yield text
+    except UnicodeError as error:
+        raise ReplayBenchError(f"{origin}: is not {encoding} text{_place(error)}; {remedy}") from None
+
+
+def _place(error: UnicodeError) -> str:
+    if not isinstance(error, UnicodeDecodeError):
+        return ""
+    return f" near {error.object[max(0, error.start - 20) : error.start + 10]!r}"

@@ -5,8 +5,9 @@ from pathlib import Path
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
 from replaybench.data.named.download import download
 from replaybench.data.named.search import data_root, places
+from replaybench.data.parts import PartFiles
 from replaybench.data.reading import Reading, cached_reading, note_unofficial_counts
-from replaybench.data.user.tables import PartFiles, read_text_tables
+from replaybench.data.user.tables import read_text_tables
 from replaybench.errors import ReplayBenchError
 
 _NAME = "banking77"

@@ -19,7 +19,7 @@ from replaybench.data.formats.listing import files_under, list_folder
 from replaybench.data.formats.opening import blaming, open_data
 from replaybench.data.formats.pickles import read_pickled_dict
 from replaybench.data.named.search import Place, data_root, places
-from replaybench.data.parts import PART_WORDS, split_by_group
+from replaybench.data.parts import PART_WORDS, last_fifths_as_test
 from replaybench.data.reading import Reading, cached_reading, note_unofficial_counts
 from replaybench.errors import ReplayBenchError
 
@@ -174,7 +174,7 @@ def _labelled(origin: Path, counts: dict[str, int]) -> Reading:
     """Labels and parts for samples that will come class by class, in label order."""
     names = tuple(name for name in CLASSES if name in counts) + tuple(name for name in counts if name not in CLASSES)
     y = np.repeat(np.arange(len(names)), [counts[name] for name in names])
-    reading = Reading(origin, (), y, names, split_by_group(y, shuffle=False))
+    reading = Reading(origin, (), y, names, last_fifths_as_test(counts[name] for name in names))
     if names != CLASSES:
         reading.notes.append(f"the {len(names)} classes of this copy are not the usual 100, so its tasks differ")
     note_unofficial_counts(reading, 48_000, 12_000)

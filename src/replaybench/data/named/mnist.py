@@ -1,5 +1,6 @@
 """MNIST and Fashion-MNIST. Their files have the same names, so their content tells them apart."""
 
+import lzma
 import re
 from itertools import chain
 from pathlib import Path
@@ -7,13 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
-from replaybench.data.formats.idx import read_idx
+from replaybench.data.formats.array_files import read_idx, read_npz
 from replaybench.data.formats.images import resized
 from replaybench.data.formats.listing import list_folder
-from replaybench.data.formats.npz import read_npz
+from replaybench.data.formats.opening import blaming
 from replaybench.data.named.download import download
 from replaybench.data.named.search import Place, data_root, places
-from replaybench.data.parts import part_column
+from replaybench.data.parts import last_fifths_as_test, part_column
 from replaybench.data.reading import Reading, cached_reading, note_unofficial_counts
 from replaybench.errors import ReplayBenchError
 
@@ -33,6 +34,8 @@ _MNIST_COUNTS = (
 )
 _FASHION_FIRST_LABELS = ([9, 0, 0, 3, 0, 2, 7, 2, 5, 5], [9, 2, 1, 1, 6, 1, 4, 6, 5, 7])
 _PIXEL_SUMS = {"mnist": (1_567_298_545, 264_923_200), "fashion-mnist": (3_431_114_169, 573_469_082)}
+
+_PACKAGED = Path(__file__).with_name("mnist-5k.xz")
 
 
 def load_mnist(name: str, options: ReadOptions) -> Dataset:
@@ -151,3 +154,16 @@ def _check_half(
     if by_labels and not by_pixels and len(labels) == (60_000, 10_000)[half]:
         raise ReplayBenchError(f"{image_file}: corrupt; the labels are those of {name}, but the pixels are not")
     return by_pixels == name
+
+
+def load_mnist_5k(options: ReadOptions) -> Dataset:
+    """The 5,000 digits that ship inside the package. mnist-5k.txt has their credit and layout."""
+
+    def read() -> Reading:
+        with blaming(_PACKAGED, "the packaged digits"):
+            images = np.frombuffer(lzma.decompress(_PACKAGED.read_bytes()), np.uint8).reshape(5000, 1, 28, 28)
+        y = np.repeat(np.arange(10), 500)
+        part = last_fifths_as_test([500] * 10)
+        return Reading(_PACKAGED, resized(images, options.image_size), y, _CLASSES["mnist"], part)
+
+    return cached_reading("mnist-5k", _PACKAGED, options, [_PACKAGED], read)

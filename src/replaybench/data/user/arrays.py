@@ -1,96 +1,28 @@
-"""Arrays of images, feature vectors or texts, from Python or from npz files."""
+"""Arrays of images, feature vectors or texts, with their labels."""
 
-import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 
-from replaybench.data.dataset import TRAIN, ReadOptions, allow_only
+from replaybench.data.dataset import ReadOptions, allow_only
 from replaybench.data.entities import (
     Identifiers,
     holds_entities,
     holds_recurring_names,
-    name_in_words,
     names_entity,
     names_id,
 )
 from replaybench.data.formats.images import is_image_name, resized
-from replaybench.data.formats.npz import read_npz
 from replaybench.data.formats.pixels import as_bytes, channels_first
 from replaybench.data.formats.table import MISSING
-from replaybench.data.parts import PART_NAMES, PART_WORDS, part_column, part_in_name
+from replaybench.data.parts import PART_NAMES, part_column
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
-from replaybench.data.user.fields import IDENTIFIER, may_group
+from replaybench.data.user.fields import IDENTIFIER
 from replaybench.data.user.labels import annotated, as_texts, name_classes, numbered
-from replaybench.data.user.tables import PartFiles
 from replaybench.errors import ReplayBenchError
 
 Arrays = dict[str, np.ndarray]  # "x" and "label"; optionally "task", "split", "level" and identifiers.
-
-_ROLES = {
-    **dict.fromkeys(("x", "images", "image", "imgs", "data", "features", "embeddings", "inputs", "arr_0"), "x"),
-    **dict.fromkeys(("y", "labels", "label", "targets", "target", "arr_1"), "label"),
-    **dict.fromkeys(("class_names", "label_names", "target_names"), "names"),
-    **{role: role for role in ("task", "split", "level")},
-}
-
-
-def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Reading:
-    parts: dict[int | None, Arrays] = {}
-    unused, names = [], []
-
-    def role_of(key: str) -> str:
-        name = "_".join(word for word in re.split(r"[_\W]", name_in_words(key)) if word not in PART_WORDS)
-        if role := _ROLES.get(name):
-            return role
-        # A mere `image_id` is often pickled, and would be refused though nothing needs it.
-        is_wanted = may_group(name, options) and (options.group_column or names_entity(name))
-        return IDENTIFIER + name if is_wanted else ""
-
-    for path, file_part in files.items():
-        arrays = read_npz(path, role_of)
-        if "arr_2" in arrays:
-            raise ReplayBenchError(f"{path}: has over two unnamed arrays; name them, as in savez(x_train=..., ...)")
-        for key, array in arrays.items():
-            part = file_part if part_in_name(key) is None else part_in_name(key)
-            if array is None:
-                unused.append(key)
-            elif role_of(key) == "names":
-                names = as_texts(array, f"{path}: array {key!r}")
-            elif parts.setdefault(part, {}).setdefault(role_of(key), array) is not array:
-                raise ReplayBenchError(f"{path}: {key!r} and another array could each be the {role_of(key)}; keep one")
-        if options.group_column is None:
-            unused += _drop_misfit_identifiers(parts)
-        if not parts or any(not {"x", "label"} <= set(part) for part in parts.values()):
-            raise ReplayBenchError(
-                f"{path}: needs arrays x and y, or x_train, y_train, x_test and y_test; it has {list(arrays)[:8]}"
-            )
-    if None in parts and len(parts) > 1:
-        if TRAIN in parts:
-            raise ReplayBenchError(f"{origin}: has both x and x_train; keep one")
-        parts[TRAIN] = parts.pop(None)
-    reading = read_arrays(origin, parts, options, names)
-    if unused:
-        reading.notes.append(f"these arrays are not used: {', '.join(unused)}")
-    return reading
-
-
-def _drop_misfit_identifiers(parts: dict[int | None, Arrays]) -> list[str]:
-    """An array called `subjects` may list each subject once, and not say whose each sample is."""
-    with_samples = [arrays for arrays in parts.values() if "x" in arrays]
-    roles = dict.fromkeys(role for arrays in parts.values() for role in arrays if role.startswith(IDENTIFIER))
-    misfits = [
-        role
-        for role in roles
-        if not all(role in arrays and arrays[role].size == len(np.atleast_1d(arrays["x"])) for arrays in with_samples)
-    ]
-    for part, arrays in list(parts.items()):
-        parts[part] = {role: values for role, values in arrays.items() if role not in misfits}
-        if not parts[part]:
-            del parts[part]
-    return [role.removeprefix(IDENTIFIER) for role in misfits]
 
 
 def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOptions, names: Sequence[str]) -> Reading:
@@ -115,7 +47,8 @@ def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOp
         usable = ("image_size", "channels") if samples[0].ndim == 4 else ("image_size",)
         allow_only(options, f"{origin}, images of shape {samples[0].shape[1:]}", "target", *usable)
         images = [channels_first(x, options.channels, origin) for x in samples]
-        reading.blocks = _resized_blocks(as_bytes(images, origin, reading.notes), options.image_size)
+        blocks = as_bytes(images, origin, reading.notes)
+        reading.blocks = (piece for block in blocks for piece in resized(block, options.image_size))
     return reading
 
 
@@ -239,8 +172,3 @@ def _features(origin: str, x: np.ndarray) -> np.ndarray:
         row, column = np.unravel_index(finite.argmin(), finite.shape)
         raise ReplayBenchError(f"{origin}: row {row}, column {column}: {x[row, column]} is not a finite float32")
     return features
-
-
-def _resized_blocks(blocks: Iterator[np.ndarray], side: int | None) -> Iterator[np.ndarray]:
-    for block in blocks:
-        yield from resized(block, side)

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 from replaybench.data.dataset import TRAIN, ReadOptions
-from replaybench.data.parts import PART_WORDS, part_in_name
+from replaybench.data.parts import PART_WORDS, PartFiles, part_in_name
 from replaybench.data.reading import Reading
-from replaybench.data.user.arrays import read_npz_files
 from replaybench.data.user.listed import take_parts_from_folders
+from replaybench.data.user.npz import read_npz_files
 from replaybench.data.user.parquet import read_parquet
-from replaybench.data.user.tables import PartFiles, read_text_tables
+from replaybench.data.user.tables import read_text_tables
 from replaybench.errors import ReplayBenchError
 
 PLAIN_SUFFIXES = (".data", ".data-numeric", ".test", ".dat", ".txt", ".data.gz", ".test.gz", ".txt.gz")

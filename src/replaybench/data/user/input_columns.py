@@ -6,8 +6,8 @@ import numpy as np
 
 from replaybench.data.entities import Identifiers, may_be_persons, name_in_words, names_entity
 from replaybench.data.formats.numbers import holds_numbers
+from replaybench.data.formats.plain_columns import refuse_lists_of_numbers
 from replaybench.data.formats.table import Table
-from replaybench.data.formats.vectors import refuse_lists_of_numbers
 from replaybench.data.user.column_kinds import (
     MOST_CATEGORIES,
     are_equivalent,

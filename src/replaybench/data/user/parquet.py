@@ -10,14 +10,15 @@ from pyarrow import types
 from pyarrow.parquet import ParquetFile
 
 from replaybench.data.dataset import ReadOptions
-from replaybench.data.formats.images import Picture, decode
+from replaybench.data.formats.images import Decoding, Picture
 from replaybench.data.formats.opening import blaming, open_data
-from replaybench.data.formats.records import from_arrow
+from replaybench.data.formats.plain_columns import from_arrow
 from replaybench.data.formats.table import Table
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
+from replaybench.data.parts import PartFiles
 from replaybench.data.reading import Reading
 from replaybench.data.user.labels import name_classes
-from replaybench.data.user.tables import PartFiles, read_tables
+from replaybench.data.user.tables import read_tables
 from replaybench.errors import ReplayBenchError
 
 _EXPECTED = "a parquet file"
@@ -39,7 +40,9 @@ def read_parquet(origin: Path, files: PartFiles, options: ReadOptions) -> Readin
     )
     if images:
         reading.columns = ((images[0], "image"), *reading.columns)
-        reading.blocks = decode(lambda: _pictures(table, images[0]), len(reading.y), options.image_size, reading.notes)
+        reading.blocks = Decoding(
+            lambda: _pictures(table, images[0]), len(reading.y), options.image_size, reading.notes
+        )
     label = table.names[labels[0]].partition("[")[0]
     stated = {names for path in table.paths if (names := _class_names(path, schemas[path], label))}
     if len(stated) > 1:

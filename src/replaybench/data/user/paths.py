@@ -15,7 +15,7 @@ from replaybench.data.reading import Reading, cached_reading
 from replaybench.data.user.data_files import DATA_SUFFIXES, may_hold_data, read_data_files
 from replaybench.data.user.folders import has_class_folders
 from replaybench.data.user.image_labels import read_folder_with_images
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, explaining_os_errors
 
 _VERSION = 2  # Raise this when the same files are understood differently.
 _FILES_OF_NAMED_SETS = {
@@ -72,11 +72,9 @@ def _opened(path: Path, files: list[Path], options: ReadOptions) -> Iterator[Rea
 
 @contextmanager
 def _unpacked(archive: Path) -> Iterator[Path]:
-    try:
+    with explaining_os_errors("use", cache_folder()):
         cache_folder().mkdir(parents=True, exist_ok=True)
         scratch = tempfile.TemporaryDirectory(prefix=".unpacked-", dir=cache_folder().resolve())
-    except OSError as error:
-        raise ReplayBenchError(f"cannot use {cache_folder()}: {error.strerror}") from error
     with scratch:
         try:
             unpack(archive, Path(scratch.name))

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from replaybench.data.dataset import TRAIN, Dataset, ReadOptions, allow_only
-from replaybench.data.formats.images import Decoding, Picture, content_digest, decode
+from replaybench.data.formats.images import Decoding, Picture, content_digest
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.reading import Reading, cached_reading
@@ -267,4 +267,4 @@ def _decoded(parts: list[_Part], options: ReadOptions, reading: Reading) -> Deco
         for part in parts:
             yield from ((f"{part.origin}: sample {index}", part.item(index)["x"]) for index in range(len(part.data)))
 
-    return decode(pictures, len(reading.y), options.image_size, reading.notes)
+    return Decoding(pictures, len(reading.y), options.image_size, reading.notes)

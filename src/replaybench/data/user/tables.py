@@ -12,21 +12,19 @@ from replaybench.data.formats.images import decode_files
 from replaybench.data.formats.json_records import read_json
 from replaybench.data.formats.numbers import as_numbers, compacted, find_decimal
 from replaybench.data.formats.opening import open_data
+from replaybench.data.formats.plain_columns import with_written_vectors
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
-from replaybench.data.formats.vectors import with_written_vectors
 from replaybench.data.formats.workbooks import read_workbook
+from replaybench.data.parts import PartFiles
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
 from replaybench.data.user import columns as role
 from replaybench.data.user.columns import LABEL_NAMES, Roles
-from replaybench.data.user.features import add_features
 from replaybench.data.user.input_columns import find_identifiers, settle_inputs
 from replaybench.data.user.labels import annotated, as_texts, order_tasks
 from replaybench.data.user.listed import image_files
-from replaybench.data.user.table_targets import read_classes, read_targets, unlabelled
+from replaybench.data.user.table_values import add_features, read_classes, read_targets, unlabelled
 from replaybench.errors import ReplayBenchError
-
-PartFiles = dict[Path, int | None]  # Each file with the part that its name states; None for a file on its own.
 
 _NOTES = {
     role.IDENTIFIER: "seem to identify or count rows, so they are not features",

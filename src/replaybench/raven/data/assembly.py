@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from replaybench.data.cache import Store
+from replaybench.data.cache import Store, within_room
 from replaybench.data.dataset import Dataset
-from replaybench.data.formats.images import within_room
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError

@@ -8,7 +8,7 @@ from replaybench.data.cache import Store, cached, check_disk
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.limits import MAX_GENERATED_PER_CONFIGURATION
 from replaybench.data.progress import with_progress
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, explaining_os_errors
 from replaybench.files import write_atomically
 from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
 from replaybench.raven.data.configurations import CONFIGURATIONS
@@ -67,10 +67,8 @@ def _problem(entry: Entry, seed: int) -> Problem:
 
 def _existing_files(folder: Path) -> list[Path]:
     subfolders = [folder / configuration.folder for configuration in CONFIGURATIONS]
-    try:
+    with explaining_os_errors("read", folder):
         paths = [path for subfolder in subfolders if subfolder.is_dir() for path in subfolder.iterdir()]
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {error.filename or folder}: {error.strerror}") from error
     return sorted(path for path in paths if path.suffix in (".npz", ".xml") and not path.name.startswith("."))
 
 

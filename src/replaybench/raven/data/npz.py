@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from replaybench.data.formats.npz import read_npz
+from replaybench.data.formats.array_files import read_npz
 from replaybench.errors import ReplayBenchError
 from replaybench.raven.data.configurations import CANDIDATES, PANEL_SIDE, PANELS
 from replaybench.raven.data.problems import Problem

@@ -13,10 +13,10 @@ import numpy as np
 
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import Dataset, ReadOptions
+from replaybench.data.formats.array_files import read_npz
 from replaybench.data.formats.listing import is_litter
-from replaybench.data.formats.npz import read_npz
 from replaybench.data.named.search import MAX_DEPTH, data_root
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, explaining_os_errors
 from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
 from replaybench.raven.data.configurations import PANEL_SIDE, PANELS
 from replaybench.raven.data.npz import check_form, required, target_in
@@ -45,10 +45,8 @@ def read_pgm(options: ReadOptions) -> Dataset:
     size, limit = checked_size(options.image_size, default=40), options.per_configuration
     check_count(limit)
     root = data_root(options)
-    try:
+    with explaining_os_errors("read", root):
         regime = _scan(_find_folder(root))
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {error.filename or root}: {error.strerror}") from error
 
     def build(store: Store) -> Dataset:
         most = sum(min(len(numbers), len(TASKS) * (limit or len(numbers))) for numbers in regime.numbers.values())

@@ -7,7 +7,7 @@ from pathlib import Path
 from replaybench.data.cache import Store, cached
 from replaybench.data.dataset import Dataset, ReadOptions
 from replaybench.data.named.search import data_root, places
-from replaybench.errors import ReplayBenchError
+from replaybench.errors import ReplayBenchError, explaining_os_errors
 from replaybench.raven.data.assembly import Entry, assemble, check_count, checked_size
 from replaybench.raven.data.configurations import CONFIGURATIONS
 from replaybench.raven.data.npz import read_problem
@@ -19,11 +19,9 @@ def read_raven(options: ReadOptions) -> Dataset:
     size = checked_size(options.image_size, default=80)
     check_count(options.per_configuration)
     root = data_root(options)
-    try:
+    with explaining_os_errors("read", root):
         tree = _find_tree(root)
         files = [file for task in range(len(CONFIGURATIONS)) for file in _list(tree, task, options.per_configuration)]
-    except OSError as error:
-        raise ReplayBenchError(f"cannot read {error.filename or root}: {error.strerror}") from error
 
     def build(store: Store) -> Dataset:
         notes = (f"read {tree}, with panels at {size}x{size}",)

@@ -73,9 +73,8 @@ class SlotDescriptors(nn.Module):
         return torch.stack([middle, window, window * radius**4, window * radius**6, *harmonics], 1)
 
     def forward(self, panels: Tensor) -> Tensor:
-        with torch.autocast(
-            panels.device.type, enabled=False
-        ):  # Small differences of large sums tell the shapes apart.
+        # Small differences of large sums tell the shapes apart, so these need full precision.
+        with torch.autocast(panels.device.type, enabled=False):
             sums = (panels.detach().flatten(1) @ self.filters).unflatten(1, (-1, len(self.membership)))
         middle, ink, fourth, sixth, cosines, sines = sums.split([1, 1, 1, 1, len(_FOLDS), len(_FOLDS)], 1)
         fourth = fourth + 1e-7

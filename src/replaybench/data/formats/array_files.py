@@ -1,6 +1,7 @@
-"""NumPy's npz format, with each header checked before its array is allocated."""
+"""Files of arrays: NumPy's npz and MNIST's IDX. Each header is checked before its array is allocated."""
 
 import math
+import struct
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import IO
 import numpy as np
 from numpy.lib import format as npy
 
-from replaybench.data.formats.opening import open_data, read_at_most
+from replaybench.data.formats.opening import open_data
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError
 
@@ -41,7 +42,30 @@ def _read_array(stream: IO[bytes], path: Path, name: str, check: HeaderCheck) ->
         raise ReplayBenchError(f"{origin} holds pickled objects; save it as numbers, or text with .astype(str)")
     size = math.prod(shape) * dtype.itemsize
     check_bytes(origin, size, MAX_ARRAY_BYTES)
-    content = read_at_most(stream, size + 1)
+    content = _read_at_most(stream, size + 1)
     if len(content) != size:
         raise ReplayBenchError(f"{origin} is corrupt; its content does not match its declared shape {shape}")
     return np.frombuffer(content, dtype).reshape(shape, order="F" if fortran else "C")
+
+
+def read_idx(path: Path, dimensions: int) -> np.ndarray:
+    expected = f"an IDX file of {'labels' if dimensions == 1 else 'images'}"
+    with open_data(path, expected) as stream:
+        if stream.read(4) != bytes([0, 0, 8, dimensions]):
+            raise ReplayBenchError(f"{path}: is not {expected}")
+        shape = struct.unpack(f">{dimensions}I", stream.read(4 * dimensions))
+        size = math.prod(shape)
+        check_bytes(path, size, MAX_ARRAY_BYTES)
+        content = _read_at_most(stream, size + 1)
+        if len(content) != size or not size:
+            found = "more" if len(content) > size else f"{len(content):,}"
+            raise ReplayBenchError(f"{path}: corrupt; its header declares {size:,} bytes of data, and it has {found}")
+        return np.frombuffer(content, np.uint8).reshape(shape)
+
+
+def _read_at_most(stream: IO[bytes], count: int) -> bytearray:
+    """Memory grows with the bytes that are really there, not with a count that a header declared."""
+    content = bytearray()
+    while len(content) < count and (chunk := stream.read(min(count - len(content), 1 << 24))):
+        content += chunk
+    return content

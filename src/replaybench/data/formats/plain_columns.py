@@ -1,14 +1,16 @@
-"""Columns whose cells are lists of numbers, such as embeddings. Each place of a list becomes a column."""
+"""Turning Arrow's typed cells, and lists of numbers such as embeddings, into plain columns of numbers or text."""
 
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from pyarrow import types
 
 from replaybench.data.formats.table import MISSING, Column, Table, Texts, is_missing
 from replaybench.errors import ReplayBenchError
@@ -17,7 +19,7 @@ _NUMBER = re.compile(r"[-+]?[\d.]+(?:[eE][-+]?\d+)?|nan|NaN|None|null")
 _LIST_OF_NUMBERS = rf"^\[(?:[][,'\s]|{_NUMBER.pattern})*\]$"
 
 
-def as_vectors(column: Any) -> np.ndarray | None:
+def _as_vectors(column: Any) -> np.ndarray | None:
     """An Arrow column of equally long lists of numbers as (N, D), with NaN where a list is missing. Else None."""
     values = column.flatten().to_numpy(zero_copy_only=False)
     lengths = column.value_lengths().fill_null(-1).to_numpy()
@@ -32,7 +34,7 @@ def as_vectors(column: Any) -> np.ndarray | None:
     return vectors
 
 
-def as_written_numbers(column: Any) -> Any:
+def _as_written_numbers(column: Any) -> Any:
     """An Arrow column of lists of strings as lists of numbers, if that is what they spell. Whole ones may be tags."""
     with suppress(pa.ArrowInvalid):
         if pc.any(pc.match_substring(column.flatten(), ".")).as_py():
@@ -40,7 +42,7 @@ def as_written_numbers(column: Any) -> Any:
     return column
 
 
-def vector_columns(name: str, vectors: np.ndarray) -> Iterator[tuple[str, Column]]:
+def _vector_columns(name: str, vectors: np.ndarray) -> Iterator[tuple[str, Column]]:
     for place, column in enumerate(vectors.T):
         yield f"{name}[{place}]" if vectors.shape[1] > 1 else name, column
 
@@ -50,7 +52,7 @@ def with_written_vectors(table: Table) -> Table:
     named: list[tuple[str, Column]] = []
     for name, column in zip(table.names, table.columns, strict=True):
         vectors = _written_vectors(column) if _holds_lists_of_numbers(column) else None
-        named += [(name, column)] if vectors is None else vector_columns(name, vectors)
+        named += [(name, column)] if vectors is None else _vector_columns(name, vectors)
     table.columns.clear()  # So that the cells have one holder, and can be freed.
     return replace(table, names=[name for name, _ in named], columns=[column for _, column in named])
 
@@ -81,5 +83,27 @@ def _written_vectors(column: Any) -> np.ndarray | None:
     cells = pa.concat_arrays(getattr(column.values, "chunks", [column.values]))
     inner = pc.utf8_trim(pc.replace_substring(cells, ",", " "), "[] \n")
     lists = pc.utf8_split_whitespace(pc.if_else(pc.is_in(inner, pa.array(MISSING)), None, inner))
-    vectors = as_vectors(as_written_numbers(lists))
+    vectors = _as_vectors(_as_written_numbers(lists))
     return None if vectors is None else column.each(vectors)
+
+
+def from_arrow(path: Path, records: Any, count: int) -> Table:
+    table = Table([path], [], [], np.arange(1, count + 1), np.zeros(count, np.int32), "row")
+    for name, column in zip(records.column_names, records.columns, strict=True):
+        for part_name, values in _plain_columns(name, column.combine_chunks()):
+            table.names.append("index" if part_name.startswith("__index_level_") else part_name)
+            table.columns.append(values)
+    return table
+
+
+def _plain_columns(name: str, column: Any) -> Iterator[tuple[str, Column]]:
+    """Numbers as arrays, a column of equally long vectors as one column per position, and the rest as text."""
+    kind = column.type
+    is_list = types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    if is_list and types.is_string(kind.value_type):
+        column = _as_written_numbers(column)
+    if is_list and (vectors := _as_vectors(column)) is not None:
+        yield from _vector_columns(name, vectors)
+        return
+    values = column.to_numpy(zero_copy_only=False) if not types.is_nested(kind) else None
+    yield name, values if values is not None and values.dtype.kind in "biuf" else Texts.of_values(column.to_pylist())
