@@ -1,4 +1,4 @@
-"""Tuning the memory allocator of the processes that we own: the command and its workers."""
+"""Tuning the memory allocator. Only the command and its workers do this, never a user's Python process."""
 
 import ctypes
 import platform

@@ -36,7 +36,7 @@ def explaining_os_errors(verb: str, path: object) -> Iterator[None]:
 
 
 def outcome_of(work: Callable[[], object]) -> Any:
-    """What it returns or raises. Ctrl-C passes through."""
+    """What `work` returns, or else the error that it raises. Ctrl-C is not caught."""
     try:
         return work()
     except (Exception, SystemExit) as error:

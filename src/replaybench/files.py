@@ -1,4 +1,4 @@
-"""Writing files so that a crash, a full disk or a second process leaves them whole, and telling whose a file is."""
+"""Writing files that survive a crash, a full disk or a second process, and telling users' files from libraries'."""
 
 import os
 import site
@@ -37,7 +37,7 @@ def pause() -> None:
 
 @contextmanager
 def held_lock(path: Path, wait: Callable[[], None] = pause) -> Iterator[None]:
-    """Keeps other runs from `path`, and calls `wait` while one has it. The system releases a killed process's lock."""
+    """Locks `path` against other runs, and calls `wait` while one of them holds it. A killed process leaves no lock."""
     lock = FileLock(path.parent / ".locks" / f"{path.name}.lock")
     while not _acquired(lock, path):
         wait()

@@ -7,7 +7,7 @@ from PIL import Image
 
 
 def sheet_png(grid: np.ndarray, gap: int = 0) -> bytes:
-    """From uint8 images shaped (rows, columns, C, H, W). Sixteen channels are a puzzle's panels."""
+    """A PNG of uint8 images shaped (rows, columns, C, H, W). Sixteen channels are drawn as a puzzle's panels."""
     rows, columns, channels, height, width = grid.shape
     if channels == 16:
         grid = np.stack([[_puzzle(panels) for panels in row] for row in grid])[:, :, None]

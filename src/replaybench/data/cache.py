@@ -45,7 +45,7 @@ def check_room(size: int, resizable: bool = True) -> None:
 
 
 def within_room(blocks: Iterable[np.ndarray], count: int) -> Iterator[np.ndarray]:
-    """The blocks, unless the first shows that `count` such samples would not fit the cache."""
+    """Passes the blocks on, after checking from the first that `count` such samples will fit the cache."""
     for number, block in enumerate(blocks):
         if not number:
             check_room(count * block[:1].nbytes, resizable=block.ndim == 4)
@@ -120,7 +120,7 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked
         meta |= {"format": FORMAT, "stamp": stamp, "samples": samples.name, "written": _sizes_and_times(samples)}
         meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
         meta |= {"linked": [str(path) for path in linked], "linked_stamp": _stamp(linked)}
-        # Written last: an entry without it is unfinished.
+        # This is written last, so an entry without it is known to be unfinished.
         (folder / "meta.json").write_text(json.dumps(meta), encoding="utf-8")
     except BaseException:
         shutil.rmtree(folder, ignore_errors=True)

@@ -94,8 +94,8 @@ class Dataset:
     targets: np.ndarray | None = None  # Float32 (N, K), where the labels are rows of numbers.
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()  # Each column of a table, with its role.
-    notes: tuple[str, ...] = ()  # What the reader decided on its own, for the user to see.
-    # Rows with one number belong to one entity, or are copies of each other. None where every row stands alone.
+    notes: tuple[str, ...] = ()  # The choices that the reader made, for the user to see.
+    # Rows with the same number belong to one entity, or are copies of each other. None if there are no such rows.
     groups: np.ndarray | None = None
     checksum: str = ""
     folder: Path | None = field(default=None, repr=False)  # The cache entry that maps `x`, if any.

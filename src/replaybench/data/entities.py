@@ -8,17 +8,19 @@ import numpy as np
 from replaybench.data.dataset import TEST, TRAIN
 from replaybench.errors import ReplayBenchError
 
-# The values of `group_column` that name no column: every row stands alone, or only copies stay together.
+# Two values of `group_column` name no column: "none" splits row by row, and "copies" keeps only copies together.
 NO_GROUPS, ONLY_COPIES = "none", "copies"
 _FEWEST_ENTITIES = 10  # An identifier with fewer values may as well be a category.
-_PERSONS = "patient|subj|subject|participant|person|speaker|user|writer"  # A study may have only a few of these.
+# A study may have only a few people, so fewer than ten of these still count as entities.
+_PERSONS = "patient|subj|subject|participant|person|speaker|user|writer"
 _ENTITIES = f"{_PERSONS}|customer|client|student|author|account|household|session|recording|group"
 _ENDING = r"_?(id|uuid|identifier|idx|index|ref|hash|no|nr|nbr|num|number|code|key|name|#)\.?"
-_PERSON_NAME = re.compile(f"(.*[_.])?({_PERSONS}){_ENDING}|{_PERSONS}|groups")  # The last is scikit-learn's.
+# `groups` is scikit-learn's name for them.
+_PERSON_NAME = re.compile(f"(.*[_.])?({_PERSONS}){_ENDING}|{_PERSONS}|groups")
 _ENTITY_NAME = re.compile(f"(.*[_.])?({_ENTITIES}){_ENDING}|({_ENTITIES})s?|mrn")
 _ID_NAME = re.compile(f"(.*[_.])?({_ENTITIES})?(id|uuid|identifier)")
-_PERSON_OR_CATEGORY = ("subject", "user", "name")  # Ann and Bob, but also maths and history, or guest and member.
-WHOLE_NAMES = ("name", "full_name", "fullname")  # Unlike a first or last name, which strangers share.
+_PERSON_OR_CATEGORY = ("subject", "user", "name")  # These may hold people, or categories such as maths and history.
+WHOLE_NAMES = ("name", "full_name", "fullname")  # First or last names alone are left out, since strangers share them.
 
 Identifiers = dict[str, np.ndarray]  # By name: a number for each row's value, and -1 where it is missing.
 
@@ -37,9 +39,9 @@ def names_id(name: str) -> bool:
 
 
 def holds_entities(name: str, cells: Sequence[str], kinds: int) -> bool:
-    """For a field with an entity's name, by some of its cells and the number of its different values.
+    """Whether a field that is named like an entity really holds entities. `kinds` counts its different values.
 
-    A `group` may be control or treatment, a `student` yes or no, and a `subject` an email's first line.
+    The name is not enough: a `group` may be control or treatment, and a `subject` an email's first line.
     """
     if sum(len(cell.split()) for cell in cells) > 3 * len(cells):
         return False
@@ -49,12 +51,12 @@ def holds_entities(name: str, cells: Sequence[str], kinds: int) -> bool:
 
 
 def may_be_persons(name: str, kinds: int) -> bool:
-    """For a field of a few words, which may as well be a category."""
+    """Whether a field with a few different words could hold people rather than a category."""
     return name_in_words(name) in _PERSON_OR_CATEGORY and kinds > 2
 
 
 def holds_recurring_names(name: str, kinds: int, rows: int) -> bool:
-    """A few namesakes do not make the rows of a table belong together."""
+    """Whether people's names recur so often that they group the rows. A few namesakes are not enough."""
     return name_in_words(name) in WHOLE_NAMES and _FEWEST_ENTITIES <= kinds <= rows / 2
 
 
@@ -68,12 +70,13 @@ def choose_entity(origin: object, identifiers: Identifiers, part: np.ndarray, la
     many = [name for name in names if _count(identifiers[name]) >= _FEWEST_ENTITIES or _names_person(name)]
     ranked = ([*filter(names_entity, many)], [*filter(names_id, many)], many)
     likely = next(filter(None, ranked), [])
-    for name in likely:  # Patients hold their visits, so keeping patients whole keeps visits whole.
+    for name in likely:  # Prefer the widest: keeping patients whole also keeps their visits whole.
         if all(_decides(identifiers[other], identifiers[name]) for other in likely):
             return name
-    # An id of few values is usually a category, such as a region. One that gives the label away may be a lab's mice.
+    # An id with few values is usually a category, such as a region. But if it determines the label, it may number a few
+    # entities, such as a lab's mice.
     doubtful = likely or [name for name in names if names_entity(name) or _gives_away(identifiers[name], labels[0])]
-    if (part == TEST).any():  # The user's own split shows what is meant to be kept apart.
+    if (part == TEST).any():  # The user's split shows which identifier they meant to keep apart.
         return next((name for name in doubtful if not shared_with_training(identifiers[name], part).any()), None)
     if doubtful:
         raise ReplayBenchError(
@@ -85,7 +88,7 @@ def choose_entity(origin: object, identifiers: Identifiers, part: np.ndarray, la
 
 
 def shared_with_training(codes: np.ndarray, part: np.ndarray) -> np.ndarray:
-    """Whether each row is held out, though a training row has its number."""
+    """For each row, whether it is held out although a training row has the same code."""
     return (part != TRAIN) & (codes >= 0) & np.isin(codes, codes[part == TRAIN])
 
 

@@ -23,7 +23,7 @@ def illumination(image: np.ndarray, level: int, other: np.ndarray, rng: Generato
 
 
 def occlusion(image: np.ndarray, level: int, other: np.ndarray, rng: Generator) -> np.ndarray:
-    """Grey over nothing, one quadrant or one half. A patch of that size placed freely would hide a centred object."""
+    """Covers nothing, one quadrant or one half in grey. A freely placed patch would always hide a centred object."""
     covered = image.copy()
     turned = np.rot90(covered, int(rng.integers(4)), axes=(1, 2))
     turned[:, : turned.shape[1] // 2, : turned.shape[2] * level // 2] = 128
@@ -75,7 +75,7 @@ def with_factors(source: Dataset) -> Dataset:
 
 def _altered(source: Dataset, task: np.ndarray, level: np.ndarray) -> Iterator[np.ndarray]:
     factors, streams = list(FACTORS.values()), Streams(0)
-    # Scraps come from the image's own part, so that no test pixel is trained on.
+    # Scraps come from an image of the same part, so that no test pixel is trained on.
     others = np.arange(len(source.y))
     for part in np.unique(source.part):
         others[source.part == part] = streams.at("scraps").permutation(np.flatnonzero(source.part == part))

@@ -9,7 +9,7 @@ _DIGEST_BYTES = 16
 _MARGIN_OVER_CHANCE = 3
 _FEWEST_NATURAL_TWINS = 50
 _FEWEST_TWINS_OF_A_CLASS = 10
-_LARGEST_SHARE = 0.2  # Of all rows, for a group that copies have chained together.
+_LARGEST_SHARE = 0.2  # The largest share of all rows that copies may chain into one group.
 
 
 class Copies:
@@ -32,7 +32,8 @@ class Copies:
         twins = counts[numbers] - 1
         is_copy = twins > 0
         if len(counts) <= len(np.unique(y)) and counts.min() >= _FEWEST_TWINS_OF_A_CLASS:
-            is_copy[:] = False  # With one sample for each class, as in "yes" and "no", the samples are categories.
+            # Each class has just one distinct sample, such as "yes" or "no". Those are categories rather than copies.
+            is_copy[:] = False
         if x.ndim == 2 and is_copy.any():
             is_copy &= ~_are_natural(x, twins)
         return np.where(is_copy, numbers, -1)
@@ -44,13 +45,15 @@ def _are_natural(x: np.ndarray, twins: np.ndarray) -> np.ndarray:
     Such rows are separate observations, and new data will repeat them too. Keeping them together would test only
     combinations that training never saw, and a class of one combination could not be split at all.
     """
-    is_common = twins + 1 >= _FEWEST_NATURAL_TWINS  # Columns may depend on each other, which chance does not foresee.
+    # Columns that depend on each other repeat more than chance predicts, so very common whole-number rows pass.
+    is_common = twins + 1 >= _FEWEST_NATURAL_TWINS
     for column in x.T:
         if not is_common.any():
             break
         is_common &= np.isnan(column) | (column == np.round(column))
     allowed = _MARGIN_OVER_CHANCE * _twins_by_chance(x)
-    # Where chance gives one row in ten a twin, it explains no single pair. So equally likely rows are also pooled.
+    # A row with a one-in-ten chance of a twin never has that twin explained on its own. So rows that are about equally
+    # likely are also judged together.
     pools = np.unique(np.floor(np.log10(allowed + np.finfo(float).tiny)), return_inverse=True)[1]
     is_explained = np.bincount(pools, twins) <= np.bincount(pools, allowed)
     return is_common | (twins <= allowed) | is_explained[pools]
@@ -61,13 +64,14 @@ def _twins_by_chance(x: np.ndarray) -> np.ndarray:
     expected = np.full(len(x), len(x) - 1.0)
     for codes in _variables(x):
         expected *= np.bincount(codes)[codes] / len(x)
-        if _MARGIN_OVER_CHANCE * expected.sum() < 1:  # Not one twin is explained, whatever the other columns hold.
+        if _MARGIN_OVER_CHANCE * expected.sum() < 1:
+            # Further columns can only lower this, and it already explains no twin.
             break
     return expected
 
 
 def _variables(x: np.ndarray) -> Iterator[np.ndarray]:
-    """Each column's values, numbered. Neighbouring flags that exclude each other are one variable, written one-hot."""
+    """Each column's values as codes. Adjacent 0/1 columns that exclude each other count as one one-hot variable."""
     one_hot = np.zeros(len(x), np.int64)
     for place, column in enumerate(x.T, 1):
         values, codes = np.unique(column, return_inverse=True)
@@ -82,10 +86,11 @@ def _variables(x: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def joined_groups(copies: np.ndarray, entities: np.ndarray | None) -> np.ndarray | None:
-    """A group for each row, counted in order of appearance, or None if all stand alone. -1 links a row to none."""
+    """Each row's group, numbered in order of appearance, or None if no rows are linked. A code of -1 links nothing."""
     groups = _connected([copies] if entities is None else [copies, entities])
     if entities is not None:
-        # Many people write "thanks". Such samples can chain most entities into one group that cannot be split.
+        # A common sample, such as "thanks", can chain most entities into one group that cannot be split. Copies then do
+        # not join entities.
         by_entity = _connected([entities, np.where(entities < 0, copies, -1)])
         if np.bincount(groups).max() > max(_LARGEST_SHARE * len(groups), 2 * np.bincount(by_entity).max()):
             groups = by_entity

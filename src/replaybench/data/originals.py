@@ -1,4 +1,4 @@
-"""The way back from a data set's rows to their originals, of which the cache may hold only small copies."""
+"""Finding a data set's original images again, since the cache may hold only small copies."""
 
 import json
 import os
@@ -20,7 +20,7 @@ from replaybench.files import write_atomically
 
 
 class Originals(ExitStack):
-    """Of the data set that was loaded from this source with these options. The source is opened only when needed."""
+    """The images behind a data set that was loaded from this source. The source is opened only when needed."""
 
     def __init__(self, dataset: Dataset, source: object, options: ReadOptions) -> None:
         super().__init__()
@@ -31,7 +31,7 @@ class Originals(ExitStack):
         """None if the data set holds its images as they are, or at the size that the user chose."""
         if self._options.image_size or self.dataset.folder is None:
             return None
-        # Within the data set's cache entry, so that it is deleted when the source changes.
+        # This is kept in the data set's cache entry, so that it is deleted when the source changes.
         path = self.dataset.folder / "originals.json"
         if not path.exists():
             blocks = self._reading and self._reading.blocks
@@ -42,7 +42,7 @@ class Originals(ExitStack):
         return None if (found.height, found.width) == self.dataset.x.shape[2:] else found
 
     def images(self, rows: np.ndarray, least_side: int) -> Iterator[Image.Image]:
-        """Those of the ascending rows. A JPEG may come smaller, but not below that side."""
+        """The images of these rows, which must ascend. A JPEG may be decoded smaller, but not below `least_side`."""
         assert self.full_size and self._reading and isinstance(self._reading.blocks, Decoding)
         return self._reading.blocks.images(set(rows.tolist()), self.full_size, least_side)
 
@@ -68,7 +68,7 @@ class Originals(ExitStack):
             from replaybench.data.named.openloris import read_openloris
 
             return read_openloris(options)
-        if source in DATA_SETS:  # The others are small, and stored whole.
+        if source in DATA_SETS:  # The other named sets are small, so the cache holds them at full size.
             return None
         from replaybench.data.user.paths import opened_path
 

@@ -32,7 +32,10 @@ def part_column(parts: Sequence[int], counts: Sequence[int]) -> np.ndarray:
 
 
 def fixed_draws(purpose: str, count: int) -> np.ndarray:
-    """Raw bits, because NumPy may change how it shuffles between versions."""
+    """Random numbers that never change.
+
+    They are raw bits, because NumPy may change how it shuffles between versions.
+    """
     return Streams(0).at(purpose).bit_generator.random_raw(count)
 
 
@@ -55,13 +58,13 @@ def held_out(strata: np.ndarray, groups: np.ndarray, share: float, draws: np.nda
     members: dict[int, Members] = defaultdict(Counter)
     for group, stratum in zip(groups[together].tolist(), strata[together].tolist(), strict=True):
         members[group][stratum] += 1
-    # A group takes the turn of its first row. With the highest draw of all its rows, large groups would come first.
+    # Groups are ordered by their first row's draw. Ordering by the highest draw would favour large groups.
     turns = draws[np.unique(groups, return_index=True)[1]].tolist()
     members = dict(sorted(members.items(), key=lambda item: turns[item[0]], reverse=True))
 
     spare = np.bincount(strata[alone], minlength=len(sizes))
     held = np.isin(groups, _chosen_groups(members, sizes.tolist(), spare.tolist(), share))
-    # Rows that stand alone make up the rest of each stratum's share.
+    # Rows that are in no group fill the rest of each stratum's share.
     wanted = np.minimum(np.maximum(1, np.round(share * sizes)), sizes - 1)
     lacking = wanted - np.bincount(strata[held], minlength=len(sizes))
     alone = alone[np.argsort(strata[alone], kind="stable")]
@@ -71,7 +74,7 @@ def held_out(strata: np.ndarray, groups: np.ndarray, share: float, draws: np.nda
 
 
 def _chosen_groups(members: dict[int, Members], sizes: list[int], spare: list[int], share: float) -> list[int]:
-    """`spare` counts each stratum's rows that are in none of these groups."""
+    """The groups to hold out. `spare` counts each stratum's rows that are in no group."""
     wanted = [share * (size - alone) for size, alone in zip(sizes, spare, strict=True)]
     taken = [0] * len(sizes)
     chosen: set[int] = set()
@@ -83,7 +86,7 @@ def _chosen_groups(members: dict[int, Members], sizes: list[int], spare: list[in
                 taken[stratum] += count
 
     for group, counts in members.items():
-        # What taking it would add to the squared distance from the wanted counts.
+        # Take the group if that brings the held-out counts nearer to the wanted ones, by squared distance.
         if sum(n * (n + 2 * (taken[at] - wanted[at])) / sizes[at] for at, n in counts.items()) < 0:
             take(group)
     for group in sorted(members, key=lambda group: members[group].total()):

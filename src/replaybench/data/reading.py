@@ -20,7 +20,10 @@ _QUANTITY = re.compile(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", re.IGNORECASE)
 
 @dataclass
 class Reading:
-    """Where the target is not a class, `y` and `class_names` are replaced by the tasks, or by one task for all."""
+    """A source's labels, with its samples still to be decoded.
+
+    Where the target is not a class, `y` and `class_names` are later replaced by the tasks.
+    """
 
     origin: object  # What messages call the source.
     blocks: Iterable[np.ndarray]  # Lazy, so that labels are checked before anything is decoded.
@@ -35,8 +38,9 @@ class Reading:
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()
     linked: list[Path] = field(default_factory=list)  # Files that the source points to.
-    identifiers: Identifiers = field(default_factory=dict)  # Only the one that `group_column` names, if it names one.
-    # Makes the samples from `blocks`, which is then one block, once the test part is known.
+    # If `group_column` names a column, this holds only that one.
+    identifiers: Identifiers = field(default_factory=dict)
+    # For samples that depend on the split. It is called with the only block once the test part is known.
     finish: Callable[[np.ndarray], Iterable[np.ndarray]] | None = None
 
 
@@ -129,7 +133,7 @@ def _check_labels(reading: Reading) -> None:
 
 
 def refuse_fractions_as_classes(dataset: Dataset) -> None:
-    """For a user who has not said what the target is."""
+    """Refuses labels such as 0.5, which are probably quantities. Call it only if the user named no target."""
     names = dataset.class_names
     fractions = [name for name in names if not name.lstrip("+-").isdigit()]
     if dataset.target == "class" and fractions and all(map(_QUANTITY.fullmatch, names)):

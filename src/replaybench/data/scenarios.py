@@ -40,7 +40,7 @@ def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
     tasks, limits = [], {"samples_per_task": settings.samples_per_task, "test_per_task": settings.test_per_task}
     kept = None
     if settings.scenario == "blurry" and settings.blur == "si-blurry" and settings.samples_per_task != "all":
-        # Its tasks are meant to be uneven, so all are thinned alike.
+        # Si-Blurry's tasks are meant to differ in size, so each keeps the same share of its samples.
         kept = settings.samples_per_task * settings.task_count / (part == TRAIN).sum()
         limits["samples_per_task"] = "all"
     for number, (name, member) in enumerate(cut(dataset, part, settings, streams.at("split"))):
@@ -77,12 +77,15 @@ def in_order(dataset: Dataset, rows: np.ndarray, order: str) -> np.ndarray:
 
 
 def dealt(dataset: Dataset, part: np.ndarray, hands: int, rng: Generator) -> np.ndarray:
-    """A hand from 0 to hands - 1 for each sample. Each class of each part is spread evenly, in whole groups."""
+    """Deals the samples like cards, and gives each one's hand, from 0 to hands - 1.
+
+    Every class of every part is spread evenly over the hands, and a group is never divided.
+    """
     groups = np.arange(len(part)) if dataset.groups is None else dataset.groups
     _, first, groups, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
     keys = part[first].astype(np.int64) * len(dataset.class_names) + dataset.y[first]
     shuffled = rng.permutation(len(keys))
-    # Groups of about one size follow each other, so that every hand gets its share of the large ones.
+    # Groups of similar size are dealt one after another, so that every hand gets its share of the large ones.
     size_classes = np.frexp(sizes)[1]
     hand = np.empty(len(keys), np.int64)
     hand[shuffled[np.lexsort((size_classes[shuffled], keys[shuffled]))]] = np.arange(len(keys)) % hands
@@ -123,7 +126,7 @@ def _by_class(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator
 def _blurred(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     order = _class_order(dataset, settings, rng)
     home, task = placed(dataset.y, part == TRAIN, order, settings, rng)
-    # Metrics are means over tasks, so tests come in even groups of classes however uneven the stream's tasks are.
+    # Metrics are means over tasks, so every task is tested on equally many classes, even if it trains on more.
     groups = np.array_split(order[np.argsort(home[order], kind="stable")], settings.task_count)
     members = (np.where(part == TRAIN, task == at, np.isin(dataset.y, group)) for at, group in enumerate(groups))
     return [(_task_name(dataset, group), member) for group, member in zip(groups, members, strict=True)]
@@ -179,7 +182,7 @@ def placed(
         pool = _first_of_each(rows, labels, np.bincount(labels[rows], minlength=len(order)) * spec.blurry_share)
         task[pool] = rng.permutation(np.arange(len(pool)) % tasks)
     else:
-        # A task takes back as many as it gives.
+        # Shuffling the tasks of these samples keeps every task's size.
         pool = _first_of_each(rows, task, _cut(round(spec.blurry_share * len(rows)), tasks, rng))
         task[pool] = rng.permutation(task[pool])
     return home, task
@@ -187,7 +190,7 @@ def placed(
 
 def _uneven_homes(n_disjoint: int, n_classes: int, tasks: int, rng: Generator) -> np.ndarray:
     homes = np.concatenate([np.arange(tasks).repeat(_cut(n, tasks, rng)) for n in (n_disjoint, n_classes - n_disjoint)])
-    # A task without a class of its own would be empty, so it takes one from the fullest.
+    # A task with no home class would be empty, so it takes a class from the task that has most.
     for empty in np.setdiff1d(np.arange(tasks), homes):
         homes[rng.choice(np.flatnonzero(homes == np.bincount(homes).argmax()))] = empty
     return homes

@@ -29,9 +29,9 @@ DATA_SETS: dict[str, str] = {
     "pgm": "one regime of the PGM matrices, in seven tasks made from their rules; your copy under --root",
 }
 
-# Published splits often hold a few copies. This share of the held-out samples can add at most a point of accuracy.
+# Published splits often hold a few copies. A leak of this share of held-out samples adds at most a point of accuracy.
 _TOLERATED_OVERLAP = 0.01
-_TOLERATED_SAMPLES = 2  # In a part of any size. Even Iris repeats a row.
+_TOLERATED_SAMPLES = 2  # This many pass however small the part is, since even Iris repeats a row.
 
 
 def load(source: object, options: ReadOptions | None = None, puzzle_readers: Readers | None = None) -> Dataset:
@@ -55,7 +55,7 @@ def load(source: object, options: ReadOptions | None = None, puzzle_readers: Rea
 
 
 def _check_given_parts(dataset: Dataset) -> None:
-    """Parts that the user gave are never changed, since results on them are compared with other people's."""
+    """Refuses or notes a leak between the user's parts. They are never changed, since others' results use them too."""
     from replaybench.data.entities import shared_with_training
 
     if dataset.groups is None or not (count := shared_with_training(dataset.groups, dataset.part).sum()):
@@ -95,7 +95,8 @@ def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dat
     if name in ("raven", "raven-generated", "pgm"):
         allow_only(options, name, "image_size", "per_configuration")
         return puzzle_readers[name](options)
-    options = replace(options, group_column=NO_GROUPS)  # Published results rest on these sets as they are.
+    # Published results use these sets as they are, so copies are not grouped.
+    options = replace(options, group_column=NO_GROUPS)
     if name == "banking77":
         from replaybench.data.named.banking77 import load_banking77
 

@@ -114,7 +114,7 @@ class ReplayBuffer:
             Access(forward, features, labels, loss),
             transform or (lambda batch: batch),
         )
-        self._part_states()  # A state that cannot be saved is better found now than after training.
+        self._part_states()  # This refuses a state that cannot be saved now, rather than after training.
         padding, folder = Padding.checked(pad, pad_side), None if storage is None else RecordFolder(storage)
         self._memory.contents = empty_contents(self._memory.contents, padding, folder)
         if folder:
@@ -152,7 +152,7 @@ class ReplayBuffer:
         if isinstance(batch, list) and not memory.contents.tensors and self._checks_lists:
             self._check_list(batch, ids, scores, logits)
         if ids is None and not memory.contents.seen:
-            # This buffer will name samples by position. Ids removed before the first batch must not bar positions.
+            # This buffer will identify samples by position, so ids removed before the first batch no longer apply.
             memory.contents.removed = IdSet()
         if ids is not None or scores is not None:
             structure, tensors = memory.contents.unpack(batch)
@@ -331,7 +331,8 @@ class ReplayBuffer:
     def _note_start(self) -> None:
         memory = self._memory
         if folder := memory.contents.folder:
-            memory.journal.note(lambda: folder.reclaim(self._places()))  # Undoing runs in reverse, so this is last.
+            # Notes are undone in reverse, so this runs last.
+            memory.journal.note(lambda: folder.reclaim(self._places()))
         memory.journal.note_attributes(memory)
         memory.journal.note_attributes(memory.contents)
 

@@ -148,7 +148,7 @@ class Contents:
         return [*self.columns.values(), *self._sample_rows()]
 
     def _grow(self, size: int) -> None:
-        """Memory is allocated as items arrive, so a huge capacity costs nothing until it is used.
+        """Grows the storage as items arrive, so that a huge capacity costs nothing until it is used.
 
         While growing, the old rows and the new are both in memory. To keep that peak low, the last step goes straight
         to the capacity from at most a quarter of it.

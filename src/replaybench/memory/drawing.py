@@ -14,7 +14,7 @@ Candidates = int | Literal["all"]
 
 
 def default_candidates(strategy: Strategy, k: int) -> Candidates:
-    """Yang et al. keep 10 of 50; larger draws keep that ratio, so that there is always a choice."""
+    """Yang et al. choose 10 of 50 candidates. Larger draws keep that ratio, so that there is always a choice."""
     return "all" if strategy.whole_buffer else max(50, 5 * k)
 
 
@@ -44,7 +44,10 @@ class Drawing:
         return self._pool(count, lambda tasks: tasks != exclude_task, exclude_task is None)
 
     def _from_task(self, task: int, k: int, n_tasks: int, candidates: Candidates) -> np.ndarray:
-        """Hayes and Kanan drop the remainder of k, and draw with replacement from a task of fewer than k items."""
+        """One task's share of k.
+
+        As in Hayes and Kanan, it is rounded down, and drawn with replacement from a small task.
+        """
         share = k // n_tasks
         pool = self._pool(candidates if candidates == "all" else candidates // n_tasks, lambda tasks: tasks == task)
         if self.strategy.samples and len(everything := pool.everything()) < k:

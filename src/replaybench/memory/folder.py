@@ -36,8 +36,8 @@ class RecordFolder:
             raise ReplayBenchError(f"storage must be a folder's path, not {shown(path)}")
         self.path = Path(path).expanduser().absolute()
         self.index = self.path / "buffer.pt"
-        self.seen = 0  # Samples offered by the last save.
-        self._wipe_is_due = self.path / "wipe-is-due"  # A file, so that it outlasts a killed process.
+        self.seen = 0  # How many samples had been offered at the last save.
+        self._wipe_is_due = self.path / "wipe-is-due"  # This flag is a file, so that it outlasts a killed process.
         self._free: dict[int, array[int]] = {}
         self._saved: dict[int, np.ndarray] = {}  # For each size, the sorted cells that the index on disk may name.
         self._lock = FileLock(self.path / "buffer.lock", blocking=False, thread_local=False)
@@ -214,7 +214,7 @@ class RecordFolder:
 
 
 def _cell_size(length: int) -> int:
-    """Sizes go up in steps of about 6%, so that there are few files and a freed cell soon fits another record."""
+    """The size of cell for a record. Steps of about 6% keep the files few, and let a freed cell be reused soon."""
     step = max(16, 1 << (length + _STAMP).bit_length() >> 5)
     return -(-(length + _STAMP) // step) * step
 

@@ -25,7 +25,7 @@ def checked_ids(ids: Any) -> np.ndarray:
 
 
 class IdSet:
-    """A bit for each id, in words of 64, so that a data set's row numbers take two bytes each."""
+    """A set of ids as bits in 64-bit words, so that consecutive ids, such as row numbers, take about two bytes each."""
 
     def __init__(self, state: Tensor | None = None) -> None:
         self._words: dict[int, int] = {}
@@ -93,7 +93,7 @@ class Digests:
         return len(self.ids)
 
     def extended(self, ids: Any, values: Any) -> "Digests":
-        """An id that has a digest keeps it."""
+        """A copy with these digests added. An id that already has one keeps it."""
         ids, firsts = np.unique(np.append(self.ids, np.asarray(ids, np.int64)), return_index=True)
         return Digests(ids, np.append(self.values, np.asarray(values, np.int64))[firsts])
 

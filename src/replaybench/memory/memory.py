@@ -90,7 +90,7 @@ class Memory:
     def remove(self, ids: np.ndarray) -> int:
         """Removes these samples and their known copies. Returns how many were held."""
         contents = self.contents
-        if contents.datasets:  # Trainers fill this buffer, and must know these samples if they meet them again.
+        if contents.datasets:  # A trainer may offer the same samples again under other ids, so remember their content.
             contents.note_digests(np.flatnonzero(np.isin(contents.ids_of(np.arange(len(self))), ids)))
         ids = contents.digests.with_copies(ids)
         ids = ids[~contents.removed.holds(ids)]
@@ -100,7 +100,7 @@ class Memory:
             contents.remove(slots)
         if were_offered.any() and self.policy.place is reservoir:
             note_removals(self._notes_to_change(), len(slots), int(were_offered.sum()) - len(slots))
-        # A user's id can be barred before it is offered. A position not yet reached is not a sample, so it is ignored.
+        # A user's id can be removed before it is offered. A position that the stream has not reached is ignored.
         contents.add_ids(contents.removed, ids if contents.takes_ids else ids[were_offered])
         return len(slots)
 

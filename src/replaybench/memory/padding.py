@@ -29,7 +29,7 @@ class Padding:
             )
         if not pad and side != "right":
             raise ReplayBenchError("pad_side would do nothing without pad=")
-        # NumPy's numbers would keep a saved state from loading.
+        # Convert NumPy's numbers to Python's, since torch.load refuses them in a saved state.
         return cls({key: getattr(value, "item", lambda v=value: v)() for key, value in pad.items()}, side)
 
     def __bool__(self) -> bool:

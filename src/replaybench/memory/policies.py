@@ -111,7 +111,10 @@ def ring(arrival: Arrival) -> np.ndarray:
 
 
 def herding(arrival: Arrival) -> np.ndarray:
-    """Classes in the batch are ranked afresh, stored items included; the others shrink by their old ranks."""
+    """Keeps the items whose mean feature is nearest their class's.
+
+    Each class in the batch is ranked afresh, with its stored items. Other classes lose their worst-ranked items.
+    """
     new, stored = arrival.new, arrival.stored()
     labels = np.concatenate([stored.labels, new.labels])
     ranks = np.concatenate([stored.column("priority"), np.zeros(len(new))])
@@ -122,7 +125,7 @@ def herding(arrival: Arrival) -> np.ndarray:
         ranks[labels == label] = herding_ranks(features, arrival.capacity)
     stored.set_column("priority", ranks[: arrival.size])
     new.set_column("priority", ranks[arrival.size :])
-    # Cutting at one rank for all classes hands a small class's unused quota to the others.
+    # One cut-off rank for all classes passes a small class's unused quota to the others.
     return _best_ranked_stay(ranks, arrival)
 
 
@@ -244,7 +247,7 @@ class Policy:
 
     @property
     def needs_host(self) -> bool:
-        """It needs the model and the whole buffer during a step."""
+        """Whether it needs the model and the whole buffer during a step, which the graph engine cannot plan ahead."""
         return not (self.is_blind or self.at_task_end)
 
 

@@ -15,7 +15,7 @@ from replaybench.errors import ReplayBenchError
 KeyPath = tuple[Any, ...]  # The keys and positions that lead to a tensor.
 COLLATE = "stack them into one batch, as torch.utils.data.default_collate or your collator does"
 LIST_REMEDY = f"{COLLATE} (or pass a batch's parts as a tuple)"
-# Torch cannot index these types, but can move the same bits.
+# Torch cannot index unsigned types, so they are viewed as signed ones of the same size.
 _SIGNED = {torch.uint16: torch.int16, torch.uint32: torch.int32, torch.uint64: torch.int64}
 
 
@@ -39,7 +39,7 @@ def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
     if len(kinds) > 1 or not rows[0]:
         return False
     dimensions, first = {ndim for _, ndim in kinds.pop()}, rows[0][0]
-    # Tuples or dicts of vectors are samples: a DataLoader turns tuples into lists, and a batch of input_ids is 2-D.
+    # Tuples or dicts of vectors must be single samples, since a DataLoader would have given lists and 2-D input_ids.
     are_records = isinstance(batch[0], Mapping | tuple) and (len(batch) > 1 or "input_ids" in structure[0])
     if (
         0 in dimensions
@@ -48,7 +48,8 @@ def may_be_rows(batch: Any, counts: Collection[int] = ()) -> bool:
         or (len(batch) in counts and len(first) not in counts)
     ):
         raise ReplayBenchError(f"this is a list of single samples, not a batch; {LIST_REMEDY}")
-    if counts or len({tuple(part.shape for part in row) for row in rows}) > 1:  # Samples would have one shape.
+    if counts or len({tuple(part.shape for part in row) for row in rows}) > 1:
+        # Single samples would all have one shape, so these are a batch's parts.
         return False
     return len(batch) > 1 or (dimensions == {1} and structure[0] is not None)
 

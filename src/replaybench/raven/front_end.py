@@ -29,7 +29,7 @@ def _paths(run: RunOfFamily) -> dict[str, Path]:
 
 
 def steps_to_train(runs: Iterable[RunOfFamily]) -> int:
-    """Of the front ends that these runs need and the cache lacks."""
+    """How many steps it takes to train the front ends that these runs need and the cache lacks."""
     steps = {
         path: run.spec.air_steps * len(SCALES[configuration])
         for run in runs
@@ -39,10 +39,14 @@ def steps_to_train(runs: Iterable[RunOfFamily]) -> int:
 
 
 def front_end_files(run: RunOfFamily, on_step: Callable[[], None] = lambda: None) -> dict[str, Path]:
-    """By configuration. Those that the cache lacks are trained first. `on_step` may raise, even while it waits."""
+    """Each configuration's weights file, trained first if the cache lacks it.
+
+    `on_step` is called at each step, and while waiting for another process. It may raise to stop the work.
+    """
     files = _paths(run)
     missing = {configuration: path for configuration, path in files.items() if not path.exists()}
-    if missing and torch.get_default_dtype() != torch.float32:  # Later runs would take other weights from the cache.
+    if missing and torch.get_default_dtype() != torch.float32:
+        # Otherwise the cache would give later runs other weights than they would train.
         raise ReplayBenchError(
             f"rel-air's front end needs torch's default dtype float32, not {torch.get_default_dtype()}"
         )
@@ -55,7 +59,7 @@ def front_end_files(run: RunOfFamily, on_step: Callable[[], None] = lambda: None
     for configuration, path in missing.items():
         logging.getLogger("replaybench").info("training the front end for %s, into %s", configuration, path.parent)
         with held_lock(path, wait), kept_random_state():
-            if not path.exists():  # Another process may have been at it.
+            if not path.exists():  # Another process may have trained it while this one waited.
                 air = _trained(run, configuration, rows[configuration], on_step)
                 torch.save(air.state_dict(), weights := io.BytesIO())
                 write_atomically(path, weights.getvalue())

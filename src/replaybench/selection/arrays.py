@@ -25,7 +25,7 @@ def as_float64(array: Array) -> Array:
 
 
 def least_first(values: Array) -> Array:
-    """Positions, with ties in their given order."""
+    """The positions that sort the values in ascending order. Ties keep their given order."""
     return values.argsort(stable=True) if isinstance(values, Tensor) else values.argsort(kind="stable")
 
 

@@ -39,7 +39,10 @@ def plus_plus_seeds(distances: Array, k: int, rng: Generator) -> Array:
 
 
 def _farthest_in_turn(distances: Array, divisors: Array) -> Array:
-    """After the first point, each pick is the farthest from those before it, once divided by its row of divisors."""
+    """Picks the first point, and then each time the farthest from all picks so far.
+
+    Each pick divides the distances by its row of `divisors`. Ones give max-min, and exponential noise k-means++.
+    """
     xp = library_of(distances)
     # Each pick is an array of length 1. Indexing by a scalar tensor would make the CPU wait for the GPU.
     picks, nearest = [counting(1, distances)], distances[:1]
@@ -57,7 +60,7 @@ def lloyd(distances: Array, seeds: Array) -> tuple[Array, Array]:
         members = as_float64(clusters[:, None] == numbers)
         sizes = members.sum(0)
         shares = members / (sizes + (sizes == 0))
-        # Distance to a mean is the mean distance to its points, less their own spread.
+        # The squared distance to a cluster's mean is the mean squared distance to its points, minus their variance.
         mean_distances = distances @ shares
         to_centres = xp.where(sizes > 0, mean_distances - (shares * mean_distances).sum(0) / 2, to_centres)
         previous, clusters = clusters, to_centres.argmin(1)

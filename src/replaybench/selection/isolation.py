@@ -37,7 +37,7 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
 
 
 def computed_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.Tensor]]:
-    """What a pass left on the model's layers, such as activations or a normalised weight. deepcopy refuses these."""
+    """The tensors that a pass left on the model's layers, such as activations. deepcopy refuses to copy these."""
     for module in model.modules():
         for name, value in vars(module).items():
             yield from ((module, name, tensor) for tensor in tensors_in(value) if tensor.grad_fn)
@@ -74,7 +74,8 @@ def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
     ]
     caches_casts = torch.is_autocast_cache_enabled()
     try:
-        # Autocast would hand our casts of the weights, detached or even stepped, to the caller's next pass.
+        # Autocast caches its casts of the weights, and would reuse our detached or stepped ones in the caller's next
+        # pass.
         torch.set_autocast_cache_enabled(False)
         for module, buffers in originals:
             module._buffers = {name: value if value is None else value.clone() for name, value in buffers.items()}
@@ -95,7 +96,7 @@ def isolated(model: nn.Module, mode: Mode = "running") -> Iterator[None]:
 
 
 def _only_allows_gradients(module: nn.Module) -> bool:
-    """cuDNN has no backward pass for a recurrent layer in evaluation mode. Without dropout, both modes agree."""
+    """Whether training mode changes nothing here but to allow gradients, as in cuDNN's RNNs without dropout."""
     return isinstance(module, nn.RNNBase) and not module.dropout
 
 

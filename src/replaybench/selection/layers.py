@@ -99,7 +99,8 @@ def _hooked(hooks: Iterator[AbstractContextManager[Any]]) -> Iterator[None]:
     with ExitStack() as stack:
         for hook in hooks:
             stack.enter_context(hook)
-        if "torch._dynamo" in sys.modules:  # Otherwise nothing is compiled, and importing it takes seconds.
+        if "torch._dynamo" in sys.modules:
+            # If it is not loaded then nothing is compiled, and loading it takes seconds.
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield
 
@@ -153,5 +154,5 @@ def layer_output(model: nn.Module, name: str, forward: Callable[[], Tensor], n: 
 
 
 def _uncompiled(name: str) -> str:
-    """A layer keeps its name when the model is compiled."""
+    """A layer's name without the prefix that torch.compile adds."""
     return ".".join(part for part in name.split(".") if part != "_orig_mod")

@@ -40,7 +40,7 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
         if within:
             raise TypeError("it holds several optimisers")
         state = (value for held in optimizer.state.values() for value in held.values() if isinstance(value, Tensor))
-        # Cloning is an operation on the device, where deepcopy would go through the tensor's storage.
+        # The state is cloned here, since deepcopy would copy it through its storage and not as a device operation.
         twin = copy.deepcopy(optimizer, {id(value): value.clone() for value in state})
         # deepcopy shares functions, so a method patched onto the instance would still step the real optimiser.
         for name in [name for name, value in vars(twin).items() if callable(value) and hasattr(type(twin), name)]:

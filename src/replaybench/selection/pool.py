@@ -54,7 +54,7 @@ class Pool:
 
     @property
     def is_on_device(self) -> bool:
-        """Within a captured step its slots and columns are tensors, and nothing may read their values."""
+        """True inside the graph engine's captured step, where slots and columns are tensors that must not be read."""
         return isinstance(self.slots, Tensor)
 
     @cached_property

@@ -33,7 +33,7 @@ def top(score: scores.Score, sign: int = 1) -> Rule:
 def proportional(score: scores.Score, sign: int, inverse: bool) -> Rule:
     def rule(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         weights = replay_weights(sign * scores.evaluate(score, pool, view, rng), inverse)
-        # The k least of exponential noise over weight are a weighted sample without replacement, as in Gumbel top-k.
+        # Dividing exponential noise by the weights and taking the k least samples by weight, without replacement.
         return pool[least(proportional_noise(rng, len(pool), k, None) / weights, k)]
 
     return rule
@@ -54,7 +54,7 @@ def class_balanced(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
 
 
 def even_aser(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
-    """ASER on new candidates that are even by class, with as many evaluation points as candidates in each class."""
+    """ASER on freshly drawn, class-balanced candidates, with as many evaluation points as candidates in each class."""
     if pool.items.is_filling:
         return pool[:k]
     even = class_balanced(pool.everything(), len(pool), view, rng)[rng.permutation(len(pool))]
@@ -66,7 +66,7 @@ def grasp(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
     """Class by class, the most typical items first. Each draw makes an item less likely to return."""
     classes, distances = pool.by_class(), pool.scores
     unmeasured = np.isnan(distances)
-    # Distances are measured afresh, which starts a new phase, once a whole class or a tenth of the items has none.
+    # All distances are measured again, which resets the penalties, once a whole class or a tenth of the items lack one.
     if unmeasured.mean() > 0.1 or any(unmeasured[members].all() for members in classes):
         features = view.features(pool, final=True)
         view.refuse_non_finite()
@@ -107,7 +107,7 @@ def _in_turns(pool: Pool, k: int, classes: list[Iterator[int]]) -> Pool:
 
 
 def placebo(rule: Rule) -> Rule:
-    """All of the rule's work, and then a random choice."""
+    """A control that does all of the rule's work, and then chooses at random."""
 
     def control(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         rule(pool, k, view, rng)
@@ -117,7 +117,7 @@ def placebo(rule: Rule) -> Rule:
 
 
 def class_matched(rule: Rule) -> Rule:
-    """The classes that the rule chose, but random stored items of them."""
+    """A control that replays the classes that the rule chose, but random stored items of them."""
 
     def control(pool: Pool, k: int, view: ModelView, rng: Generator) -> Pool:
         wanted, stored = rule(pool, k, view, rng).labels, pool.everything()

@@ -86,7 +86,7 @@ def fewest_uses(pool: Pool, view: ModelView, rng: Generator) -> np.ndarray:
 
 
 def adversarial_shapley(pool: Pool, view: ModelView, rng: Generator, per_class: int = 2) -> np.ndarray:
-    """ASER: worth to the old classes minus worth to the new batch."""
+    """ASER's score: how much an item helps to classify stored items, minus how much it helps with the new batch."""
     incoming, stored = view.incoming, pool.everything()
     # A candidate among the evaluation points would be its own nearest neighbour.
     others = stored[~np.isin(stored.slots, pool.slots)]
@@ -150,5 +150,5 @@ def _probabilities(logits: Tensor, pool: Pool, view: ModelView) -> Tensor:
 
 
 def _entropy(probabilities: Tensor) -> Tensor:
-    # Unlike xlogy, log is vectorised.
+    # torch.xlogy would be simpler, but is not vectorised.
     return -(probabilities * probabilities.clamp(min=torch.finfo(probabilities.dtype).tiny).log()).sum(-1)

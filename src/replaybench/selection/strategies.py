@@ -107,12 +107,12 @@ class Strategy:
 
     @property
     def is_blind(self) -> bool:
-        """Its choice does not depend on the weights, so it can be made ahead."""
+        """Whether its choice ignores the model's weights, so that it can be made before the step."""
         return not self.needs & {"logits", "features", "own"}
 
     @property
     def needs_host(self) -> bool:
-        """It needs the model and the whole buffer at once, so nothing of a draw can be prepared."""
+        """Whether it needs the model and the whole buffer at once, so the graph engine cannot plan its draws."""
         return not self.is_blind and ("host" in self.needs or self.balanced)
 
     @property

@@ -64,7 +64,7 @@ class HeadTrace(TorchFunctionMode):
         return list(dict.fromkeys(layers)), inputs, heads != calls or _OTHER in sources
 
     def _is_adapter(self, call: int, calls: list[int]) -> bool:
-        """The second half of a low-rank pair beside another layer, as in LoRA."""
+        """Whether this call is the second half of a low-rank pair that runs beside another layer, as in LoRA."""
         if call not in self._fed_by or self._fed_by[call] in calls:
             return False
         down = self._layers[self._fed_by[call]]
@@ -83,12 +83,12 @@ class HeadTrace(TorchFunctionMode):
                 sources |= {_STACKED if name == "stack" else _APART}
             elif _STACKED in sources:
                 sources = sources - {_STACKED} | (set() if name in ("mean", "sum") else {_APART})
-            # A product with a fixed matrix, such as a mask or a map of classes, is no layer.
+            # A product with a fixed 0/1 matrix, such as a mask or a map of classes, does not count as a layer.
             is_fixed = name in ("matmul", "__matmul__", "mm") and sum(map(bool, map(self._sources_of, read))) == 1
             is_layer = name in _PRODUCTS and not (is_fixed and ((read[-1] == 0) | (read[-1] == 1)).all())
             is_layer |= not takes_no_values and any(map(_is_matrix, read))
             for tensor in written:
-                # Whole numbers and masks only route values, as a gate or a task's number does.
+                # Integer and boolean tensors only route values, as a gate does, so they carry no sources.
                 carries = tensor.is_floating_point()
                 self._sources[_key(tensor)] = frozenset([_OTHER] if is_layer else sources if carries else ())
         return result

@@ -26,7 +26,10 @@ DROPOUT_REMEDY = "bald puts its dropout before that layer, so choose another sco
 
 
 class ModelView:
-    """Results are in float64, since float32 softmax saturates at a logit gap of 17. They are on the pool's device."""
+    """Runs the model on pools, without changing it.
+
+    Results are on the pool's device, and in float64, because a float32 softmax saturates at a logit gap of 17.
+    """
 
     def __init__(
         self,
@@ -110,7 +113,7 @@ class ModelView:
             with isolated(self._network, "as-is"):
                 gradients = self._gradients(self.incoming, weights)
             ahead._weights = stepped_weights(self._optimizer, dict(zip(weights, gradients, strict=True)))
-        # The virtual model is thrown away, and its statistics with it.
+        # The look-ahead model is thrown away, so it must not update the real normalisation statistics.
         ahead._norm = "batch" if self._norm == "update" else self._norm
         return ahead
 
@@ -121,7 +124,7 @@ class ModelView:
             return as_vector(self._gradients(pool, weights), weights)
 
     def refuse_other_targets(self, pool: Pool, classes: int) -> None:
-        """A softmax means nothing unless each sample is of one class."""
+        """Refuses to score by a softmax where the targets are not classes, as in regression or multi-label learning."""
         if pool.items.targets or "label" in pool.items.columns or pool.is_on_device:
             return
         some = (pool if len(pool) <= _LARGEST_PASS else pool[:_LARGEST_PASS]).samples
@@ -213,7 +216,10 @@ def _are_probabilities(targets: Any) -> bool:
 
 
 def _are_values_to_predict(targets: Any, outputs: int) -> bool:
-    """Whether these look like regression targets. Stored logits look the same, so their user must give labels=."""
+    """Whether these look like regression targets.
+
+    So do stored logits, and a user who stores those must give labels=.
+    """
     if not isinstance(targets, Tensor):
         return False
     each = targets.shape[1:].numel()

@@ -33,7 +33,7 @@ class Target:
         return np.isfinite(values)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The settings that suit it, in the light of those that the user gave."""
+        """The default settings for this target. `given` holds those that the user chose."""
         return {}
 
     def candidates(self, usual: int, batch: int, draw: int) -> int:
@@ -45,7 +45,7 @@ class Target:
         return dataset.targets
 
     def width(self, dataset: Any) -> int | None:
-        """The model's outputs for one item, unless the model decides."""
+        """How many outputs the model needs for one item, or None if the model decides that itself."""
         return len(dataset.target_names)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:

@@ -30,7 +30,7 @@ class Classification(Target):
         return functional.cross_entropy(logits, targets)
 
     def outcomes(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """An item with no class to choose from is wrong."""
+        """An item whose logits are all masked out counts as wrong."""
         return (logits.argmax(1) == targets) & logits.amax(1).isfinite()
 
     def packed(self, outcomes: np.ndarray) -> bytes:
@@ -40,7 +40,7 @@ class Classification(Target):
         return np.unpackbits(np.frombuffer(content, np.uint8), count=count) > 0
 
     def beside(self, logits: Tensor, targets: np.ndarray | Tensor) -> Tensor:
-        """Targets that come from the host may be a user's, and are checked."""
+        """NumPy targets may come from a user's buffer, so their range is checked."""
         if isinstance(targets, np.ndarray) and len(outside := targets[(targets < 0) | (targets >= logits.shape[-1])]):
             raise ReplayBenchError(
                 f"label {outside[0]} is not one of the model's {logits.shape[-1]} outputs; "
@@ -92,10 +92,11 @@ class NextToken(Target):
     shortlist = ("loss:hard",)
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        return {"batch": 8, "memory": "unbounded", "replay_share": 0.25}  # As ReplayTrainer replays.
+        return {"batch": 8, "memory": "unbounded", "replay_share": 0.25}  # The same share as ReplayTrainer's.
 
     def candidates(self, usual: int, batch: int, draw: int) -> int:
-        return max(batch, 4 * draw)  # Scoring a sequence costs a third of training on it, so they are few.
+        # Scoring a sequence costs a third as much as training on it, so there are few candidates.
+        return max(batch, 4 * draw)
 
     def of(self, dataset: Any) -> np.ndarray:
         return np.asarray(dataset.x)
@@ -104,7 +105,7 @@ class NextToken(Target):
         return None
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        # Shifting the targets spares a copy of the logits. The last position has nothing to predict.
+        # Shifting the targets rather than the logits avoids a large copy. The last position has nothing to predict.
         following = functional.pad(targets[:, 1:].long(), (0, 1), value=-100)
         losses = functional.cross_entropy(logits.flatten(0, 1), following.flatten(), reduction="none")
         return losses.view(following.shape)[:, :-1].mean(1)

@@ -22,7 +22,7 @@ from replaybench.data.formats.table import Table, Texts, plain_name
 from replaybench.data.limits import MAX_COLUMNS
 from replaybench.errors import ReplayBenchError, one_line
 
-_DELIMITERS = "\t;|,"  # In a tie the first wins: commas also occur inside numbers and text.
+_DELIMITERS = "\t;|,"  # In a tie the earlier one wins, since commas also occur in numbers and text.
 _SAMPLED_BYTES = 1 << 21
 _QUOTED = '"(?:[^"]|"")*"'
 
@@ -33,14 +33,16 @@ def read_delimited(
     """`header_names` are names that mark a row as the header."""
     content = read_as_utf8(path, encoding)
     _refuse_too_wide(path, content)
-    csv.field_size_limit(max(csv.field_size_limit(), _SAMPLED_BYTES))  # A long text is no fault.
+    # The csv module would otherwise refuse long texts.
+    csv.field_size_limit(max(csv.field_size_limit(), _SAMPLED_BYTES))
     if _is_tsv_without_quoting(content):
         content = _replaced(_replaced(content, '"', '""'), '([^\t\n]*"[^\t\n]*)', r'"\1"')
     wanted = {plain_name(name) for name in header_names}
     delimiter = _find_delimiter(_head(content), wanted)
     if delimiter == " ":
         content = _replaced(_replaced(content, "[ \t]+", " "), "(?m)^ | $", "")
-    elif re.search(f'(?:^|[{delimiter}\n]) +"'.encode(), content):  # Arrow takes such a quotation mark for text.
+    elif re.search(f'(?:^|[{delimiter}\n]) +"'.encode(), content):
+        # After a space, Arrow would read a quotation mark as part of the text.
         content = _replaced(content, f"(^|[{delimiter}\n]) *({_QUOTED})", r"\1\2")
     try:
         rows = list(islice(_rows(_head(content), delimiter), SAMPLED_ROWS))
@@ -52,12 +54,13 @@ def read_delimited(
             start.width, start.room = start.width + 1, start.room + 1
         count = max(start.room, mode(map(len, body or [[]])))
         first = start.line + (sum(cell.count("\n") for cell in start.header) + 1 if start.header else 0)
-        block = 1 << 18 if count < 64 else max(3 << 18, count << 10)  # Each also costs memory for every column.
+        # Every block costs memory for each column, so wide tables get larger blocks.
+        block = 1 << 18 if count < 64 else max(3 << 18, count << 10)
         try:
             pieces, lines, odd = _split(path, content, delimiter, first, count, block)
-        except pa.ArrowInvalid:  # Small blocks save memory, but every row must fit one.
+        except pa.ArrowInvalid:  # A row was longer than a block, so read the whole file as one.
             pieces, lines, odd = _split(path, content, delimiter, first, count, len(content))
-        del content  # It takes as much memory as the cells do.
+        del content  # The file's bytes take as much memory as the cells do.
         columns = [Texts.joined(pieces.pop(0)) for _ in range(count)]
         others = [(lines[place], row) for place, text in odd.items() for _, row in _rows(text, delimiter)]
         lines = np.delete(lines, list(odd))
@@ -75,7 +78,7 @@ def _split(
 ) -> tuple[list[list[Texts]], np.ndarray, dict[int, str]]:
     """From line `first` on: each column in pieces, each row's line, and the rows without `count` cells."""
     offset = max((end.end() for end in islice(re.finditer(b"\n", content), first - 1)), default=0)
-    odd: dict[int, str] = {}  # By their place among all rows.
+    odd: dict[int, str] = {}  # The texts of those rows, by their place among all rows.
 
     def set_aside(row: Any) -> str:
         odd[row.number - 1] = row.text
@@ -90,7 +93,8 @@ def _split(
         ),
         pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     )
-    pieces, spans = [[Texts.of_values(())] for _ in names], array("i", [first])  # Of lines.
+    # `spans` counts the lines that each row takes.
+    pieces, spans = [[Texts.of_values(())] for _ in names], array("i", [first])
     for batch in batches:
         cells = pa.concat_arrays(batch.columns)
         spans.extend((pc.count_substring(cells, "\n").to_numpy().reshape(count, -1).sum(axis=0) + 1).tolist())
@@ -107,7 +111,10 @@ def _split(
 def _fitted(
     path: Path, start: Start, columns: list[Texts], lines: np.ndarray, others: list[Row], has_commas: bool
 ) -> tuple[list[Texts], np.ndarray]:
-    """The columns and lines with the `others` among them. Rows may differ only by empty cells at their end."""
+    """Merges the `others`, rows that Arrow set aside for their length, back into the columns and lines.
+
+    A row may be longer or shorter than the header only by empty cells at its end.
+    """
     count, room = len(columns), start.room
     overfull = [(lines[row], count) for extra in columns[room:] for row in np.flatnonzero(~extra.among([""]))[:1]]
     misfits = [(line, len(row)) for line, row in others if len(row) < start.width or any(row[room:])]
@@ -124,7 +131,7 @@ def _fitted(
 
 
 def _refuse_too_wide(path: Path, content: Any) -> None:
-    """Every column costs time and memory of its own, however short the file is."""
+    """Each column costs time and memory however few rows there are, so their number is limited."""
     for line in re.finditer(b"(?m)^.{%d,}" % MAX_COLUMNS, content):
         outside_quotes = re.sub(b'"[^"]*"', b"", line[0])
         marks = max(outside_quotes.count(mark.encode()) for mark in _DELIMITERS)
@@ -143,7 +150,7 @@ def _quoted_cells(content: Any, delimiter: str, offset: int = 0) -> Iterator[re.
 
 
 def _is_tsv_without_quoting(content: Any) -> bool:
-    """Many TSV files never quote. They show it by a mark that is left open, while every line is a whole row."""
+    """Whether quotation marks are plain text here: some are left open, and yet every line is a whole row."""
     counts = [line.count("\t") for line in _head(content).split("\n")[:SAMPLED_ROWS] if line.strip()]
     if not counts or not (tabs := mode(counts)) or not re.search(b'(?:^|[\t\n])"', content):
         return False
@@ -154,7 +161,7 @@ def _is_tsv_without_quoting(content: Any) -> bool:
 
 
 def _refuse_open_quotes(path: Path, content: Any, delimiter: str, offset: int) -> None:
-    """A quotation mark that only happens to start a cell would swallow the rows up to the next one."""
+    """Refuses a stray quotation mark at the start of a cell, which would swallow the rows up to the next one."""
     for match in _quoted_cells(content, delimiter, offset):
         if not match[2] and b"\n" in match[1]:
             line = bytes(content[: match.start()]).count(b"\n") + 1
@@ -172,7 +179,7 @@ def _head(content: Any) -> str:
 
 
 def _rows(text: str, delimiter: str) -> Iterator[Row]:
-    """The rows that are not blank. Arrow reads only rows of one length, and these may be titles."""
+    """The rows that are not blank. Titles differ in length from other rows, so Arrow cannot read them."""
     reader, line = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True), 1
     for raw in reader:
         cells = [cell.strip() for cell in raw]

@@ -22,7 +22,7 @@ class Start:
     line: int
     header: list[str] | None
     width: int
-    room: int  # The header's cells, with the empty ones at its end.
+    room: int  # The width including any empty cells at the header's end.
     notes: list[str]
 
 
@@ -87,7 +87,8 @@ def _first_row(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
     width = max(counts, key=lambda width: (width > 1, counts[width], width))
     wide = [index for index, cells in enumerate(rows) if _filled(cells) >= max(min(2, width), width / 2)]
     for index in wide:
-        # Headers may hold numbers (wavelengths, say), but then a value such as the label `y` could pass for a name.
+        # A wanted name marks the header even beside numbers, such as wavelengths. But a value such as the label `y` can
+        # look like a wanted name, so a row that looks like a sample and repeats it is no header.
         marks = [column for column, cell in enumerate(rows[index]) if plain_name(cell) in wanted]
         if marks and not (_recurs(rows[index], rows, marks) and _is_sample(rows[index], rows)):
             if any(_filled(above) >= width and _is_sample(above, rows) for above in rows[:index]):
@@ -98,7 +99,7 @@ def _first_row(rows: list[list[str]], wanted: set[str]) -> tuple[int, bool]:
 
 
 def _counts_columns(cells: list[str]) -> bool:
-    """As pandas names columns that have no names."""
+    """Whether the cells are 0, 1, 2 and so on, which is how pandas heads unnamed columns."""
     filled = [cell for cell in cells if cell]
     return len(filled) > 2 and filled == [str(index) for index in range(len(filled))]
 
@@ -112,7 +113,7 @@ def _is_sample(cells: list[str], others: list[list[str]]) -> bool:
         return True
     if _is_plainly_header(cells, others):
         return False
-    # A class number above class numbers, or a sentence above sentences.
+    # It is a sample if it has a number above numbers, or a sentence above sentences.
     pairs = [(cell, below) for cell, below in _columns_below(cells, others) if below]
     return _filled(cells) >= len(pairs) and any(
         all(map(is_kind, (cell, *below[:10]))) for cell, below in pairs for is_kind in (looks_numeric, _is_sentence)
@@ -158,12 +159,12 @@ def _recurs(cells: list[str], others: list[list[str]], columns: list[int]) -> bo
 
 
 def _besides(cells: list[str], others: list[list[str]]) -> list[list[str]]:
-    """Without the copies of a header."""
+    """The other rows, except those that repeat `cells`, as the headers of joined files do."""
     return [other for other in others if other[: _width(other)] != cells[: _width(cells)]]
 
 
 def _names_values(cells: list[str], others: list[list[str]]) -> bool:
-    """Whether a word stands over a column of numbers or of images, and not in it."""
+    """Whether a word heads a column of numbers or image names, and does not recur in that column."""
     return any(
         cell not in (*MISSING, *below) and not _is_value(cell) and sum(map(_is_value, below)) > 0.9 * len(below)
         for cell, below in _columns_below(cells, others)

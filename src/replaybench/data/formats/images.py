@@ -32,7 +32,7 @@ if "avif" in features.get_supported_modules():
 _EXIF_ORIENTATION = 0x0112
 
 Picture = Path | tuple[str, bytes | Image.Image]  # A file, or a name for messages with the content.
-Pictures = Callable[[], Iterator[Picture]]  # Called anew for each pass over them.
+Pictures = Callable[[], Iterator[Picture]]  # A function, because the pictures are gone through more than once.
 
 
 @dataclass
@@ -77,7 +77,8 @@ class Decoding:
         for picture in with_progress(self.pictures(), "Checking images", self.count):
             with _opened(picture) as image:
                 _add_to_survey(survey, image)
-            if self.side and survey.channels > checked_channels:  # The survey of a large folder takes minutes.
+            if self.side and survey.channels > checked_channels:
+                # Refuse early, since surveying a large folder takes minutes.
                 checked_channels = survey.channels
                 check_room(self.count * survey.channels * self.side**2)
         size = (self.side, self.side) if self.side else _default_size(survey.sizes, self.notes)
@@ -147,14 +148,14 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
 
 
 def _decoded(picture: Picture, least_side: int, colour: bool, white: int) -> Image.Image:
-    """Upright, with eight bits and without transparency."""
+    """The picture turned upright, with eight bits and without transparency."""
     with _opened(picture) as image:
         image.draft(None, (least_side, least_side))  # Large JPEGs decode much faster at a fraction of their size.
         return _eight_bit(ImageOps.exif_transpose(image) or image, white).convert("RGB" if colour else "L")
 
 
 def _add_to_survey(survey: _Survey, image: Image.Image) -> None:
-    # The base method reads the header only; PNG's own would decode every pixel in search of late metadata.
+    # The base class reads only the header. PNG's override decodes every pixel to look for metadata after them.
     turned = Image.Image.getexif(image).get(_EXIF_ORIENTATION) in (5, 6, 7, 8) and image.format != "TIFF"
     survey.sizes.append((image.height, image.width) if turned else image.size)
     survey.transparent += image.has_transparency_data
@@ -180,7 +181,7 @@ def _default_size(sizes: list[tuple[int, int]], notes: list[str]) -> tuple[int, 
 
 
 def _white_level(survey: _Survey, notes: list[str]) -> int:
-    """Cameras store 10 or 12 bits in 16-bit files, which the full range would turn almost black."""
+    """The value that becomes white. Cameras store 10 or 12 bits in 16-bit files, so 65535 would be far too dark."""
     if not survey.deep_peaks:
         return 65535
     all_deep = len(survey.deep_peaks) == len(survey.sizes)
@@ -198,7 +199,8 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
     if image.has_transparency_data:
         image = image.convert("RGBA")
         on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        if np.asarray(on_white).min() == 255 and np.ptp(np.asarray(image)[..., 3]):  # A white shape has vanished.
+        if np.asarray(on_white).min() == 255 and np.ptp(np.asarray(image)[..., 3]):
+            # A white shape would vanish on white.
             return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
         return on_white
     return image

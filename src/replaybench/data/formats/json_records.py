@@ -22,14 +22,14 @@ _FEWEST_REFUSED_CELLS = 50_000_000
 _BATCH_CHARACTERS = 1 << 21  # Python's objects take ten times the room of their text, so few are held at once.
 _ARRAY_START, _SPACE = re.compile(r"\s*\[\s*"), re.compile(r"\s*")
 _AFTER_ELEMENT, _ARRAY_END = re.compile(r"\s*(,\s*|(?=\]))"), re.compile(r"\]\s*")
-# NaN is no JSON, but Python writes it for a missing value.
+# NaN is not valid JSON, but Python writes it for a missing value.
 _DECODER = json.JSONDecoder(parse_constant=lambda name: None if name == "NaN" else float(name))
 
 Record = tuple[int, int, Any]  # Its first line, its end in the text, and its content.
 
 
 def read_json(path: Path, encoding: str | None) -> Table:
-    """Every key is a column. Those of inner objects are joined with a dot."""
+    """Every key is a column. The keys of nested objects are joined with a dot."""
     text, lines = str(read_as_utf8(path, encoding), "utf-8"), array("i")
     most_cells = max(_FEWEST_REFUSED_CELLS, 2 * len(text))
     chunks: dict[str, list[Any]] = {}
@@ -116,5 +116,5 @@ def _joined(chunks: list[Any]) -> Any:
 
 
 def _as_strings(values: list[Any]) -> Any:
-    """Half of an emoji is valid JSON, but no valid UTF-8."""
+    """JSON can hold half of a surrogate pair, which UTF-8 cannot, so such characters are replaced."""
     return pa.array([None if value is None else str(value).encode(errors="replace") for value in values], pa.string())

@@ -21,10 +21,10 @@ def _pattern(mark: str, grouping: str) -> str:
     return rf"[-+{_MINUS}]?(?:{whole}(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?"
 
 
-_MARKS = {"point": (".", ","), "comma": (",", ".")}  # Of decimals, and of thousands.
+_MARKS = {"point": (".", ","), "comma": (",", ".")}  # The decimal mark, and then the mark between thousands.
 _PATTERNS = {name: _pattern(*marks) for name, marks in _MARKS.items()}
 _NUMBER = re.compile("|".join(_PATTERNS.values()), re.ASCII)
-# Amounts, shares and measures are meant as numbers too, so they are reported rather than left out.
+# Cells such as "$5", "7%" and "3 kg" are meant as numbers too, so they are reported rather than left out.
 _UNIT = rf"[{_SPACES}]?[-$€£¥%]|[{_SPACES}°]+[\pL/]{{1,4}}"
 _MEANT_AS_NUMBER = rf"[-(]?[$€£¥]?[{_SPACES}]?(?:{_NUMBER.pattern})(?:{_UNIT})?\)?|(?i:[-+]?inf(?:inity)?|true|false)"
 
@@ -34,7 +34,7 @@ def looks_numeric(cell: str) -> bool:
 
 
 def holds_numbers(column: Column) -> bool:
-    """False for names, dates and codes. True despite a stray word, which must be reported rather than dropped."""
+    """Whether a column is meant to hold numbers. One with a stray word still is, so that the word gets reported."""
     if not isinstance(column, Texts) or _plain(column) is not None:
         return not is_missing(column).all()
     numeric = _matches(column.values, _MEANT_AS_NUMBER)
@@ -48,7 +48,7 @@ def holds_numbers(column: Column) -> bool:
 
 
 def as_numbers(column: Column, decimal: str) -> np.ndarray:
-    """NaN for whatever is no number."""
+    """The column as numbers, with NaN for each cell that is not one."""
     if not isinstance(column, Texts):
         return column
     if decimal == "point" and (plain := _plain(column)) is not None:
@@ -72,7 +72,7 @@ def read_numbers(table: Table, index: int, decimal: str) -> np.ndarray:
 
 
 def compacted(table: Table, index: int, decimal: str) -> Column:
-    """The column as numbers, unless few distinct texts, such as those of pixels, take less memory."""
+    """The column in its smaller form: as numbers, or as it is if it has few distinct texts, as pixels do."""
     column = table.columns[index]
     is_large = isinstance(column, Texts) and column.values.nbytes > 2 * len(column)
     return read_numbers(table, index, decimal) if is_large else column

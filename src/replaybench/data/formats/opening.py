@@ -69,7 +69,8 @@ def read_as_utf8(path: Path, encoding: str | None) -> memoryview:
         size = stream.seek(MAX_TABLE_BYTES + 1) if isinstance(stream, gzip.GzipFile) else path.stat().st_size
         check_bytes(path, size, MAX_TABLE_BYTES, "; save it as npz or parquet")
         stream.seek(0)
-        # A map takes memory only where it is written, and gives it back at once. UTF-8 at most triples a text.
+        # An anonymous map uses memory only where it is written, and frees it at once. Converting to UTF-8 at most
+        # triples a text's size.
         content = mmap.mmap(-1, 3 * size + 1)
         with as_text_file(stream, path, encoding) as text:
             while lines := text.read(_BLOCK) + text.readline():
@@ -88,7 +89,7 @@ def refuse_binary(path: Path, text: str) -> None:
 
 @contextmanager
 def as_text_file(stream: IO[bytes], origin: object, encoding: str | None, remedy: str = _REMEDY) -> Iterator[IO[str]]:
-    """The stream as its byte-order mark says, or else in `encoding`, or else as UTF-8. Lines end in a line feed."""
+    """Decodes by the byte-order mark, or else by `encoding`, or else as UTF-8. Lines end in a line feed."""
     head = stream.read(4)
     stream.seek(0)
     encoding = next((name for name, marks in _MARKS.items() if head.startswith(marks)), encoding or "UTF-8")

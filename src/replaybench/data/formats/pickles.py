@@ -85,7 +85,7 @@ def read_pickled_dict(stream: IO[bytes], origin: object) -> dict[str, Any]:
 
 
 def _plain(found: dict, levels: int) -> dict[str, Any]:
-    """Text keys, and real arrays for their stand-ins."""
+    """The dict with text keys, and with real arrays in place of their stand-ins."""
     plain = {}
     for key, value in found.items():
         if isinstance(value, _Array):
@@ -97,7 +97,7 @@ def _plain(found: dict, levels: int) -> dict[str, Any]:
 
 
 def _check_declared_sizes(stream: IO[bytes], origin: object) -> None:
-    """The unpickler allocates whatever lengths and memo numbers declare, so they are held against the real size."""
+    """The unpickler allocates whatever size a pickle declares, so each is first compared with the file's size."""
     size = stream.seek(0, io.SEEK_END)
     check_bytes(origin, size, MAX_ARRAY_BYTES)
     stream.seek(0)

@@ -1,4 +1,4 @@
-"""Image arrays of any layout and type as uint8 (N, C, H, W), wherever that takes no guess."""
+"""Converting image arrays of any layout and type to uint8 (N, C, H, W), or refusing where that needs a guess."""
 
 from collections.abc import Iterator
 
@@ -45,7 +45,10 @@ def as_bytes(parts: list[np.ndarray], origin: object, notes: list[str]) -> Itera
 
 
 def _check_alpha(parts: list[np.ndarray], black: float | np.ndarray, white: float | np.ndarray, origin: object) -> None:
-    """Most pixels of a drawing are opaque or clear. Infrared and depth are not, and padding is never opaque."""
+    """Refuses a fourth channel that is not transparency.
+
+    Transparency is mostly fully opaque or clear. Infrared and depth lie in between, and padding is never opaque.
+    """
     opaque = clear = count = 0
     for block in _blocks(parts):
         alpha = ((block.astype(np.float64) - black) / (white - black))[:, 3]
@@ -60,7 +63,7 @@ def _check_alpha(parts: list[np.ndarray], black: float | np.ndarray, white: floa
 
 
 def _laid_on_white(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
-    """A white shape would vanish, so it is laid on black."""
+    """Lays the images on white, except for a white shape, which would vanish and is laid on black."""
     on_black = colours * alpha
     on_white = on_black + 1 - alpha
     vanishes = (on_white > 0.998).all(axis=(1, 2, 3)) & (np.ptp(alpha, axis=(1, 2, 3)) > 0)
@@ -68,7 +71,7 @@ def _laid_on_white(colours: np.ndarray, alpha: np.ndarray) -> np.ndarray:
 
 
 def _is_unit(part: np.ndarray) -> bool:
-    """Floats that stay far below the values of bytes."""
+    """Whether these are floats on a scale around 1, rather than from 0 to 255."""
     return part.dtype.kind == "f" and bool(part.max() < 16)
 
 
@@ -104,7 +107,7 @@ def _usual_range(parts: list[np.ndarray], low: float, high: float) -> tuple[int,
         return 0, 1
     if high <= 255 + _ROUNDING:
         return (0, 255) if not is_float or high >= 128 or _has_whole_steps(parts, 0, 1) else None
-    # Lower peaks may be 10-, 12- or 14-bit values.
+    # Values that peak lower may have 10, 12 or 14 bits, so their white is unknown.
     return (0, 65535) if not is_float and 2**14 <= high < 2**16 else None
 
 

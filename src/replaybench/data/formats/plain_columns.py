@@ -23,7 +23,7 @@ def _as_vectors(column: Any) -> np.ndarray | None:
     """An Arrow column of equally long lists of numbers as (N, D), with NaN where a list is missing. Else None."""
     values = column.flatten().to_numpy(zero_copy_only=False)
     lengths = column.value_lengths().fill_null(-1).to_numpy()
-    # An empty list of whole numbers may say that no tag applies. An empty embedding is a missing one.
+    # An empty list of whole numbers may mean that no tag applies, but an empty list of floats is a missing embedding.
     is_present = lengths > 0 if values.dtype.kind == "f" else lengths >= 0
     if values.dtype.kind not in "biuf" or not len(values) or np.ptp(lengths[is_present]):
         return None
@@ -35,7 +35,7 @@ def _as_vectors(column: Any) -> np.ndarray | None:
 
 
 def _as_written_numbers(column: Any) -> Any:
-    """An Arrow column of lists of strings as lists of numbers, if that is what they spell. Whole ones may be tags."""
+    """Lists of strings as lists of floats, if they spell decimals. Whole numbers stay text, since they may be tags."""
     with suppress(pa.ArrowInvalid):
         if pc.any(pc.match_substring(column.flatten(), ".")).as_py():
             return column.cast(pa.list_(pa.float64()))
@@ -48,12 +48,12 @@ def _vector_columns(name: str, vectors: np.ndarray) -> Iterator[tuple[str, Colum
 
 
 def with_written_vectors(table: Table) -> Table:
-    """pandas writes a list or an array into a CSV's cell as `[0.1, 0.2]` or `[0.1 0.2]`."""
+    """Expands cells such as `[0.1, 0.2]` or `[0.1 0.2]`, which is how pandas writes lists and arrays in a CSV."""
     named: list[tuple[str, Column]] = []
     for name, column in zip(table.names, table.columns, strict=True):
         vectors = _written_vectors(column) if _holds_lists_of_numbers(column) else None
         named += [(name, column)] if vectors is None else _vector_columns(name, vectors)
-    table.columns.clear()  # So that the cells have one holder, and can be freed.
+    table.columns.clear()  # Otherwise the old table would keep the replaced cells in memory.
     return replace(table, names=[name for name, _ in named], columns=[column for _, column in named])
 
 

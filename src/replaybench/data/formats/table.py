@@ -16,7 +16,7 @@ MISSING = ("", "?", "nan", "NaN", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "N
 
 
 class Texts:
-    """Cells as they were written. Equal ones mostly share a value, which is stored and typed once."""
+    """A column of cells as they were written. Equal cells mostly share one value, which is stored and parsed once."""
 
     def __init__(self, values: Any, codes: np.ndarray) -> None:
         self.values = values  # An Arrow array of strings, maybe chunked, each of which is in use.
@@ -59,7 +59,7 @@ class Texts:
         return Texts(self.values.filter(used), used.cumsum(dtype=np.int32)[codes] - 1)
 
     def each(self, of_values: Any) -> np.ndarray:
-        """For every row, what was found out about its value."""
+        """Turns an array with an entry for each of `values` into one with an entry for each row."""
         return np.asarray(of_values)[self.codes]
 
     def among(self, cells: Iterable[str]) -> np.ndarray:

@@ -61,7 +61,7 @@ def _sheet_of_samples(path: Path, sheets: list[Any], wanted: set[str]) -> Any:
 
 
 def _has_column(rows: list[list[str]], wanted: set[str]) -> bool:
-    """Whether a wanted name heads values. In a sheet that explains the columns, only other names follow it."""
+    """Whether a wanted name heads a column of values, and is not just listed in a sheet that explains the columns."""
     for index, cells in enumerate(rows):
         for place in (place for place, cell in enumerate(cells) if plain_name(cell) in wanted):
             below = [other[place] for other in rows[index + 1 :] if other[place]]

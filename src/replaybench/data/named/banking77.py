@@ -31,7 +31,7 @@ def load_banking77(options: ReadOptions) -> Dataset:
 
 
 def _find(root: Path) -> Path | None:
-    """Many data sets have a train.csv and a test.csv, so the folder's name or a class's must show this one."""
+    """Many data sets have a train.csv and a test.csv, so the folder's name or the first class must match too."""
     for place in places(root):
         if set(_FILES) <= set(place.files) and (place.path.name.lower() in _FOLDERS or _starts_alike(place.path)):
             return place.path

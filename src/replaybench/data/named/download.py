@@ -76,7 +76,7 @@ def download(name: str, root: Path, remark: str = "") -> Path:
 
 
 def _fetch(mirrors: tuple[str, ...], target: Path, sha256: str) -> str | None:
-    """Why no mirror gave the file, or None once one did."""
+    """Downloads the file. Returns None on success, and otherwise why every mirror failed."""
     if os.environ.get("REPLAYBENCH_OFFLINE", "0") not in ("", "0"):
         return "REPLAYBENCH_OFFLINE is set"
     import pooch

@@ -61,7 +61,8 @@ def read_miniimagenet(options: ReadOptions) -> Reading:
 def _find(options: ReadOptions) -> _Copy:
     root = data_root(options)
     for place in places(root):
-        # Other cuts of ImageNet look alike, so a copy with other classes needs its folder's name or --root to vouch.
+        # Other subsets of ImageNet look alike. A copy with unusual classes is therefore accepted only if its path says
+        # "mini" or --root points at it.
         vouched = place.path == root or "mini" in str(place.path.relative_to(root.parent)).lower()
         if pickles := _three_files(place, r"mini-imagenet-cache-(\w+)\.pkl", required=True):
             return _from_pickles(pickles, options)

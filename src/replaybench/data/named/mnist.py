@@ -27,7 +27,7 @@ _CLASSES = {
 }
 _IDX_NAMES = ("train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte")
 _KERAS_KEYS = ("x_train", "y_train", "x_test", "y_test")
-# Counts and sums do not depend on row order or compression, as file checksums do.
+# Counts and sums identify a set in any row order and compression, which a file's checksum would not.
 _MNIST_COUNTS = (
     [5923, 6742, 5958, 6131, 5842, 5421, 5918, 6265, 5851, 5949],
     [980, 1135, 1032, 1010, 982, 892, 958, 1028, 974, 1009],
@@ -82,7 +82,7 @@ def _idx_files(place: Place) -> dict[str, Path]:
 
 
 def _identify(files: dict[str, Path], folder: Path, root: Path, asked: str) -> str:
-    """The labels decide. Where they match neither set, the folder's name does, or the user by pointing at it."""
+    """Which set these files hold. The labels decide, or else the folder's name, or else --root pointing here."""
     named = _named_by_folder(folder, root) or (asked if folder == root else "unidentified IDX files")
     for index in (1, 3):
         if _IDX_NAMES[index] in files:

@@ -75,7 +75,8 @@ def labelled_parts(
         return f"{describe(origin, list(parts)[index])}: row {row - starts[index]}"
 
     stated = [part for part in parts if part is not None]
-    columns.setdefault("label", ["all"] * sum(counts))  # Other targets are grouped by task when they are cached.
+    # A placeholder for targets that are not classes. `cached_reading` replaces it with the tasks.
+    columns.setdefault("label", ["all"] * sum(counts))
     identifying = {role: columns.pop(role) for role in list(columns) if role.startswith(IDENTIFIER)}
     reading = annotated(origin, columns, where, part_column(stated, counts) if stated else None)
     reading.identifiers = _identifiers(identifying, is_named=options.group_column is not None)

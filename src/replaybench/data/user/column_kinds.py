@@ -40,14 +40,14 @@ def count_kinds(column: Column) -> int:
 
 
 def has_few_values(column: Column, most: int = 100) -> bool:
-    """Few distinct values, of which some recur."""
+    """Whether the column has at most `most` distinct values, and some of them recur."""
     present = column[~is_missing(column)]
-    # The first rows rule most columns out, and save counting a million names.
+    # Counting the first rows rules out most columns, and saves counting a million names.
     return all(count_kinds(cells) <= min(most, len(present) - 1) for cells in (present[:10_000], present))
 
 
 def is_category(column: Column) -> bool:
-    """For a column of words. Names and codes hardly recur, and a date that recurs only tells when a row was written."""
+    """Whether a column of words is a category. Names and codes recur too seldom, and dates never count."""
     present = int(np.sum(~is_missing(column)))
     most = min(MOST_CATEGORIES, max(present // 5, min(20, 2 * present // 3)))
     return has_few_values(column, most) and not all(map(_DATE_OR_TIME.fullmatch, sampled_cells(column)))
@@ -67,12 +67,12 @@ def has_text_name(name: str) -> bool:
 
 
 def is_prose(name: str, column: Column) -> bool:
-    """Whether a column of words holds a text for most rows. People's names and addresses are mostly in capitals."""
+    """Whether a column holds running text. Names and addresses do not, and are told apart by their capital letters."""
     if is_missing(column).mean() > 0.5:
         return False
     cells, category = sampled_cells(column), is_category(column)
     words = _words(cells)
-    if has_text_name(name):  # A car's `body` is a sedan, and an exam's `question` may be Q7.
+    if has_text_name(name):  # The name is not enough: a `body` may be "sedan", and a `question` "Q7".
         return name_in_words(name) == "text" or len(words) >= (3 if category else 1.5) * len(cells)
     if "name" in name.lower() or (category and has_few_values(column)):
         return False
@@ -90,7 +90,7 @@ def is_flag(column: Column) -> bool:
 
 def are_equivalent(first: Column, second: Column) -> bool:
     """Whether two columns hold the same recurring values under different spellings."""
-    some_rows = slice(None, None, max(1, len(first) // 100))  # These rule most columns out.
+    some_rows = slice(None, None, max(1, len(first) // 100))  # A quick look at these rules out most columns.
     if _count_matched(first[some_rows], second[some_rows]) is None:
         return False
     return 1 < (_count_matched(first, second) or 0) <= len(first) / 2

@@ -19,7 +19,7 @@ from replaybench.data.user.listed import names_images
 from replaybench.errors import ReplayBenchError
 
 CLEAR_LABEL_NAMES = ("label", "labels", "class", "target", "fine_label")
-_WEAK_LABEL_NAMES = ("y", "category")  # These may be a coordinate or a feature, so the clear names come first.
+_WEAK_LABEL_NAMES = ("y", "category")  # These may also name a coordinate or a feature, so clear names come first.
 LABEL_NAMES = CLEAR_LABEL_NAMES + _WEAK_LABEL_NAMES
 _MOST_LISTED = 100
 
@@ -129,7 +129,10 @@ class Roles:
         return [index for index in self.free() if not has_id_name(self.table, index)]
 
     def _bare_image_names(self) -> list[int]:
-        """Names without an extension. Beside features they are only ids, unless a size shows that images are meant."""
+        """The column that names images without their extensions.
+
+        Beside features and a label, such a column is taken for ids, unless --image-size shows that images are meant.
+        """
         table, labels = self.table, self._called(*LABEL_NAMES)
         for index in [index for index in self.free() if index not in labels][:3]:
             others = (other for other in self._spare() if other != index and other not in labels)
@@ -146,7 +149,7 @@ class Roles:
         tags = ("tags",) if self.options.wants_tags else ()
         found = self._called(*CLEAR_LABEL_NAMES) or self._called(*_WEAK_LABEL_NAMES, *tags)
         if found == self._called("y") != [] and len(spare) > 2 and not (target or self.has_input()):
-            # In a table of x, y and species, y is a coordinate.
+            # In a table of x, y and species, y is a coordinate. So a column of categories makes the label ambiguous.
             words = [index for index in spare if index not in found and not holds_numbers(table.columns[index])]
             found += [index for index in words if has_few_values(table.columns[index])]
         if len(found) > 1:

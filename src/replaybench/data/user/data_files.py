@@ -43,7 +43,8 @@ def read_data_files(folder: Path, files: list[Path], options: ReadOptions) -> Re
     kinds = {suffixes: [file for file in files if file.name.lower().endswith(suffixes)] for suffixes in _READERS}
     divided = [suffixes for suffixes, found in kinds.items() if len(set(map(_plain_part, found)) - {None}) > 1]
     kind = next(suffixes for suffixes, found in kinds.items() if found)
-    # Beside images and their labels, or a table of all the rows, train.txt and test.txt only list names.
+    # A lone file gives way to a format that is divided into parts. Plain text is the exception, since train.txt and
+    # test.txt beside another table usually just list names.
     if divided and divided[0] != PLAIN_SUFFIXES and len(kinds[kind]) == 1:
         kind = divided[0]
     chosen = _part_files(folder, kinds[kind])
@@ -57,12 +58,12 @@ def read_data_files(folder: Path, files: list[Path], options: ReadOptions) -> Re
 
 
 def _plain_part(file: Path) -> int | None:
-    """That of `test.csv`, but not of `test_log.csv`."""
+    """The part that is a file's whole name, as in `test.csv` but not in `test_log.csv`."""
     return PART_WORDS.get(_SHARD.sub("", file.name.lower()).partition(".")[0])
 
 
 def _refuse_unused_part(reading: Reading, others: list[Path], used: Path) -> None:
-    """A new split would put the user's held-out samples into training, or test on others than theirs."""
+    """Refuses to pass over a held-out part, since a new split would test on other samples than the user meant."""
     for file in others:
         if (part := _plain_part(file)) not in (None, TRAIN) and part not in reading.part:
             raise ReplayBenchError(
@@ -83,7 +84,7 @@ def _part_files(folder: Path, files: list[Path]) -> PartFiles:
                 # Shards differ only by their numbers; anything else marks another data set or version.
                 homes.add((part, holder.parent, _SHARD.sub("", holder.name)))
                 break
-    # adult.data beside adult.test, or labels.csv beside test.csv.
+    # A file may be the training part without saying so: adult.data beside adult.test, or labels.csv beside test.csv.
     rest = [file for file in files if file not in parts and re.search(r"\.data\b|^labels\.", file.name.lower())]
     if parts and TRAIN not in parts.values() and len(rest) == 1:
         parts[rest[0]] = TRAIN

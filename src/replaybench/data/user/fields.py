@@ -10,7 +10,7 @@ from replaybench.data.dataset import ReadOptions
 from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, WHOLE_NAMES, name_in_words, names_entity, names_id
 from replaybench.errors import ReplayBenchError, unknown_name
 
-IDENTIFIER = "identifier "  # With its name after it, the role of a field or array that may group the samples.
+IDENTIFIER = "identifier "  # The role of a field or array that may group the samples is this, and then its name.
 _LABEL_NAMES = (("label", "labels", "class", "target", "targets", "fine_label"), ("y", "category"))
 _SAMPLE_NAMES = (
     ("x", "image", "images", "img", "pixel_values", "features", "embedding", "embeddings", "input", "inputs", "data"),
@@ -33,7 +33,7 @@ class Fields:
 
 
 def find_fields(item: Mapping[Any, Any], options: ReadOptions, origin: str) -> Fields:
-    """Judged by one item."""
+    """Gives each field of a data set its role, by looking at one item."""
     labels = _label_keys(item, options)
     group = None if options.group_column in (NO_GROUPS, ONLY_COPIES) else options.group_column
     for key in (*labels, options.task_column, group, *(options.text_column or ())):

@@ -15,7 +15,7 @@ from replaybench.data.reading import Reading
 from replaybench.data.user.labels import numbered
 from replaybench.errors import ReplayBenchError
 
-_Steps = tuple[str, ...]  # The way from the top folder to a file.
+_Steps = tuple[str, ...]  # The names on the path from the top folder to a file.
 _PART = "|".join(PART_WORDS)
 _IMAGES = re.compile(rf"(({_PART})[-_ ]?)?(images|imgs)([-_ ]?({_PART}|part[-_ ]?\d+))?", re.IGNORECASE)
 _ONE_PART = re.compile(rf"({_PART})[-_ ]?(set|data|image|img|v?\d)?", re.IGNORECASE)
@@ -27,7 +27,7 @@ _LIST_THEM = "list the images in a CSV with the columns path, label and optional
 class _Sample(NamedTuple):
     file: Path
     part: int
-    folders: _Steps  # Those that may name its domain and class.
+    folders: _Steps  # The folders above it that may name its domain and class.
 
 
 def only_holds_images(name: str) -> bool:
@@ -36,7 +36,7 @@ def only_holds_images(name: str) -> bool:
 
 
 def has_class_folders(folder: Path, files: list[Path]) -> bool:
-    """False where images lie flat in one folder, or in one per part, as they do beside a table that lists them."""
+    """Whether subfolders name classes. Images that a table lists usually lie in one folder, or in one for each part."""
     parents = {file.parent for file in files if is_image_name(file.name)} - {folder}
     return len({parent.name for parent in parents if not only_holds_images(parent.name)}) > 1
 
@@ -47,7 +47,7 @@ def read_image_folder(folder: Path, files: list[Path], options: ReadOptions) -> 
     images = [file.parts[depth:] for file in files if is_image_name(file.name)]
     _refuse_other_images(folder, files)
     notes = _note_other_files(files)
-    # A folder that only wraps another, as unpacked archives often do.
+    # Step into a folder that only wraps the data, as unpacked archives often have.
     while len(tops := {steps[0] for steps in images if len(steps) > 1}) == 1 and _wraps(images, *tops):
         folder, images = folder.joinpath(*tops), [steps[1:] for steps in images]
     if loose := [steps[0] for steps in images if len(steps) == 1]:
@@ -83,7 +83,7 @@ def _wraps(images: list[_Steps], top: str) -> bool:
 
 
 def _refuse_other_images(folder: Path, files: list[Path]) -> None:
-    """They would be missing from their classes, unless a readable image of the same name lies beside them."""
+    """Refuses images in formats that cannot be read, unless a readable one has the same name. They would be lost."""
     others = [file for file in files if file.suffix.lower() in _OTHER_IMAGES and file.parent != folder]
     readable = {file.with_suffix("") for file in files if is_image_name(file.name)} if others else set()
     if lost := [file for file in others if file.with_suffix("") not in readable]:
@@ -102,7 +102,7 @@ def _part_folders(folder: Path, images: list[_Steps]) -> dict[str, int]:
     tops = {top: part_in_name(top) for top in dict.fromkeys(steps[0] for steps in images)}
     parts = {top: part for top, part in tops.items() if part is not None}
     nested = {steps[0] for steps in images if len(steps) > 2}
-    # Two kinds of part must be named, since test1 and test2 may be classes.
+    # Names such as test1 and test2 may be classes, so they count as parts only if two kinds of part are named.
     named_alone = only_holds_images if len(set(parts.values())) > 1 else lambda top: top.lower() in PART_WORDS
     only_parts = len(parts) == len(tops) and all(map(named_alone, tops))
     if not only_parts and not any(top in nested for top in parts):
@@ -121,7 +121,7 @@ def _labelled_samples(folder: Path, images: list[_Steps], parts: dict[str, int],
         found = _unwrapped(found, top)
         homes = {sample.folders for sample in found}
         known = {_readable(sample.folders[0]) for sample in samples}
-        # A competition's test images: in the part itself, or in one folder such as `unknown`.
+        # A competition's test images have no labels. They lie in the part's folder, or in one such as `unknown`.
         if len(homes) == 1 and not known.intersection(map(_readable, *homes)) and (known or homes == {()}):
             flat = homes
         else:
@@ -137,7 +137,7 @@ def _labelled_samples(folder: Path, images: list[_Steps], parts: dict[str, int],
 
 
 def _unwrapped(samples: list[_Sample], top: str) -> list[_Sample]:
-    """Without the extra level of train/train/ or train/images/."""
+    """The samples without the extra folder of train/train/ or train/images/."""
     while len(firsts := {sample.folders[:1] for sample in samples}) == 1 and (first := firsts.pop()):
         if first[0] != top and not (only_holds_images(first[0]) and part_in_name(first[0]) in (None, samples[0].part)):
             break
@@ -146,7 +146,7 @@ def _unwrapped(samples: list[_Sample], top: str) -> list[_Sample]:
 
 
 def _with_inner_parts(samples: list[_Sample]) -> list[_Sample]:
-    """Parts one level down, as in cat/train/ or photo/train/cat/."""
+    """Takes the parts from the second folder, if the layout is like cat/train/ or photo/train/cat/."""
     names = {sample.folders[1] if len(sample.folders) > 1 else "" for sample in samples}
     parts = {name: part for name in names if only_holds_images(name) and (part := part_in_name(name)) is not None}
     if len(set(parts.values())) < len(names) or len(_shared_subfolders(samples, 1)) < 2:
@@ -155,7 +155,7 @@ def _with_inner_parts(samples: list[_Sample]) -> list[_Sample]:
 
 
 def _shared_subfolders(samples: list[_Sample], step: int) -> dict[str, list[str]]:
-    """The folder names at this step that occur under several top folders, with those."""
+    """For each folder name at this depth that occurs under several top folders, those top folders."""
     owners: dict[str, set[str]] = {}
     for folders in dict.fromkeys(sample.folders for sample in samples if len(sample.folders) > step):
         owners.setdefault(_readable(folders[step]), set()).add(_readable(folders[0]))
@@ -163,10 +163,10 @@ def _shared_subfolders(samples: list[_Sample], step: int) -> dict[str, list[str]
 
 
 def _has_domains(folder: Path, samples: list[_Sample]) -> bool:
-    """True for photo/cat beside sketch/cat. Subfolders with names of their own only sort a class's images."""
+    """True for photo/cat beside sketch/cat. Subfolders that only one class has just sort that class's images."""
     shared = _shared_subfolders(samples, 1)
     if len(shared) < 2:
-        # In amazon/images/mug the class is last, and in cat/images/night it is first.
+        # In amazon/images/mug the class is last, but in cat/images/night it is first, so this is ambiguous.
         if shared and len(deeper := _shared_subfolders(samples, 2)) > 1:
             raise ReplayBenchError(
                 f"{folder}: the classes may be its top folders, or {next(iter(deeper))} and its like; "
@@ -174,7 +174,7 @@ def _has_domains(folder: Path, samples: list[_Sample]) -> bool:
             )
         return False
     names = {_readable(sample.folders[1]) if len(sample.folders) > 1 else "" for sample in samples}
-    # One may be the class `train`, but neither train and test nor images and masks are classes.
+    # One subfolder called `train` may be a class. Both `train` and `test`, or any `images`, are not.
     no_classes = sum(map(only_holds_images, names)) > 1 or any(map(_IMAGES.fullmatch, names))
     if no_classes or "" in names or 2 * len(shared) < len(names):
         name, (first, second, *_) = next(iter(shared.items()))

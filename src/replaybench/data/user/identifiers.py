@@ -20,13 +20,13 @@ from replaybench.data.user.column_kinds import count_kinds, sampled_cells
 _ROW_NUMBER_NAME = re.compile(
     r"((.*_)?(row|sample|time|step|frame|window|trial)_)?idx|unnamed:_\d+|row_?(id|num|number|no)|#"
 )
-_ROW_NUMBER_UNLESS_MEASURED = re.compile(r"index|row|no\.?|nr\.?")  # NO is a gas too.
+_ROW_NUMBER_UNLESS_MEASURED = re.compile(r"index|row|no\.?|nr\.?")  # These may also be measured: NO is a gas.
 _HINT_OF_ID = re.compile(r".*(id|(?<![a-z])(no|nr|key)\.?|number|serial|hash)|id_.*")
 _ORDINARY_WORD = re.compile(
     r".*(paid|acid|grid|valid|humid|lipid|fluid|liquid|solid|rapid|hybrid|covid|[^n]oid)|(.*_)?(bid|aid|mid|kid)"
 )
-_ID_IF_NUMBERS = re.compile(r".*code|case|animal|device")  # As words, these are categories.
-_COUNT_NAME = re.compile(r"(?!groups|subjects).*s")  # A shop's `customers` are how many it had.
+_ID_IF_NUMBERS = re.compile(r".*code|case|animal|device")  # A column of words under such a name is a category.
+_COUNT_NAME = re.compile(r"(?!groups|subjects).*s")  # Numbers under a plural such as `customers` are counts, not ids.
 _MEASUREMENT_NAME = re.compile(
     r"(.*_)?(price|cost|income|salary|wage|revenue|sale|profit|budget|amount|balance|value|total|count|population"
     r"|area|size|volume|weight|length|distance|duration)s?(_.*)?"
@@ -48,7 +48,7 @@ def has_row_number_name(table: Table, index: int) -> bool:
         return index == 0  # The index column of pandas and R.
     if _ROW_NUMBER_UNLESS_MEASURED.fullmatch(name):
         point, comma = (as_numbers(table.columns[index], decimal) for decimal in ("point", "comma"))
-        # Row 1,001 has no fraction, nor has row 1.001 between semicolons.
+        # A mark between thousands is no fraction: 1,001, or 1.001 in a file with semicolons, is a whole row number.
         grouped = np.isnan(point) | ((table.delimiter == ";") & np.isfinite(comma) & (comma > point))
         return not _has_fractions(np.where(grouped, comma, point))
     return bool(_ROW_NUMBER_NAME.fullmatch(name))
@@ -67,7 +67,7 @@ def counts_rows(column: Column) -> bool:
 
 
 def may_identify(name: str, column: Column) -> bool:
-    """By a name such as `patient`, `orderid` or `Serial No.` over many values, or else by the values alone."""
+    """Whether a column identifies, by its values alone or by many values under a name like `patient` or `orderid`."""
     if _has_fractions(as_numbers(column[:8], "point")):
         return False
     name = name_in_words(name)
@@ -87,20 +87,20 @@ def may_identify(name: str, column: Column) -> bool:
 
 
 def may_identify_or_measure(name: str, column: Column) -> bool:
-    """For a column of numbers. Account numbers look like this, but so do incomes in a table that is sorted by them."""
+    """Whether numbers are ambiguous. Account numbers are sorted and hardly repeat, but so may incomes be."""
     if _has_fractions(as_numbers(column[:8], "point")) or _MEASUREMENT_NAME.fullmatch(name_in_words(name)):
         return False
     return _may_be_issued(as_numbers(column, "point"))
 
 
 def _are_numbered(cells: list[str]) -> bool:
-    """As in M-017 and M-018."""
+    """Whether all cells are one prefix and a number, as in M-017 and M-018."""
     stems = {match and match[1] for match in (re.fullmatch(r"([^\W\d]+[-_ ]?)\d+", cell) for cell in cells)}
     return len(stems) == 1 and None not in stems
 
 
 def _were_issued(numbers: np.ndarray) -> bool:
-    """Whether numbers were handed out one by one. Measurements that lie as close together would often coincide."""
+    """Whether numbers are serial: many are consecutive, yet they repeat far less than such measurements would."""
     numbers = numbers[np.isfinite(numbers)].astype(np.float64)
     values = np.unique(numbers)
     repeats_by_chance = np.sum(np.diff(values) == 1) / 2

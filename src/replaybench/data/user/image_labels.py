@@ -45,7 +45,7 @@ def read_folder_with_images(folder: Path, files: list[Path], options: ReadOption
 
 
 def _tables(files: list[Path], images: list[Path]) -> list[Path]:
-    """Beside images, most text and JSON files are notes, and one with an image's name is about that image alone."""
+    """The files that may be tables. Text and JSON files beside images are usually notes, or describe one image."""
     stems = {image.stem for image in images}
     found = [file for file in files if may_hold_data(file)]
     return [
@@ -61,13 +61,17 @@ def _names_labels_or_part(table: Path) -> bool:
 
 
 def _may_list(table: Path, stems: set[str], folder_count: int) -> bool:
-    """By the file's first words, since a file that cannot be read as a table may hold labels all the same."""
+    """Whether a file mentions the images.
+
+    It is searched as text, since even one that fails to parse may hold labels.
+    """
     if table.name.lower().endswith((".npz", *_PACKED_SUFFIXES)):
         return table.name.lower().endswith(_PACKED_SUFFIXES)
     with open_data(table, "a table") as stream:
-        start = stream.read(_SEARCHED_BYTES).replace(b"\0", b"").decode(errors="replace")  # UTF-16 has the NULs.
+        # UTF-16 has zero bytes between its letters.
+        start = stream.read(_SEARCHED_BYTES).replace(b"\0", b"").decode(errors="replace")
     words = set(re.split(r"""[\s,;:"'/\\|{}\[\]]+""", start))
-    # A list of the classes has a number for each, and images may be called by numbers too.
+    # Images may be named by numbers, and a list of classes numbers those too, so more matches than classes are needed.
     return any(map(is_image_name, words)) or len(words & stems) > folder_count
 
 
@@ -80,10 +84,12 @@ def _beside_class_folders(folder: Path, files: list[Path], listing: list[Path], 
     images = [file for file in files if is_image_name(file.name)]
     if is_asked_for:
         return _note_unlisted(by_table, images)
-    options = ReadOptions(image_size=options.image_size, group_column=options.group_column)  # The rest is the table's.
+    # The other options apply only to a table.
+    options = ReadOptions(image_size=options.image_size, group_column=options.group_column)
     labels = [name for name, role in by_table.columns if role == "label"]
     is_called_label = len(labels) > 1 or plain_name(labels[0]) in LABEL_NAMES
-    if not is_called_label and 2 * len(by_table.class_names) > len(by_table.y):  # Captions, or the like.
+    if not is_called_label and 2 * len(by_table.class_names) > len(by_table.y):
+        # Most rows differ, so these are captions and not classes.
         return read_image_folder(folder, files, options)
     try:
         by_folders = read_image_folder(folder, files, options)
@@ -124,7 +130,7 @@ def _read_listing(folder: Path, listing: list[Path], options: ReadOptions, is_as
 
 
 def _name_of(reading: Reading, listing: list[Path]) -> str:
-    """The origin of several files is their folder."""
+    """The table's file name for messages. A reading of several tables has their folder as its origin."""
     return next((table for table in listing if table == reading.origin), listing[0]).name
 
 
@@ -134,7 +140,7 @@ def _files_of(by_folders: Reading) -> list[Path]:
 
 
 def _agreement(by_table: Reading, by_folders: Reading) -> tuple[bool, bool]:
-    """Whether the table's classes are the folders', if only by other names, and whether it states no other parts."""
+    """Whether the table agrees with the folders on the classes, even under other names, and whether on the parts."""
     row_of = {file: row for row, file in enumerate(_files_of(by_folders))}
     shared = np.array([file in row_of for file in by_table.linked])
     rows = [row_of[file] for file in by_table.linked if file in row_of]
@@ -149,7 +155,7 @@ def _agreement(by_table: Reading, by_folders: Reading) -> tuple[bool, bool]:
 
 
 def _says_more(by_table: Reading) -> bool:
-    """Than folders do: tasks, levels, or which images are of one entity."""
+    """Whether the table tells more than folders can: tasks, levels, or which images are of one entity."""
     known = [codes[codes >= 0] for codes in by_table.identifiers.values()]
     links_rows = any(len(by_table.class_names) < len(np.unique(codes)) < len(codes) for codes in known)
     return by_table.task is not None or by_table.level is not None or links_rows
@@ -163,7 +169,7 @@ def _note_unlisted(reading: Reading, images: list[Path]) -> Reading:
 
 
 def _leave_out_images(folder: Path, reading: Reading, count: int, options: ReadOptions) -> None:
-    """A few images beside a table are figures. With one for most rows, they may be the samples."""
+    """Notes that the images are unused. If there is one for most rows they may be the samples, so that is refused."""
     if 2 * count > len(reading.y) and not (options.text_column or options.feature_columns):
         raise ReplayBenchError(
             f"{folder}: holds {count:,} images, and a table with samples of its own; give the table's file to use "

@@ -89,7 +89,8 @@ def _identifies(table: Table, index: int) -> bool:
     name, column = table.names[index], table.columns[index]
     if _PLACE_IN_VECTOR.fullmatch(name):
         return False
-    in_first_file = column if table.files[-1] == 0 else column[table.files == 0]  # Each may count from 1.
+    # Row numbers may start again in each file.
+    in_first_file = column if table.files[-1] == 0 else column[table.files == 0]
     return has_id_name(table, index) or counts_rows(in_first_file) or may_identify(name, column)
 
 
@@ -110,7 +111,7 @@ def _role_by_cells(roles: Roles, table: Table, index: int) -> str:
 
 
 def _is_other_label(roles: Roles, table: Table, index: int) -> bool:
-    """By its name alone, or as `label_text` and `species_code` spell the label out another way."""
+    """Whether a column is named like a label, or repeats the label as `label_text` or `species_code` would."""
     name, labels = name_in_words(table.names[index]), roles.columns("label")
     if name in (*CLEAR_LABEL_NAMES, "coarse_label"):
         return True
@@ -122,7 +123,8 @@ def _is_other_label(roles: Roles, table: Table, index: int) -> bool:
 def _find_text(roles: Roles, table: Table) -> int | None:
     """The column that plainly is the sample, or None where the features are."""
     features, words = roles.columns(FEATURE, ONE_HOT), roles.columns(WORDS)
-    for index in words:  # Uneven lists of whole numbers may be a text's tokens, but others are a broken embedding.
+    for index in words:
+        # Uneven lists of whole numbers may be a text's tokens. With decimals, they are a broken embedding.
         if any("." in cell for cell in sampled_cells(table.columns[index])):
             refuse_lists_of_numbers(table, index)
     asks_for_features = roles.options.feature_columns or roles.options.categories
@@ -159,7 +161,7 @@ def _find_text(roles: Roles, table: Table) -> int | None:
 
 
 def _refuse_twins_of_label(roles: Roles, table: Table, features: list[int]) -> None:
-    """Exports often hold the label twice, as a number and as a name."""
+    """Refuses a feature that matches the label exactly. Exports often hold the label both as a number and as a name."""
     labels = roles.columns("label")
     if len(labels) > 1 or len(table.lines) < _FEWEST_ROWS_FOR_A_TWIN:
         return

@@ -67,7 +67,8 @@ def order_tasks(reading: Reading) -> None:
     pieces = [re.split(r"(\d{4}-\d\d(?:-\d\d)?(?!\d)|\d{1,30})", name) for name in reading.task_names]
     if reading.task is not None and len({tuple(piece[::2]) for piece in pieces}) == 1 and len(pieces[0]) == 3:
         order = sorted(range(len(pieces)), key=lambda task: list(map(int, pieces[task][1].split("-"))))
-        if not all(map(_NUMBER.fullmatch, reading.task_names)):  # Those are in order, and may be negative.
+        if not all(map(_NUMBER.fullmatch, reading.task_names)):
+            # Plain numbers are already in order, and may be negative.
             reading.task = np.argsort(order)[reading.task]
             reading.task_names = tuple(reading.task_names[task] for task in order)
 
@@ -101,7 +102,7 @@ def _whole_in_exponent_form(text: str) -> str:
 
 
 def _drop_full_stops(labels: list[str]) -> list[str]:
-    """The test part of the Adult data ends every label with one."""
+    """Merges "yes." into "yes" if every label has both forms, as in the test part of the Adult data."""
     bare = {label for label in labels if not label.endswith(".")}
     if len(bare) < 2 or {f"{label}." for label in bare} != set(labels) - bare:
         return []

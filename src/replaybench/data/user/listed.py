@@ -74,7 +74,7 @@ def _listed(folder: Path) -> tuple[list[str], list[str]]:
 
 
 class _Search:
-    """The table's folder, its subfolders, and the likes of train/ and images/ inside those."""
+    """Looks for images in the table's folder, its subfolders, and folders like train/ or images/ inside those."""
 
     def __init__(self, table: Path) -> None:
         self._listings: dict[Path, dict[str, list[Path]]] = {}

@@ -34,7 +34,7 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
         name = "_".join(word for word in re.split(r"[_\W]", name_in_words(key)) if word not in PART_WORDS)
         if role := _ROLES.get(name):
             return role
-        # A mere `image_id` is often pickled, and would be refused though nothing needs it.
+        # Other identifiers, such as `image_id`, are not read. They are often pickled, which would get the file refused.
         is_wanted = may_group(name, options) and (options.group_column or names_entity(name))
         return IDENTIFIER + name if is_wanted else ""
 
@@ -67,7 +67,7 @@ def read_npz_files(origin: Path, files: PartFiles, options: ReadOptions) -> Read
 
 
 def _drop_misfit_identifiers(parts: dict[int | None, Arrays]) -> list[str]:
-    """An array called `subjects` may list each subject once, and not say whose each sample is."""
+    """Drops identifiers that lack a value for each sample, such as a `subjects` array that lists each subject once."""
     with_samples = [arrays for arrays in parts.values() if "x" in arrays]
     roles = dict.fromkeys(role for arrays in parts.values() for role in arrays if role.startswith(IDENTIFIER))
     misfits = [

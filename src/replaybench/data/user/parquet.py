@@ -61,7 +61,7 @@ def _checked_schema(path: Path) -> Any:
         if not file.metadata.num_rows:
             raise ReplayBenchError(f"{path}: has no rows")
         groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
-        # Runs of equal values take no room in the file, and eight bytes each in memory.
+        # A run of equal values takes almost no room in the file, but eight bytes for each value in memory.
         values = sum(group.column(index).num_values for group in groups for index in range(group.num_columns))
         check_bytes(path, max(8 * values, *(group.total_byte_size for group in groups)), MAX_ARRAY_BYTES)
         return file.schema_arrow

@@ -46,7 +46,8 @@ def opened_path(path: Path, options: ReadOptions) -> AbstractContextManager[Read
 
 def _place_and_files(path: Path) -> tuple[Path, list[Path]]:
     if not path.is_dir():
-        # A file's own link is not followed: Hugging Face's cache links named files to blobs without an extension.
+        # A link to a file is not followed, because Hugging Face's cache links named files to blobs without an
+        # extension.
         path = path.parent.resolve() / path.name
         return path, [path]
     path, cache = path.resolve(), str(cache_folder().resolve() / "decoded")

@@ -99,7 +99,7 @@ def _identity_and_reader(source: object, options: ReadOptions) -> tuple[object, 
         else:
             reading = labelled_parts(_ORIGIN, arrays, rest, label_names)
             reading.blocks = _decoded(list(parts.values()), rest, reading)
-        # A target_transform may have made `classes` stale, so it only counts where it fits the labels exactly.
+        # A target_transform may have changed the labels, so `classes` is used only if it fits them exactly.
         if not options.classless_target and reading.class_names == tuple(map(str, range(len(classes)))):
             name_classes(reading, classes)
         known = {str(position): name for position, name in enumerate(task_names)}
@@ -178,7 +178,7 @@ def _is_columns(data: Any) -> bool:
         return False
     if not all(hasattr(column, "__len__") and not isinstance(column, Mapping | str) for column in data):
         return False
-    # Two pairs look like (x, y), but are too few to train and test on.
+    # A list of two pairs looks like (x, y). It is read as that, since two items are too few to train and test on.
     return len(data) == 2 or not all(isinstance(item, tuple | list) and len(item) in (2, 3) for item in data)
 
 
@@ -226,7 +226,7 @@ def _from_items(part: _Part, options: ReadOptions, digest: Any) -> Arrays:
 
 
 def _as_samples(value: Any, origin: str) -> np.ndarray:
-    # As NumPy's own strings, every text would take four times the longest one's room.
+    # Texts stay Python objects. In a NumPy string array, each would take four bytes for every letter of the longest.
     if isinstance(value, list | tuple) and any(isinstance(sample, str) for sample in value):
         return np.fromiter(value, object)
     x = _as_array(value, origin)
@@ -253,7 +253,10 @@ def _add_array(digest: Any, values: np.ndarray) -> None:
 
 
 def _agreed(stated: list[Any], what: str) -> list[str]:
-    """The names that the parts give their labels. ImageFolder numbers each part's own folders, so they must agree."""
+    """The label names that all parts state.
+
+    ImageFolder numbers each part's folders anew, so a difference is refused.
+    """
     stated = [list(map(str, names)) for names in stated if isinstance(names, list)]
     if any(names != stated[0] for names in stated):
         raise ReplayBenchError(f"{_ORIGIN}: its parts have different {what}, so their labels mean different things")

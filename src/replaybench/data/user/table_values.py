@@ -20,7 +20,7 @@ _BLOCK_VALUES = 1 << 22
 
 
 def unlabelled(table: Table, columns: list[int], options: ReadOptions) -> np.ndarray:
-    """The rows with a missing label. An empty cell among tags only says that none applies."""
+    """The rows with a missing label. Among tags, an empty cell is not missing, but means that no tag applies."""
     if options.wants_tags and _holds_tags(table, columns):
         texts = [column for index in columns if isinstance(column := table.columns[index], Texts)]
         return np.any([np.zeros(len(table.lines), bool), *(column.among(MISSING[1:]) for column in texts)], axis=0)
@@ -59,7 +59,7 @@ def read_targets(
 
 
 def _holds_tags(table: Table, columns: list[int]) -> bool:
-    """True for one column, or the places of one list, unless they hold only 0 and 1."""
+    """Whether the labels are tags: they come from one column or one list, and are not all 0 and 1."""
     if len({table.names[index].partition("[")[0] for index in columns}) > 1:
         return False
     cells = [table.columns[index] for index in columns]
@@ -91,7 +91,11 @@ def _tags(cell: str, separator: str | None) -> list[str]:
 
 
 def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> None:
-    """Copies are found among the plain cells. Categories wait until the split has chosen the training rows."""
+    """Gives the reading its features.
+
+    Copies are looked for among the plain cells. Categories become one-hot later, in `finish`, because only the training
+    rows may decide which categories exist.
+    """
     indices = sorted(roles.columns(FEATURE, ONE_HOT))
     check_bytes(reading.origin, 4 * len(table.lines) * len(indices), MAX_ARRAY_BYTES)
     cells = np.empty((len(table.lines), len(indices)), np.float32)
@@ -108,7 +112,8 @@ def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> 
         for place in np.flatnonzero(np.isnan(cells.min(axis=0))).tolist():
             is_gap = np.isnan(cells[:, place])
             gaps[place] = int(is_gap.sum())
-            if is_gap[train].all():  # Values that training never sees could only disturb the test.
+            if is_gap[train].all():
+                # The model learns nothing about this column, so its values could only disturb the test.
                 cells[:, place] = 0
         if gaps:
             reading.notes.append(

@@ -75,7 +75,7 @@ def read_tables(
     table = _one_table(tables, files, labels)
     settle_inputs(roles, table)
     for each in tables:
-        each.columns.clear()  # So that a text is freed once it is a number.
+        each.columns.clear()  # Otherwise these tables would keep each column's text after it has become numbers.
     features, texts = roles.columns(role.FEATURE, role.ONE_HOT), roles.columns("text")
     has_images = holds_images or roles.columns("image")
     _check_options(origin, table, options, "texts" if texts else "images" if has_images else "features")
@@ -89,7 +89,7 @@ def read_tables(
         table = _without(table, np.any([is_missing(table.columns[i]) for i in features], axis=0), "a missing cell")
     numeric = sorted(roles.columns(role.FEATURE) + (labels if _labels_have_decimals(options) else []))
     decimal = options.decimal or find_decimal(table, numeric)
-    identifiers = find_identifiers(roles, table)  # Before long numbers among them lose digits as features.
+    identifiers = find_identifiers(roles, table)  # This comes first, because float32 features drop digits of long ids.
     for index in roles.columns(role.FEATURE):
         table.columns[index] = compacted(table, index, decimal)
         pa.default_memory_pool().release_unused()
@@ -129,7 +129,10 @@ def _check_options(origin: Path, table: Table, options: ReadOptions, kind: str) 
 
 
 def _mend_overflow(table: Table, roles: Roles) -> None:
-    """A text whose commas were not quoted spills into the columns to its right. Any other spill shifts values."""
+    """Rejoins a last text column that unquoted commas have split.
+
+    Other extra cells mean shifted values, and are refused.
+    """
     if table.overflow is None:
         return
     last = len(table.names) - 1

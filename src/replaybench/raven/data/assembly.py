@@ -57,7 +57,10 @@ def assemble(
     notes: tuple[str, ...] = (),
     task_names: tuple[str, ...] = _CONFIGURATION_NAMES,
 ) -> Dataset:
-    """`problems` gives at `most` so many entries with their panels and targets; only one is in memory at a time."""
+    """Stores the problems one at a time.
+
+    Each is an entry, its panels and its target, and `most` bounds their number.
+    """
     targets, parts, tasks = array("b"), array("b"), array("b")
 
     def blocks() -> Iterator[np.ndarray]:

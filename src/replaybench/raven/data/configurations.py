@@ -7,7 +7,7 @@ PANELS = 16  # Eight context panels, then the candidates.
 CANDIDATES = 8
 PANEL_SIDE = 160
 
-# A level is an index into one of these.
+# An attribute's level is an index into its tuple below.
 CORNERS = (3, 4, 5, 6, 0)  # The Type attribute; a circle has no corners.
 SIZES = (0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 GREYS = (255, 224, 196, 168, 140, 112, 84, 56, 28, 0)

@@ -22,7 +22,7 @@ _SPLITS = ("train",) * 6 + ("val",) * 2 + ("test",) * 2
 
 
 def generated_raven(options: ReadOptions) -> Dataset:
-    """What `read_raven` would make of the files that `write_raven` writes with its default seed."""
+    """The same data set that `read_raven` would read from the files of `write_raven` with its default seed."""
     size = checked_size(options.image_size, default=32)
     check_count(options.per_configuration)
     count = options.per_configuration or 2000

@@ -54,7 +54,7 @@ def read_problem(path: Path, least_side: int = 1) -> tuple[np.ndarray, int]:
 
 
 def required(path: Path, arrays: Arrays, *names: str) -> np.ndarray:
-    """The first of the names that is there."""
+    """The first of these arrays that the file has."""
     for name in names:
         if (found := arrays.get(name)) is not None:
             return found

@@ -23,9 +23,10 @@ from replaybench.raven.data.npz import check_form, required, target_in
 
 # What a rule can govern, in the order of the stream.
 TASKS = ("shape color", "shape number", "shape position", "shape size", "shape type", "line color", "line type")
-_RULE_COLUMNS = ("shape", "line", "color", "number", "position", "size", "type")  # Five relations follow.
+# Five more columns name the relations.
+_RULE_COLUMNS = ("shape", "line", "color", "number", "position", "size", "type")
 _TASK_COLUMNS = np.array([[_RULE_COLUMNS.index(word) for word in task.split()] for task in TASKS])
-_RULE_KEYS = ("relation_structure_encoded", "meta_matrix")  # In the files, and in their README.
+_RULE_KEYS = ("relation_structure_encoded", "meta_matrix")  # The files use the first name, and their README the second.
 _SHAPES = {"image": (PANEL_SIDE, PANEL_SIDE, PANELS), "target": (), **dict.fromkeys(_RULE_KEYS, (4, 12))}
 _SPLITS = ("train", "val", "test")
 _FILE_NAME = re.compile(r"PGM_(.+)_(train|val|test)_(0|[1-9][0-9]{0,8})\.npz")
@@ -104,7 +105,7 @@ def _problems(regime: _Regime, split: str, limit: int | None) -> Iterator[tuple[
 
 
 def _task(path: Path) -> int:
-    """The last that any of its rules belongs to, so that nothing is met before its own task."""
+    """A problem's task is the last one that any of its rules belongs to, so that no rule is seen before its task."""
     rules = required(path, read_npz(path, _RULE_KEYS.__contains__, partial(_check_header, path)), *_RULE_KEYS)
     tasks = np.flatnonzero(rules[:, _TASK_COLUMNS].all(2).any(0))
     if not len(tasks):

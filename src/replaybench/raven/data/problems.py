@@ -84,7 +84,8 @@ def _draw_plans(random: Random, configuration: Configuration) -> tuple[list[_Pla
     while True:
         plans = [_draw_plan(random, component) for component in configuration.components]
         changeable = [(index, name) for index, plan in enumerate(plans) for name in plan.changeable]
-        # With Number alone, wrong counts would have to repeat, and the one that does not would be the answer.
+        # If only Number could vary, the wrong candidates would have to repeat counts, and the unique count would give
+        # the answer away.
         if len(changeable) > 1:
             break
     if len(changeable) == 2:
@@ -158,7 +159,7 @@ def _draw_look(random: Random, plan: _Plan, attribute: str, layout: _Matrix) -> 
 def _draw_noise(random: Random, levels: range, slots: int, layout: _Matrix) -> list[tuple[int, ...]]:
     while True:
         cells = [tuple(random.choices(levels, k=slots)) for _ in range(9)]
-        # One context panel with unlike objects keeps the noise from passing for a rule.
+        # At least one context panel must have differing objects, or the noise could be mistaken for a rule.
         if any(len(set(cells[cell][: len(layout.cells[cell])])) > 1 for cell in range(8)):
             return cells
 

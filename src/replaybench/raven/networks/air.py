@@ -22,11 +22,11 @@ class Scene(NamedTuple):
     another: Tensor  # The logit that this slot is filled, given that the one before is.
     poses: Tensor
     what: Tensor
-    divergence: Tensor  # Of the pose and the code from their priors.
+    divergence: Tensor  # The KL divergence of the pose and the code from their priors.
 
     @property
     def count_log_probabilities(self) -> Tensor:
-        """Of 0 objects, 1, and so on to all the slots."""
+        """The log probability of each count of objects, from 0 to the number of slots."""
         reached = functional.pad(functional.logsigmoid(self.another).cumsum(1), (1, 0))
         return reached + functional.pad(functional.logsigmoid(-self.another), (0, 1))
 
@@ -86,7 +86,7 @@ class AIR(nn.Module):
         self.decode = _mlp(_WHAT, _WINDOW**2)
 
     def forward(self, panels: Tensor, samples: bool = False) -> Scene:
-        """With the means of the poses and codes, unless it `samples` them."""
+        """Explains each panel. Poses and codes are their distributions' means, unless `samples` asks for draws."""
         from_panel = self.panel_gates(panels.flatten(1))
         cell, state, pose, what = self.start.expand(len(panels), -1).split([_STATE, _STATE, _POSE, _WHAT], 1)
         slots = []
@@ -101,12 +101,12 @@ class AIR(nn.Module):
         return Scene(*(torch.stack(column, 1) for column in zip(*slots, strict=True)))
 
     def canvases(self, scene: Scene) -> Tensor:
-        """What 0 objects draw, 1, and so on."""
+        """The picture that the first n objects make, for each n from 0 to the number of slots."""
         windows = (self.decode(scene.what) - 2).sigmoid().unflatten(-1, (_WINDOW, _WINDOW))
         return functional.pad(pasted(windows, scene.poses, (SIDE, SIDE)).cumsum(1), (0, 0, 0, 0, 1, 0))
 
     def bounds(self, panels: Tensor, scene: Scene) -> Tensor:
-        """Each panel's evidence lower bound for each count of objects, less the pixels' constant."""
+        """Each panel's evidence lower bound for each count of objects, without the likelihood's constant."""
         misfit = (self.canvases(scene) - panels[:, None]).square().sum((2, 3)) / (2 * _PIXEL_SPREAD**2)
         prior = (torch.arange(self.slots + 1, device=panels.device) * math.log(_ODDS_OF_ANOTHER_OBJECT)).log_softmax(0)
         return prior - misfit - functional.pad(scene.divergence.cumsum(1), (1, 0))

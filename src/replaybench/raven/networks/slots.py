@@ -64,7 +64,8 @@ class SlotDescriptors(nn.Module):
         offsets = ((torch.arange(n) + 0.5) * 160 / n - at - 0.5 for n, at in zip((height, width), centre, strict=True))
         down, across = torch.cartesian_prod(*offsets).T / view.radius
         radius, angle = torch.hypot(down, across), torch.atan2(down, across)
-        window = ((view.hole <= radius) & (radius < 0.95)).float()  # Short of neighbours and dividing lines.
+        # This stops short of neighbouring objects and dividing lines.
+        window = ((view.hole <= radius) & (radius < 0.95)).float()
         window /= window.sum()
         middle = (-radius.square() / 0.02).softmax(0)
         middle[middle < 1e-12] = 0  # Denormal numbers would slow the product down.
@@ -141,7 +142,8 @@ class SlotReasoner(CandidateScorer):
         self.layout = nn.Linear(_LAYOUT, _LAYOUT_FEATURES)
         self.rules = _RuleMixture()
         self.head = nn.Linear(len(_VIEWS) * _FEATURES_PER_VIEW + _LAYOUT_FEATURES, 1)
-        nn.init.constant_(self.head.weight, 1 / 3)  # A fit speaks for a candidate from the first step.
+        # With positive weights, a good fit raises a candidate's score from the first step.
+        nn.init.constant_(self.head.weight, 1 / 3)
 
     def candidate_features(self, x: Tensor) -> Tensor:
         looks, layout = self.norm(self.descriptors(x.flatten(0, 1))).split([len(_VIEWS) * _LOOKS, _LAYOUT], 1)
