@@ -19,6 +19,7 @@ __all__ = [
     "backward_transfer",
     "forgetting",
     "forward_transfer",
+    "old_task_forgetting",
     "omega",
     "worst_case_accuracy",
 ]
@@ -37,10 +38,19 @@ def forgetting(matrix: ArrayLike) -> float:
     return float((rows.max(axis=0) - rows[-1]).mean())
 
 
+def old_task_forgetting(matrix: ArrayLike) -> float:
+    """Each earlier task's best accuracy since it was learnt minus its last, averaged over those T - 1 tasks.
+
+    This is the forgetting that Mammoth reports.
+    """
+    rows = _several_tasks(matrix, "old-task forgetting")
+    return float((np.tril(rows).max(axis=0) - rows[-1])[:-1].mean())
+
+
 def omega(matrix: ArrayLike, offline: ArrayLike, *, from_base: bool = False) -> float:
     """The mean ratio of a row's mean to `offline`, the offline model's mean accuracy after the same task.
 
-    With `from_base`, the run's own first model stands for the first offline one, as in Hayes and Kanan's figures.
+    With `from_base`, the first row is divided by its own mean and so counts as 1, as in Hayes and Kanan's figures.
     """
     refuse_other_types(bool | np.bool_, "True or False", from_base=from_base)
     rows = _square(matrix)
@@ -57,7 +67,7 @@ def omega(matrix: ArrayLike, offline: ArrayLike, *, from_base: bool = False) -> 
 
 
 def average_accuracy(matrix: ArrayLike) -> float:
-    """The mean of the diagonal and everything below it: every task, at every task's end since it was learnt."""
+    """The mean of the diagonal and everything below it, which is every test of a task that had been learnt."""
     rows = _square(matrix)
     return float(rows[np.tril_indices(len(rows))].mean())
 
@@ -69,7 +79,7 @@ def backward_transfer(matrix: ArrayLike) -> float:
 
 
 def forward_transfer(matrix: ArrayLike) -> float:
-    """The mean accuracy on tasks not yet trained on. Nothing is subtracted, so no transfer scores chance."""
+    """The mean accuracy on tasks not yet trained on. Nothing is subtracted, so without transfer it is at chance."""
     rows = _several_tasks(matrix, "forward transfer")
     return float(rows[np.triu_indices(len(rows), 1)].mean())
 
@@ -80,7 +90,7 @@ def anytime_accuracy(curve: Curve) -> float:
 
 
 def worst_case_accuracy(curve: Curve) -> float:
-    """The mean of the last task's final accuracy and each earlier task's lowest after it ended (De Lange et al.)."""
+    """De Lange et al.'s: each earlier task counts at its lowest since it ended, and the last at its final accuracy."""
     points = _points(curve)
     *earlier, last = points[-1]
     lowest = [min(point[task] for point in points if len(point) > task + 1) for task in range(len(earlier))]

@@ -4,14 +4,14 @@ import io
 import pytest
 from analysis.synthetic import by_id, comparison, result, summary
 
-from replaybench.analysis.arms import mean_curve, mean_matrix, replay_shares
+from replaybench.analysis.arms import learning_curve, mean_matrix, replay_shares
 from replaybench.analysis.exports import arm_records, as_csv, as_latex, as_markdown
 from replaybench.analysis.summary import summarise
 from replaybench.analysis.tables import paper_table, table_of
 
 
 def named(name):
-    return table_of("Title", ["Name", "Gain %"], [[name, "-1.0 ± 0.5"]], [False, True])
+    return table_of(["Name", "Gain %"], [[name, "-1.0 ± 0.5"]], numeric=[1])
 
 
 def test_names_stay_text_in_markdown():
@@ -30,7 +30,8 @@ def test_a_papers_table_has_the_best_in_bold_and_no_seed_estimate():
     section = summary({"random": random, "mir": [0.65, 0.84, 0.75, 0.80, 0.68], "offline": [0.99] * 5}, bound="offline")
     assert section.arms[1].comparison.seeds_needed
     random, mir, offline = as_latex(paper_table(section)).splitlines()[6:9]
-    assert mir == (r"mir & \textbf{74.4 $\pm$ 9.9} & \textbf{12.8 $\pm$ 4.9} & +2.40 $\pm$ 3.47 & undecided \\")
+    bold = [rf"\textbf{{{mean} $\pm$ {margin}}}" for mean, margin in [(74.4, 9.9), (12.8, 4.9), (25.6, 9.9)]]
+    assert mir.split(" & ") == ["mir", *bold, r"+2.40 $\pm$ 3.47", r"undecided \\"]
     assert "textbf" not in random + offline
 
 
@@ -60,6 +61,6 @@ def test_averages_weigh_finished_seeds_equally():
     (arm,) = summarise(plan, by_id([first, second, diverged]))[0].arms
     assert replay_shares(arm, "by_class") == {"a": 0.25, "b": 0.625, "c": 0.125, "d": 0}
     assert mean_matrix(arm).tolist() == [[1, 0], [0.5, 0.5]]
-    positions, accuracies = mean_curve(arm)
-    assert positions.tolist() == [1, 1.5, 2]
-    assert accuracies == pytest.approx([1, 0.3, 0.5])
+    assert {position: point.mean for position, point in learning_curve(arm).items()} == pytest.approx(
+        {1: 1, 1.5: 0.3, 2: 0.5}
+    )

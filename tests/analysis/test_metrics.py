@@ -29,6 +29,7 @@ def test_matrix_metrics_match_values_worked_by_hand(form):
     matrix = form(MATRIX)
     assert metrics.accuracy(matrix) == pytest.approx(0.5)
     assert metrics.forgetting(matrix) == pytest.approx((0.4 + 0.2 + 0.1) / 3)
+    assert metrics.old_task_forgetting(matrix) == pytest.approx((0.4 + 0.2) / 2)
     assert metrics.average_accuracy(matrix) == pytest.approx(3.8 / 6)
     assert metrics.backward_transfer(matrix) == pytest.approx((0.1 - 0.3 - 0.2) / 3)
     assert metrics.forward_transfer(matrix) == pytest.approx(0.3)
@@ -51,12 +52,18 @@ def test_curve_metrics_count_a_dip_only_after_its_task_ended():
     assert metrics.worst_case_accuracy(points) == pytest.approx(0.8 / 3 + 2 / 3 * (0.3 + 0.6) / 2)
 
 
+def test_only_yang_et_als_forgetting_counts_a_best_from_before_the_task_was_learnt():
+    matrix = [[0.8, 0.9, 0], [0.8, 0.6, 0], [0.8, 0.5, 0.7]]
+    assert metrics.forgetting(matrix) == pytest.approx(0.4 / 3)
+    assert metrics.old_task_forgetting(matrix) == pytest.approx(0.1 / 2)
+
+
 def test_one_task_has_no_forgetting_and_no_transfer():
     assert metrics.forgetting([[0.7]]) == 0
     assert metrics.worst_case_accuracy(curve([0.2], [0.7])) == 0.7
-    for transfer in (metrics.backward_transfer, metrics.forward_transfer):
+    for metric in (metrics.backward_transfer, metrics.forward_transfer, metrics.old_task_forgetting):
         with pytest.raises(ReplayBenchError, match="two tasks"):
-            transfer([[0.7]])
+            metric([[0.7]])
 
 
 @pytest.mark.parametrize(

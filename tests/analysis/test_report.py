@@ -12,8 +12,8 @@ from PIL import Image
 
 from replaybench.analysis import charts
 from replaybench.analysis.forest import differences_figure
+from replaybench.analysis.pages import first_picture
 from replaybench.analysis.report import write_report
-from replaybench.analysis.report_files import first_picture
 from replaybench.errors import ReplayBenchError
 
 STRATEGY = r"_<b>$\nope$</b> 策略"
@@ -46,7 +46,7 @@ def folder(tmp_path_factory):
     Image.new("L", (56, 28)).save(folder / "strip.png")
     first = results[plan.sections[0].arms[0].runs[0]]
     first["files"] = {"most-replayed.png": "strip.png", "generated.png": "strip.png", "reconstructions.png": "gone.png"}
-    write_folder(folder, plan, results | by_id([result("earlier")]))
+    write_folder(folder, plan, results | by_id([result("unplanned")]))
     (folder / "runs" / "cut.json").write_text("{")
     write_report(folder)
     return folder
@@ -58,11 +58,11 @@ def texts(svg):
 
 def test_the_page_says_what_its_figures_rest_on(folder):
     page = (folder / "report.html").read_text(encoding="utf-8")
-    for words in ["1 run diverged", "validation data", "1 run outside", "--all", "unreadable: 1 result file", "87.7"]:
+    for words in ["1 run diverged", "validation data", "1 run outside", "--all", "1 result file that", "87.7"]:
         assert words in page
     assert "the gain survives" in page
     assert "replaybench compare --data toy" in page
-    assert "earlier" not in page
+    assert "unplanned" not in page
     assert "Measured on validation data" in texts(folder / "figures" / "01-toy-differences.svg")
 
 
@@ -106,13 +106,13 @@ def test_the_forest_plot_draws_each_interval_and_leaves_a_collapse_off_the_scale
 
 
 def test_a_caption_explains_only_the_marks_that_are_drawn(tmp_path):
-    marks = ["triangle", "break in the axis", "Bars are"]
+    marks = ["triangle", "break in the axis", "Bars are", "Bands are"]
     arms = {"random": [0.7, 0.701], "mir": [0.71, 0.712], "easy": [0.2, 0.202]}
     page = write_report(write_folder(tmp_path, *comparison(arms))).read_text(encoding="utf-8")
     assert all(words in page for words in marks)
     arms = {"random": [0.7], "mir": [0.71], ("mir", "placebo"): [0.7]}
     page = write_report(write_folder(tmp_path, *comparison(arms))).read_text(encoding="utf-8")
-    assert not any(words in page for words in [*marks, "Class-matched"])
+    assert not any(words in page for words in [*marks, "class-matched"])
     shown, folded = page.split("<summary>1 control of strategies with no established gain")
     assert "<td>placebo" in folded and "<td>placebo" not in shown
 

@@ -36,7 +36,8 @@ def test_verdicts_and_their_words():
         "Strategy": "up",
         "Accuracy %": "74.5 ± 9.6",
         "Forgetting %": "12.7 ± 4.8",
-        "Time s": "4.5",
+        "Old-task forgetting %": "25.5 ± 9.6",
+        "Seconds": "4.5",
         "GFLOPs": "30.0",
         "Seeds": "6",
         "Worst": "62.3",
@@ -139,10 +140,10 @@ def test_the_papers_figures_stand_beside_ours():
     plan, results = comparison({"random": [0.5], "mir": [0.6]})
     plan.sections[0].arms[0].paper = {"train_s": 3.05, "accuracy": 0.87}
     table = section_table(summarise(plan, results)[0])
-    assert table.header[1:6] == ["Accuracy %", "Paper", "Forgetting %", "Time s", "Paper"]
-    assert [row[1:6] for row in table.rows] == [
-        ["50.0", "87.0", "25.0", "2.0", "3.05"],
-        ["60.0", "-", "20.0", "2.0", "-"],
+    assert table.header[1:7] == ["Accuracy %", "Paper", "Forgetting %", "Old-task forgetting %", "Seconds", "Paper"]
+    assert [row[1:7] for row in table.rows] == [
+        ["50.0", "87.0", "25.0", "50.0", "2.0", "3.05"],
+        ["60.0", "-", "20.0", "40.0", "2.0", "-"],
     ]
 
 
@@ -238,7 +239,9 @@ def test_a_collapsed_seed_is_marked_and_few_seeds_rule_little_out():
     assert [row[table.header.index("Worst")] for row in table.rows] == ["83.0", "! 71.2"]
     assert table.rows[1][table.header.index("Wins")] == "5/6"
     assert "rule with seed 1 (71.2)" in cautions([section])[0]
-    assert "6 seeds can miss a mishap, such as a far worse score, that strikes up to 39% of runs" in basis([section])
+    assert "With 6 seeds, an occasional collapse can go unseen, even one that happens in 39% of runs" in basis(
+        [section]
+    )
 
 
 @pytest.mark.parametrize(

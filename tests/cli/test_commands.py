@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import runpy
 import shlex
 
@@ -69,6 +70,14 @@ def test_a_diverged_run_says_so_and_has_no_metrics(no_report):
     assert "diverged in task 1" in ran.out and "warning: diverged" in ran.err
     assert [(result["status"], result["metrics"]) for result in stored("out").values()] == [("diverged", {})]
     assert "diverged" in succeed(*COMPARE, "--select", "mir", "--lr", 1e30, "--seeds", 2).out
+
+
+def test_run_prints_every_share_as_a_percentage():
+    printed = succeed("run", *TINY, "--out", "out").out
+    [result] = stored("out").values()
+    shares = [*np.ravel(result["accuracy_matrix"]), *result["metrics"].values()]
+    assert sorted(re.findall(r"\S+%", printed)) == sorted(f"{100 * share:z.1f}%" for share in shares)
+    assert not re.search(r"\b0\.\d{3}", printed)
 
 
 def test_compare_adds_the_baseline_and_prints_the_stored_means(here, no_report):

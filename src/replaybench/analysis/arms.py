@@ -14,14 +14,13 @@ from replaybench.analysis.results import Result, curve_of, is_judged, matrix_of
 from replaybench.analysis.statistics import Estimate, ItemNoise, estimate, item_noise, low_outliers, paired_difference
 from replaybench.errors import ReplayBenchError
 
-_Tested = tuple[
-    ItemOutcomes, ItemOutcomes | None
-]  # A run's items, and those of the offline run that its omega is relative to.
+# A run's items, and those of the offline run that its omega is relative to.
+_Tested = tuple[ItemOutcomes, ItemOutcomes | None]
 
 
 @dataclass(frozen=True)
 class ArmRuns:
-    """`finished` and `diverged` hold runs by seed. A run that lacks `metric`, the verdict's, counts as missing."""
+    """An arm's runs by seed. Verdicts are on `metric`, and a run that lacks it counts as missing."""
 
     label: str
     metric: Metric
@@ -39,7 +38,7 @@ class ArmRuns:
 
     @cached_property
     def estimates(self) -> dict[str, Estimate]:
-        """By metric or cost. A figure that some runs lack is left out, as its mean would cover fewer seeds."""
+        """Each metric and cost. One that some runs lack is left out, since its mean would cover fewer seeds."""
         figures = [_figures(run) for run in self.finished.values()]
         names = [name for name in figures[0] if all(name in run for run in figures)] if figures else []
         tested = self.tested(list(self.finished))
@@ -87,7 +86,7 @@ def shared_seeds(*arms: ArmRuns) -> list[int]:
 def difference(
     first: ArmRuns, second: ArmRuns, name: str, seeds: Sequence[int], sequential: bool = False
 ) -> Estimate | None:
-    """`first` minus `second`. A comparison with runs still to come is an early look, and is tested as one."""
+    """`first` minus `second`. If runs are still to come, the test allows for looking before the end."""
     if not seeds:
         return None
     subtracted = second.tested(seeds)
@@ -102,14 +101,18 @@ def unlike_hardware(first: ArmRuns, second: ArmRuns) -> set[str]:
     return {kind for pair in pairs if len(pair) > 1 for kind in pair}
 
 
-def mean_curve(arm: ArmRuns) -> tuple[Array, Array] | None:
-    """Positions in tasks, and the mean accuracy or loss there on the tasks seen so far."""
+def learning_curve(arm: ArmRuns) -> dict[float, Estimate]:
+    """The accuracy or loss on the tasks seen so far, by the number of tasks learnt.
+
+    Its intervals cover seeds alone, since results do not keep each item's outcome along the curve.
+    """
     curves = [_curve(run) for run in arm.finished.values() if run.get("curve")]
     if not curves:
-        return None
+        return {}
     # Seeds with another task order are evaluated at other places within a task; task ends always coincide.
     positions = curves[0][0]
-    return positions, np.mean([np.interp(positions, *curve) for curve in curves], axis=0)
+    by_seed = np.array([np.interp(positions, *curve) for curve in curves])
+    return dict(zip(positions.tolist(), map(estimate, by_seed.T), strict=True))
 
 
 def mean_matrix(arm: ArmRuns) -> Array | None:

@@ -34,18 +34,20 @@ def basis(sections: Sequence[SectionSummary]) -> str:
     else:
         sentences = [f"Intervals and tests cover both seeds and {_test_items(sections)}."]
         if any("groups" in run.get("items", ()) for arm in first.arms for run in arm.runs):
-            sentences.append("Items of one group, and copies of an item, count as one.")
+            sentences.append("Test items of one group, and copies of one item, count as a single item.")
         if without:
             sentences.append(f"For {listed(without)} they cover seeds alone: some results lack each item's outcome.")
     if any(difference.sequential for _, difference in differences):
-        sentences.append("Differences allow for a look after every seed, which widens them.")
+        sentences.append("The differences have wider intervals, which allow for a look after every seed.")
     if any(len({len(arm.finished) for arm in each.arms if arm.finished and not arm.bound}) > 1 for each in sections):
-        sentences.append("Arms differ in their seeds, so a difference need not be the gap between two means.")
+        sentences.append(
+            "Some arms have more seeds than others, so a difference need not be the gap between two means."
+        )
     if differences:
         seeds = min(difference.n for _, difference in differences)
         sentences.append(
-            f"{counted(seeds, 'seed')} can miss a mishap, such as a far worse score, "
-            f"that strikes up to {unseen_share(seeds):.0%} of runs."
+            f"With {counted(seeds, 'seed')}, an occasional collapse can go unseen, "
+            f"even one that happens in {unseen_share(seeds):.0%} of runs."
         )
     return " ".join(sentences)
 
@@ -75,7 +77,9 @@ def _outliers(section: SectionSummary) -> str:
         for arm in section.arms
         for seed, value in arm.outliers.items()
     ]
-    return f"Outliers (!), which every mean includes: {', '.join(found)}." if found else ""
+    if not found:
+        return ""
+    return f"These runs, marked !, did far worse than their arm's others: {', '.join(found)}. The means include them."
 
 
 def _edges(section: SectionSummary) -> str:
@@ -91,6 +95,5 @@ def _too_little_test_data(section: SectionSummary) -> str:
     stuck = [arm.label for arm in section.arms if arm.comparison and arm.comparison.reason == MORE_TEST_DATA]
     if not stuck:
         return ""
-    return (
-        f"More seeds are unlikely to decide {listed(stuck)}: most of the noise is from having {_test_items([section])}."
-    )
+    cause = f"most of the noise is from having only {_test_items([section])}"
+    return f"More seeds are unlikely to decide {listed(stuck)}: {cause}."

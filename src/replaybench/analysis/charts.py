@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
 
-from replaybench.analysis.arms import difference, mean_curve, mean_matrix, shared_seeds
+from replaybench.analysis.arms import difference, learning_curve, mean_matrix, shared_seeds
 from replaybench.analysis.drawing import (
     BREAK,
     FAINT,
@@ -26,6 +26,7 @@ from replaybench.analysis.drawing import (
     text_width,
 )
 from replaybench.analysis.measures import Metric, metric_for
+from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
 from replaybench.analysis.tables import lost_runs
 
@@ -45,14 +46,17 @@ _Looks = list[tuple[ArmSummary, dict[str, Any]]]
 
 def stream_figure(section: SectionSummary, palette: Palette) -> Figure | None:
     looks = _looks(section, palette)
-    curves = [(curve, look) for arm, look in looks if (curve := mean_curve(arm))]
+    curves = [(curve, look) for arm, look in looks if (curve := learning_curve(arm))]
     if not curves:
         return None
     figure, width = _with_legend(looks)
     axes = add_axes(figure, 0.65, 0.55, width - 0.65, _HEIGHT - 0.7)
-    for (positions, means), look in curves:
-        task_ends = [index for index, position in enumerate(positions) if position.is_integer()]
-        axes.plot(positions, section.metric.scale * means, markevery=task_ends, linewidth=1.4, markersize=4, **look)
+    for curve, look in curves:
+        points = [point.times(section.metric.scale) for point in curve.values()]
+        task_ends = [index for index, position in enumerate(curve) if position.is_integer()]
+        axes.plot(list(curve), [point.mean for point in points], markevery=task_ends, lw=1.4, markersize=4, **look)
+        if look is not _GREY:
+            _band(axes, list(curve), points, look["color"], most=100 if section.metric.is_share else math.inf)
     measured = "Loss on the tasks seen so far" if section.metric.is_loss else "Accuracy on the tasks seen so far, %"
     axes.set(xlabel="Tasks learnt", ylabel=measured)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1, steps=[1, 2, 5, 10]))
@@ -104,28 +108,17 @@ def tradeoff_figure(section: SectionSummary, palette: Palette) -> Figure | None:
     for arm, look in looks:
         new, old, spec = arm.estimates["new_loss"], arm.estimates["old_loss"], arm.runs[0]["spec"]
         axes.plot(new.mean, old.mean, markersize=7, clip_on=False, **look)
-        across, up = (
-            _paired_margin(arm, section.baseline, name) * np.array([-1, 1]) for name in ("new_loss", "old_loss")
-        )
-        if np.isfinite([across, up]).all():
-            for bar in (new.mean + across, [old.mean] * 2), ([new.mean] * 2, old.mean + up):
-                axes.plot(*bar, color=look["color"], linewidth=1, alpha=0.4, label=INTERVAL)
+        across, up = (_paired_margin(arm, section.baseline, name) for name in ("new_loss", "old_loss"))
+        _bar(axes, [new.mean - across, new.mean + across], [old.mean] * 2, look)
+        _bar(axes, [new.mean] * 2, [old.mean - up, old.mean + up], look)
         if isinstance(share := spec.get("replay_share"), int | float):
             lines.setdefault(spec["select"] or "random", []).append((share, new.mean, old.mean))
     for points in lines.values():
         axes.plot(*list(zip(*sorted(points), strict=True))[1:], color=MUTED, linewidth=1, zorder=1)
     if section.baseline and (matrix := mean_matrix(section.baseline)) is not None:
         axes.axhline(before := matrix[-2, :-1].mean(), color=MUTED, linewidth=0.8, linestyle=":")
-        axes.text(
-            1,
-            before,
-            "before the last task",
-            transform=axes.get_yaxis_transform(),
-            ha="right",
-            va="bottom",
-            color=MUTED,
-            size=8,
-        )
+        edge = axes.get_yaxis_transform()
+        axes.text(1, before, "before the last task", transform=edge, ha="right", va="bottom", color=MUTED, size=8)
     axes.set(xlabel="New loss: the last task (lower is better)", ylabel="Old loss: earlier tasks (lower is better)")
     axes.set(xlim=np.maximum(axes.get_xlim(), 0), ylim=np.maximum(axes.get_ylim(), 0))
     axes.grid()
@@ -133,7 +126,7 @@ def tradeoff_figure(section: SectionSummary, palette: Palette) -> Figure | None:
 
 
 def sweep_figure(sections: Sequence[SectionSummary], palette: Palette) -> Figure | None:
-    """The values are evenly spaced, in the order given, as they need not be numbers."""
+    """The metric at each value of a sweep. Values need not be numbers, so they are evenly spaced in their order."""
     sweeps, metric = [section.sweep for section in sections if section.sweep], sections[0].metric
     looks = _looks(
         max(reversed(sections), key=lambda section: sum(bool(arm.finished) for arm in section.arms)), palette
@@ -152,12 +145,24 @@ def sweep_figure(sections: Sequence[SectionSummary], palette: Palette) -> Figure
         }
         axes.plot(list(found), [level.mean for level in found.values()], linewidth=1.4, markersize=5, **look)
         for position, level in found.items():
-            if math.isfinite(level.margin):
-                axes.plot([position] * 2, [level.low, level.high], color=look["color"], lw=1, alpha=0.5, label=INTERVAL)
+            _bar(axes, [position] * 2, [level.low, level.high], look)
     axes.set_xticks(range(len(sweeps)), [shortened(sweep.value, 16) for sweep in sweeps])
-    axes.set(xlabel=sweeps[0].setting, ylabel=metric.heading + " (lower is better)" * metric.is_loss)
+    label = f"{metric.heading} {metric.averaged}".strip() + " (lower is better)" * metric.is_loss
+    axes.set(xlabel=sweeps[0].setting, ylabel=label)
     axes.grid(axis="y")
     return figure
+
+
+def _band(axes: Axes, positions: list[float], points: list[Estimate], colour: str, most: float) -> None:
+    """Shades the points' intervals, as far as such a figure can reach. An unbounded interval leaves a gap."""
+    if any(is_bounded := [math.isfinite(point.margin) for point in points]):
+        low, high = np.clip([[point.low for point in points], [point.high for point in points]], 0, most)
+        axes.fill_between(positions, low, high, where=is_bounded, color=colour, alpha=0.13, lw=0, label=INTERVAL)
+
+
+def _bar(axes: Axes, across: Sequence[float], up: Sequence[float], look: dict[str, Any]) -> None:
+    if np.isfinite([across, up]).all():
+        axes.plot(across, up, color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL)
 
 
 def _paired_margin(arm: ArmSummary, baseline: ArmSummary | None, name: str) -> float:
@@ -167,6 +172,7 @@ def _paired_margin(arm: ArmSummary, baseline: ArmSummary | None, name: str) -> f
 
 
 def _final(section: SectionSummary) -> Metric:
+    """The metric by which charts rank arms: the final accuracy or loss, or the verdicts' estimate of it."""
     return section.metric if section.metric.estimates_final else metric_for(None, section.metric.is_loss)
 
 
@@ -175,10 +181,7 @@ def _against_cost(axes: Axes, looks: _Looks, metric: Metric, costs: list[float],
         level = arm.estimates[metric.name].times(metric.scale)
         if not limits[0] <= level.mean <= limits[1]:
             continue
-        if math.isfinite(level.margin):
-            axes.plot(
-                [spent, spent], [level.low, level.high], color=look["color"], linewidth=1, alpha=0.5, label=INTERVAL
-            )
+        _bar(axes, [spent] * 2, [level.low, level.high], look)
         axes.plot(spent, level.mean, markersize=6, clip_on=False, **look)
     if 0 < 10 * min(costs) < max(costs):
         axes.set(xscale="log", xlim=(min(costs) / 1.4, max(costs) * 1.4))

@@ -72,7 +72,7 @@ def add_axes(figure: Figure, left: float, bottom: float, width: float, height: f
 
 
 def shortened(name: str, letters: int = 36) -> str:
-    """Cut from the middle: labels tend to share their start or their end, but not both."""
+    """Cuts from the middle, since labels often differ only at their start or only at their end."""
     name = printable(name)
     return name if len(name) <= letters else f"{name[: letters // 2]}…{name[-((letters - 1) // 2) :]}"
 
@@ -87,7 +87,7 @@ def text_width(names: Iterable[str], points: float = 9) -> float:
 
 
 def scale_without_collapses(descending: Sequence[Estimate], including: float, gap: float = 0.05) -> tuple[float, float]:
-    """Axis limits. Strategies far below the rest are left off, or the rest would blur into one."""
+    """Axis limits that leave out arms far below the rest, since those would squeeze the rest together."""
     low = high = including
     for shown, value in enumerate(descending):
         margin = value.margin if math.isfinite(value.margin) else 0

@@ -4,13 +4,15 @@ import csv
 import io
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from replaybench.analysis.arms import replay_shares, unlike_hardware
+from replaybench.analysis.arms import learning_curve, replay_shares, unlike_hardware
+from replaybench.analysis.measures import METRICS
+from replaybench.analysis.results import Result, flat_record, is_judged
 from replaybench.analysis.statistics import Estimate
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.tables import Column, TextTable
+from replaybench.analysis.tables import Column, TextTable, verdict_of
 from replaybench.analysis.text import printable
 
 Record = dict[str, Any]
@@ -41,7 +43,8 @@ def as_markdown(table: TextTable) -> str:
         return [_markdown(column.heading), "---:" if column.numeric else ":---", *body]
 
     lines = (f"| {' | '.join(line)} |" for line in zip(*map(cells, table.columns), strict=True))
-    return "\n".join([f"### {_markdown(table.title)}", "", *lines, "", _markdown(table.note), ""])
+    notes = (f"- {_markdown(note)}" for note in (*table.legend, *table.notes))
+    return "\n".join([f"### {_markdown(table.title)}", "", *lines, "", *notes, ""])
 
 
 def as_latex(table: TextTable) -> str:
@@ -58,7 +61,7 @@ def as_latex(table: TextTable) -> str:
     return "\n".join(
         [
             r"% Needs \usepackage{booktabs}. For the caption:",
-            f"% {_latex(table.title)}. {_latex(table.note)}",
+            "% " + _latex(" ".join([f"{table.title}.", *table.legend, *table.notes])),
             rf"\begin{{tabular}}{{{layout}}}",
             r"\toprule",
             header,
@@ -80,6 +83,10 @@ def as_csv(records: Sequence[Mapping[str, Any]]) -> str:
     return text.getvalue()
 
 
+def run_records(runs: Iterable[Result]) -> list[Record]:
+    return [flat_record(run) | ({} if is_judged(run) else _forms(run["metrics"])) for run in runs]
+
+
 def arm_records(section: SectionSummary) -> list[Record]:
     records = []
     for arm in section.arms:
@@ -88,10 +95,12 @@ def arm_records(section: SectionSummary) -> list[Record]:
         if arm.search and arm.search.chosen:
             record |= {f"tuned_{name}": value for name, value in arm.search.chosen.settings.items()}
         if section.baseline:
-            record |= _comparison(arm) | {"mixed_hardware": bool(unlike_hardware(arm, section.baseline))}
+            record |= {"baseline": section.baseline.label, "verdict": verdict_of(arm, section), **_comparison(arm)}
+            record["mixed_hardware"] = bool(unlike_hardware(arm, section.baseline))
         for name, value in arm.estimates.items():
             # The prefix keeps a user's metric from overwriting another column, such as p.
             record |= _interval(f"mean_{name}" if section.metric.is_users else name, value)
+        record |= {} if section.metric.is_users else _forms(arm.estimates)
         records.append(record | {f"paper_{name}": value for name, value in arm.paper.items()})
     return records
 
@@ -118,8 +127,18 @@ def control_records(section: SectionSummary) -> list[Record]:
             **_interval("over_control", control.surviving),
             "survives": control.share,
             "finding": control.finding,
+            **_forms([section.metric.name]),
         }
         for control in section.controls
+    ]
+
+
+def curve_records(section: SectionSummary) -> list[Record]:
+    name = "loss" if section.metric.is_loss else "accuracy"
+    return [
+        {"strategy": arm.label, "tasks_learnt": position, "seeds": point.n, **_interval(name, point)}
+        for arm in section.arms
+        for position, point in learning_curve(arm).items()
     ]
 
 
@@ -137,7 +156,6 @@ def _comparison(arm: ArmSummary) -> Record:
     difference = comparison.difference if comparison else None
     tested = comparison and difference and difference.n > 1
     return {
-        "verdict": comparison.verdict if comparison else "bound" if arm.bound else "baseline",
         "seeds_needed": comparison.seeds_needed if comparison else None,
         "pairs": difference.n if difference else None,
         "wins": comparison.wins if comparison and difference else None,
@@ -155,7 +173,13 @@ def _counts(arm: ArmSummary) -> Record:
 
 def _interval(name: str, value: Estimate | None) -> Record:
     low, high = (value.low, value.high) if value and math.isfinite(value.margin) else (None, None)
-    return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high}
+    sd = value.sd if value and value.n > 1 else None
+    return {name: value.mean if value else None, f"{name}_low": low, f"{name}_high": high, f"{name}_sd": sd}
+
+
+def _forms(names: Iterable[str]) -> Record:
+    """A CSV file has no caption, so a column says which form of forgetting it holds."""
+    return {f"{name}_averaged": METRICS[name].averaged for name in names if name in METRICS and METRICS[name].averaged}
 
 
 def _cell(value: object) -> object:

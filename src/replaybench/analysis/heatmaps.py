@@ -1,4 +1,4 @@
-"""Matrices of accuracy or loss, and replay shares. All tiles of a figure share one canvas, as axes are slow to make."""
+"""Matrices of accuracy or loss, and replay shares. A figure's tiles share one set of axes, which are slow to make."""
 
 import math
 import textwrap

@@ -20,7 +20,7 @@ _Item = TypeVar("_Item")
 
 
 def plan_of_every_run(stored_plan: Plan | None, results: Mapping[str, Result]) -> Plan:
-    """The stored plan still says how seeds were chosen, and what a user's arm training is judged on."""
+    """Only the stored plan says whether seeds were automatic and how `judge` compared its runs, so that is kept."""
     stored = stored_plan.sections if stored_plan else []
     plan = plan_from_results({run_id: run for run_id, run in results.items() if not is_judged(run)})
     for section in plan.sections:
@@ -57,7 +57,7 @@ def _apart_from_corrected(runs: list[Result]) -> list[tuple[str, list[Result]]]:
 
 
 def settings_of(run: Result) -> Settings:
-    """What decides a run's arm: the settings that apply, and the user's code. Data is known by checksum, not path."""
+    """The settings that apply to a run, and checksums of the user's code. Runs of one arm agree in all of them."""
     spec = {key: value for key, value in run["spec"].items() if value is not None and key not in ("seed", "root")}
     return spec | {f"{name} code": checksum[:12] for name, checksum in run["code"].items()}
 
@@ -135,7 +135,7 @@ def _name(settings: Settings, reference: Settings, always: set[str]) -> str:
 
 
 def _told_apart(names: list[str], settings: Sequence[Settings]) -> list[str]:
-    """Extend equal names by the settings in which their owners differ, and failing that by a number."""
+    """Makes equal names differ, by adding the settings in which their arms differ or else a number."""
     labels = list(names)
     for namesakes in _grouped(range(len(names)), names.__getitem__):
         for key in dict.fromkeys(key for index in namesakes for key in settings[index]):

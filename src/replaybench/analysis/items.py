@@ -57,7 +57,7 @@ def encode(
 
 
 class ItemOutcomes:
-    """A finished run's test items, task after task. Damaged ones raise a ValueError."""
+    """The outcomes of a finished run's test items, task after task. Raises a ValueError if they are damaged."""
 
     def __init__(self, result: Mapping[str, Any]) -> None:
         self._stored, self._are_losses = result["items"], "loss_matrix" in result
@@ -92,7 +92,8 @@ class ItemOutcomes:
     def deviations(self, scores: Array) -> Array:
         """What each item adds to the metric beyond its task's mean. Summed by unit, their squares give the variance."""
         counts = self._unit_counts
-        means = self.task_means(scores) * (counts > 1)  # A task's only unit has no mean to differ from.
+        # A task's only unit always equals that task's mean, so subtracting the mean would hide its noise.
+        means = self.task_means(scores) * (counts > 1)
         weights = np.sqrt(counts / np.maximum(1, counts - 1)) / (self._tasks * self.sizes)
         return (scores - means[self._matrix.task]) * weights[self._matrix.task]
 

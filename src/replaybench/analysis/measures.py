@@ -41,8 +41,9 @@ class ItemMatrix:
 
 @dataclass(frozen=True)
 class Metric:
-    """A share is shown in percent. A loss, and a number that a user's training returned, are shown as they are.
+    """One way to score a run.
 
+    Its `kind` says how it is shown: a share in percent, and a loss or a number from a user's training as it is.
     A metric's item scores are a number for each test item, such that the metric is the mean of the tasks' mean scores.
     They let its intervals cover the choice of test items. Without them, intervals cover seeds alone.
     """
@@ -52,17 +53,19 @@ class Metric:
     higher_is_better: bool = True
     kind: Literal["share", "loss", "user"] = "share"
     _: KW_ONLY
+    meaning: str = ""  # Completes the sentence "This metric is ...".
+    averaged: str = ""  # Where papers differ on which tasks the metric is averaged over, exports state this.
 
-    # The figure. If neither function is given, the code that runs the experiment measures it.
+    # How to compute it. If neither function is given, it is measured during training.
     of_matrix: Callable[[Array], float] | None = None
     of_curve: Callable[[Curve], float] | None = None
     differs_when_blurry: bool = False  # A blurry stream measures it on the classes seen, which the curve does not hold.
     is_required: bool = False  # A finished result that lacks it is damaged.
 
-    # The item scores. If neither function is given, they are known only where a result stores them.
+    # How to compute its item scores. If neither function is given, only a result that stores them has them.
     scores_of_matrix: Callable[[ItemMatrix], Array | None] | None = None
     scores_of_curve: Callable[[ItemCurve], Array] | None = None
-    scores_are_fractions: bool = False  # They are stored in half precision, where a right or wrong takes one bit.
+    scores_are_fractions: bool = False  # If so they are stored in half precision, and not as one bit each.
     measured_on: tuple[int | None, int | None] = (None, None)  # The start and end of a slice of the tasks.
 
     # What a run needs in order to have it.
@@ -73,7 +76,6 @@ class Metric:
     in_main_table: bool = False
     spare: int = 2  # A narrow terminal drops the columns with the highest number first.
     short_words: str = ""  # For a narrow heading.
-    note: str = ""  # Explains its column, under the main table.
     estimates_final: bool = False  # When verdicts are on it, charts show it in place of the final accuracy or loss.
 
     @property
@@ -119,6 +121,14 @@ class Metric:
         return replace(self, words=self.short_words or self.words)
 
     @property
+    def definition(self) -> str:
+        return f"{self.words.capitalize()} is {self.meaning}." if self.meaning else ""
+
+    @property
+    def full_words(self) -> str:
+        return f"{self.words} {self.averaged}".strip()
+
+    @property
     def unit(self) -> str:
         """The words that follow a difference, as in "2.1 points of accuracy" or "0.03 in loss"."""
         return f"points of {self.words}" if self.is_share else f"in {self.words}"
@@ -133,8 +143,14 @@ def _backward_transfer_scores(run: ItemMatrix) -> Array:
     return (change_since_learnt * (run.tasks_since > 0)).sum(0) * 2 / (run.tasks - 1)
 
 
+def _old_task_forgetting_scores(run: ItemMatrix) -> Array:
+    is_learnt = np.tri(run.tasks, dtype=bool)
+    best_rows = np.where(is_learnt, run.means, -np.inf).argmax(0)
+    return (run.after(best_rows) - run.outcomes[-1]) * run.tasks / (run.tasks - 1)
+
+
 def _omega_scores(run: ItemMatrix) -> Array | None:
-    """Omega is a ratio, so this is its first-order expansion. It allows for the same items moving the divisor."""
+    """Omega is a ratio, and the same items count in both of its parts, so these are its first-order expansion."""
     if run.offline is None:
         return None
     dividend, divisor = run.means.mean(1, keepdims=True), run.offline.means.mean(1, keepdims=True)
@@ -156,7 +172,8 @@ def _worst_case_scores(curve: ItemCurve) -> Array:
     return np.concatenate([*lowest, last])
 
 
-_STEADY_NOTE = "Steady: the mean of 20 tests late in the last task, or the final figure where those would mislead."
+_STEADY = "the mean of 20 tests late in the last task, or the final test where those would misjudge a run"
+_OF_AVERAGED_WEIGHTS = "from a test of the weights averaged over the end of training, as earlier releases made it"
 _Loss = partial(Metric, higher_is_better=False, kind="loss")
 
 # Tables show metrics in this order.
@@ -166,6 +183,7 @@ METRICS = {
         Metric(
             "accuracy",
             "accuracy",
+            meaning="the mean over all tasks, tested after the last one",
             of_matrix=metrics.accuracy,
             scores_of_matrix=lambda run: run.outcomes[-1],
             is_required=True,
@@ -174,32 +192,57 @@ METRICS = {
         Metric(
             "steady_accuracy",
             "steady accuracy",
+            meaning=_STEADY,
             scores_are_fractions=True,
             in_main_table=True,
             short_words="steady",
-            note=_STEADY_NOTE,
             estimates_final=True,
         ),
         Metric(
             "forgetting",
             "forgetting",
             higher_is_better=False,
+            meaning="the fall from a task's best accuracy to its last, averaged over all T tasks as Yang et al. do",
+            averaged="over all T tasks",
             of_matrix=metrics.forgetting,
             scores_of_matrix=lambda run: run.after(run.means.argmax(0)) - run.outcomes[-1],
             is_required=True,
             in_main_table=True,
             spare=4,
         ),
-        Metric("omega", "omega", scores_of_matrix=_omega_scores, needs_offline=True, in_main_table=True, spare=4),
+        Metric(
+            "old_task_forgetting",
+            "old-task forgetting",
+            higher_is_better=False,
+            meaning="the fall from a task's best accuracy to its last, averaged over the T - 1 earlier tasks",
+            averaged="over the T - 1 earlier tasks",
+            of_matrix=metrics.old_task_forgetting,
+            scores_of_matrix=_old_task_forgetting_scores,
+            measured_on=(None, -1),
+            needs_two_tasks=True,
+            in_main_table=True,
+            spare=7,
+        ),
+        Metric(
+            "omega",
+            "omega",
+            meaning="the accuracy after each task as a share of an offline model's, averaged over the tasks",
+            scores_of_matrix=_omega_scores,
+            needs_offline=True,
+            in_main_table=True,
+            spare=4,
+        ),
         Metric(
             "average_accuracy",
             "average accuracy",
+            meaning="the mean over the tasks learnt so far, tested at the end of every task",
             of_matrix=metrics.average_accuracy,
             scores_of_matrix=lambda run: (run.outcomes * (run.tasks_since >= 0)).sum(0) * 2 / (run.tasks + 1),
         ),
         Metric(
             "anytime_accuracy",
             "anytime accuracy",
+            meaning="the mean over all the tests made along the stream",
             of_curve=lambda curve: metrics.anytime_accuracy(_as_points(curve)),
             differs_when_blurry=True,
             scores_of_curve=_anytime_scores,
@@ -208,12 +251,14 @@ METRICS = {
         Metric(
             "worst_case_accuracy",
             "worst-case accuracy",
+            meaning="the mean over tasks of the lowest accuracy since the task ended",
             of_curve=lambda curve: metrics.worst_case_accuracy(_as_points(curve)),
             scores_of_curve=_worst_case_scores,
         ),
         Metric(
             "backward_transfer",
             "backward transfer",
+            meaning="the mean change in a task's accuracy since it was learnt",
             of_matrix=metrics.backward_transfer,
             scores_of_matrix=_backward_transfer_scores,
             needs_two_tasks=True,
@@ -221,6 +266,7 @@ METRICS = {
         Metric(
             "forward_transfer",
             "forward transfer",
+            meaning="the mean accuracy on tasks that had not been learnt yet",
             of_matrix=metrics.forward_transfer,
             scores_of_matrix=lambda run: (run.outcomes * (run.tasks_since < 0)).sum(0) * 2 / (run.tasks - 1),
             needs_two_tasks=True,
@@ -228,15 +274,17 @@ METRICS = {
         _Loss(
             "loss",
             "loss",
+            meaning="the mean over all tasks, tested after the last one",
             of_matrix=lambda matrix: matrix[-1].mean(),
             scores_of_matrix=lambda run: run.outcomes[-1],
             is_required=True,
             in_main_table=True,
         ),
-        _Loss("steady_loss", "steady loss", note=_STEADY_NOTE, estimates_final=True),
+        _Loss("steady_loss", "steady loss", meaning=_STEADY, estimates_final=True),
         _Loss(
             "old_loss",
             "old loss",
+            meaning="the final loss on the earlier tasks",
             of_matrix=lambda matrix: matrix[-1, :-1].mean(),
             scores_of_matrix=lambda run: run.outcomes[-1] * (run.task < run.tasks - 1) * run.tasks / (run.tasks - 1),
             measured_on=(None, -1),
@@ -246,6 +294,7 @@ METRICS = {
         _Loss(
             "new_loss",
             "new loss",
+            meaning="the final loss on the last task",
             of_matrix=lambda matrix: matrix[-1, -1],
             scores_of_matrix=lambda run: run.outcomes[-1] * (run.task == run.tasks - 1) * run.tasks,
             measured_on=(-1, None),
@@ -255,6 +304,8 @@ METRICS = {
         _Loss(
             "loss_forgetting",
             "forgetting",
+            meaning="the rise from a task's lowest loss to its last, averaged over all T tasks",
+            averaged="over all T tasks",
             of_matrix=lambda matrix: (matrix[-1] - matrix.min(0)).mean(),
             scores_of_matrix=lambda run: run.outcomes[-1] - run.after(run.means.argmin(0)),
             is_required=True,
@@ -264,11 +315,12 @@ METRICS = {
         _Loss(
             "anytime_loss",
             "anytime loss",
+            meaning="the mean over all the tests made along the stream",
             of_curve=lambda curve: float(np.mean([np.mean(point) for point in curve])),
             scores_of_curve=_anytime_scores,
         ),
-        Metric("averaged_weights_accuracy", "accuracy of averaged weights"),
-        _Loss("averaged_weights_loss", "loss of averaged weights"),
+        Metric("averaged_weights_accuracy", "accuracy of averaged weights", meaning=_OF_AVERAGED_WEIGHTS),
+        _Loss("averaged_weights_loss", "loss of averaged weights", meaning=_OF_AVERAGED_WEIGHTS),
     )
 }
 # In results and plans before format 3, "steady" meant a test of averaged weights with fresh batch-norm statistics.
@@ -305,8 +357,7 @@ def metric_for(text: str | None, on_losses: bool) -> Metric:
 def figures_of(matrix: Sequence[Sequence[float]], curve: Curve | None, on_losses: bool) -> dict[str, float]:
     """Every metric that follows from a run's matrix and, if it is given, from its curve."""
     figures, rows = {}, np.array(matrix)
-    # A result lists first the metrics that every run has.
-    for metric in sorted(metrics_of(on_losses), key=lambda metric: (metric.needs_eval_every, metric.needs_two_tasks)):
+    for metric in metrics_of(on_losses):
         if metric.needs_two_tasks and len(rows) < 2:
             continue
         if metric.of_matrix:

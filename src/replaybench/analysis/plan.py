@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import logging
 from collections import Counter
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -36,7 +37,7 @@ class Tuning(_Part):
 
 
 class Sweep(_Part):
-    """A section's column in a table of arms by values."""
+    """Marks a section as one column of a sweep's table, in which `setting` has this `value`."""
 
     title: str
     setting: str
@@ -47,27 +48,27 @@ class Sweep(_Part):
 
 
 class Arm(_Part):
-    """`explains` is set for a control, to its strategy's label. A `bound` is shown for scale, and is not tested."""
+    """One set of settings, with a run for each seed."""
 
     label: str
     runs: list[str]
-    paper: dict[str, float] = {}
-    explains: str | None = None
+    paper: dict[str, float] = {}  # Published figures, by metric.
+    explains: str | None = None  # For a control, the label of its strategy.
     control: Control | None = None
-    bound: bool = False
+    bound: bool = False  # A bound is shown for scale, and is not tested.
     tuning: Tuning | None = None
 
 
 class Section(_Part):
-    """`higher_is_better` is set only for a user's metric. If `sequential`, the number of seeds depended on results."""
+    """Arms that are compared with one baseline."""
 
     title: str
     baseline: str | None = None
     arms: list[Arm]
     metric: str = "accuracy"
-    higher_is_better: bool | None = None
+    higher_is_better: bool | None = None  # Set only for a metric from the user's own training.
     within: float = Field(default=DEFAULT_WITHIN, ge=0, allow_inf_nan=False)
-    sequential: bool = False
+    sequential: bool = False  # Whether the number of seeds depended on the results.
     sweep: Sweep | None = None
 
     @property
@@ -76,6 +77,11 @@ class Section(_Part):
             return METRICS[self.metric]
         return Metric(self.metric, self.metric, self.higher_is_better, "user")
 
+    @property
+    def strategies(self) -> list[str]:
+        """The labels of the arms that are not controls."""
+        return [arm.label for arm in self.arms if arm.explains is None]
+
     @model_validator(mode="after")
     def _names_resolve(self) -> Self:
         if self.higher_is_better is None:
@@ -83,9 +89,8 @@ class Section(_Part):
         for (label, _), count in Counter((arm.label, arm.explains) for arm in self.arms).items():
             if count > 1:
                 raise ValueError(f"two arms are labelled {label!r}")
-        strategies = {arm.label for arm in self.arms if arm.explains is None}
         for name in [self.baseline, *(arm.explains for arm in self.arms)]:
-            if name is not None and name not in strategies:
+            if name is not None and name not in self.strategies:
                 raise ValueError(f"no strategy is labelled {name!r}")
         return self
 
@@ -115,7 +120,7 @@ class Plan(_Part):
         return {run for tuning in tunings for trial in tuning.trials for run in trial.runs}
 
     def tables(self) -> list[list[Section]]:
-        """The sections of a sweep follow one another and are one table. Any other is a table by itself."""
+        """The sections, grouped by table. Those of a sweep share one, and every other section has one to itself."""
         tables = itertools.groupby(self.sections, lambda section: section.sweep.title if section.sweep else object())
         return [list(sections) for _, sections in tables]
 
@@ -129,8 +134,25 @@ class Plan(_Part):
             section.metric = metric_for(metric, section.measure.is_loss).name
         return self.model_copy(update={"sections": sections})
 
+    def against(self, baseline: str) -> "Plan":
+        """The same runs with another arm as the baseline. A table that lacks this arm keeps its baseline."""
+        known = dict.fromkeys(label for section in self.sections for label in section.strategies)
+        if baseline not in known:
+            raise unknown_name("arm", baseline, known)
+        plan, log = self.model_copy(deep=True), logging.getLogger("replaybench")
+        for table in plan.tables():
+            if not any(baseline in section.strategies for section in table):
+                log.warning("%s has no arm %s, so it keeps its baseline", table[0].title, baseline)
+                continue
+            for section in (section for section in table if section.baseline != baseline):
+                if len(section.strategies) < len(section.arms):
+                    log.info("%s: the controls are left out, as they explain gains over another arm", section.title)
+                section.arms = [arm for arm in section.arms if arm.explains is None]
+                section.baseline = baseline if baseline in section.strategies else None
+        return plan
+
     def early_look(self, ended: Collection[str]) -> "Plan":
-        """Only the runs that have ended, tested in the way that allows for stopping there."""
+        """The plan cut down to the runs that have ended. Its tests allow for having stopped early."""
         plan = self.model_copy(deep=True)
         for section in plan.sections:
             section.sequential |= any(run not in ended for arm in section.arms for run in arm.runs)

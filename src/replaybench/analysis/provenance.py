@@ -12,9 +12,9 @@ from replaybench.analysis.tables import TextTable, table_of
 
 def shared_settings(section: SectionSummary) -> dict[str, str]:
     """The baseline's settings or, without one, those on which all arms agree."""
-    arms = [_merged(map(settings_of, arm.runs)) for arm in section.every_arm if arm.runs]
     if section.baseline and section.baseline.runs:
         return _merged(map(settings_of, section.baseline.runs))
+    arms = [_merged(map(settings_of, arm.runs)) for arm in section.every_arm if arm.runs]
     return {key: value for key, value in arms[0].items() if all(arm.get(key) == value for arm in arms)} if arms else {}
 
 
@@ -27,7 +27,7 @@ def differing_settings(section: SectionSummary) -> TextTable | None:
         unused = [key for key in shared if key not in settings]
         if arm.runs and (changes or unused):
             rows.append([arm.label, "; ".join([*changes, *([f"without {', '.join(unused)}"] if unused else [])])])
-    return table_of("Differences", ["Strategy", "Settings"], rows, [False, False]) if rows else None
+    return table_of(["Strategy", "Settings"], rows) if rows else None
 
 
 def tasks_table(section: SectionSummary) -> TextTable | None:
@@ -41,11 +41,11 @@ def tasks_table(section: SectionSummary) -> TextTable | None:
         name = str(number) if task["name"] == classes and not holds_losses(first) else f"{number}: {task['name']}"
         rows.append([name, classes, f"{task['train']:,}", f"{task['test']:,}"])
     varies = any(run["tasks"] != first["tasks"] for run in runs)
-    note = f"The tasks of seed {first['spec']['seed']}. Other runs order or split them differently." if varies else ""
+    note = f"These are the tasks of seed {first['spec']['seed']}. Other runs order or split them differently."
     header = ["Task", "Classes", "Training items", "Validation items" if section.on_validation else "Test items"]
-    table = table_of("Tasks", header, rows, [False, False, True, True])
+    table = table_of(header, rows, numeric=(2, 3))
     shown = [column for column in table.columns if column.heading != "Classes" or not holds_losses(first)]
-    return replace(table, columns=shown, note=note)
+    return replace(table, columns=shown, notes=[note] if varies else [])
 
 
 def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], TextTable | None]]:
@@ -54,7 +54,7 @@ def readings(runs: Iterable[Result]) -> list[tuple[str, list[str], TextTable | N
     for data in {run["data"]["checksum"]: run["data"] for run in runs if not is_judged(run)}.values():
         rows = [[role, ", ".join(names)] for role, names in data["columns"].items()]
         if rows or data["notes"]:
-            table = table_of("Columns", ["Role", "Columns"], rows, [False, False]) if rows else None
+            table = table_of(["Role", "Columns"], rows) if rows else None
             found.append((data["name"], data["notes"], table))
     return found
 

@@ -1,8 +1,9 @@
 """OUT/report.html, and the same tables and figures as files."""
 
+import os
 import re
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,40 +14,36 @@ from replaybench.analysis.drawing import add_footnote, house_style, rendered
 from replaybench.analysis.headline import headline
 from replaybench.analysis.inferred_plan import plan_of_every_run
 from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
-from replaybench.analysis.pages import filled_page
+from replaybench.analysis.pages import data_uri, filled_page, first_picture
 from replaybench.analysis.plan import Plan, read_plan
-from replaybench.analysis.report_files import data_uri, first_picture, question_of, replace_report
-from replaybench.analysis.results import flat_record, read_results, result_files
+from replaybench.analysis.report_files import PAGE, RUNS, question_of, replace_report
+from replaybench.analysis.results import AnyPath, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
-from replaybench.errors import ReplayBenchError
-
-_FIGURES = {
-    "differences": forest.differences_figure,
-    "matrices": heatmaps.matrices_figure,
-    "classes": heatmaps.classes_figure,
-    "ages": heatmaps.ages_figure,
-}
-_CHARTS = {"tradeoff": charts.tradeoff_figure, "stream": charts.stream_figure, "compute": charts.compute_figure}
-_TABLES = {
-    "results": tables.section_table,
-    "metrics": tables.metrics_table,
-    "controls": tables.controls_table,
-    "tuning": tables.tuning_table,
-}
-_RECORDS = {"results": exports.arm_records, "controls": exports.control_records, "replay": exports.replay_records}
-
-_Files = dict[str, bytes | str]
+from replaybench.analysis.tables import TextTable
+from replaybench.errors import ReplayBenchError, refuse_other_types
 
 
 def write_report(
-    folder: Path,
-    every_run: bool = False,
-    export: bool = False,
+    folder: AnyPath,
+    *,
+    baseline: str | None = None,
     metric: str | None = None,
     within: float | None = None,
     labels: Mapping[str, str] | None = None,
+    every_run: bool = False,
+    export: bool = False,
+    sd: bool = False,
 ) -> Path:
-    """Report on a folder's or pack's plan, or on all its runs if it has none or `every_run` is set."""
+    """Writes the report, tables and figures of an output folder or a pack, and returns the page's path.
+
+    It covers the last command's runs or, with `every_run`, all of them. `baseline`, `metric` and `within` change how
+    arms are judged, and `labels` renames arms. `export` adds the figures as PDF, and `sd` puts standard deviations in
+    place of intervals in the LaTeX tables.
+    """
+    refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
+    refuse_other_types(str | None, "a name", baseline=baseline, metric=metric)
+    refuse_other_types(Mapping | None, "a dict of new labels by arm", labels=labels)
+    refuse_other_types(bool, "True or False", every_run=every_run, export=export, sd=sd)
     folder = Path(folder)
     if is_pack(folder):
         pack, folder, damaged = read_pack(folder), folder_beside(folder), 0
@@ -57,33 +54,111 @@ def write_report(
     plan = (None if every_run else pack.plan) or plan_of_every_run(pack.plan, results)
     if not plan.sections:
         raise ReplayBenchError(f"{folder} holds no results; give the folder that was passed as --out")
-    plan = plan.judged_on(metric, within).relabelled(labels or {})
+    plan = (plan if baseline is None else plan.against(baseline)).judged_on(metric, within).relabelled(labels or {})
     planned = plan.run_ids()
     runs = [run for run_id, run in results.items() if run_id in planned]
     if metric and not any(plan.sections[0].metric in run["metrics"] for run in runs):
-        raise ReplayBenchError(f"no run in {folder} has {plan.sections[0].metric}; give --metric to the command itself")
+        raise ReplayBenchError(
+            f"no run in {folder} has {plan.sections[0].metric}; repeat the command that trained them with that --metric"
+        )
 
-    files: _Files = {"tables/runs.csv": exports.as_csv([flat_record(run) for run in runs])}
-    formats, parts, number = ["svg", "pdf"] if export else ["svg"], [], 1
     summaries = summarise_tables(plan, results)
     palette = charts.palette_of([section for sections in summaries for section in sections])
+    report = _Report(folder, palette, formats=["svg", "pdf"] if export else ["svg"], with_sd=sd)
     with house_style():
-        for sections in summaries:
-            parts.append(_table_content(sections, number, folder, formats, palette, files))
-            number += len(sections)
-    files["report.html"] = filled_page(
-        "report.html",
+        parts = [report.add_part(sections) for sections in summaries]
+    page = filled_page(
+        PAGE,
         plan=plan,
         parts=parts,
         run_count=len(runs),
         readings=provenance.readings(runs),
-        kinds={section.measure.kind for section in plan.sections},
         outside=len(results.keys() - planned - plan.trial_ids()),
         damaged=damaged,
         question=question_of(plan),
     )
-    replace_report(folder, files)
-    return folder / "report.html"
+    replace_report(folder, {RUNS: exports.as_csv(exports.run_records(runs)), **report.files, PAGE: page})
+    return folder / PAGE
+
+
+@dataclass
+class _Report:
+    """Gathers a report's files. Each `add_` method adds some, and returns what the page shows of them."""
+
+    folder: Path
+    palette: charts.Palette
+    formats: list[str]
+    with_sd: bool
+    files: dict[str, bytes | str] = field(default_factory=dict)
+    sections_added: int = 0
+
+    def add_part(self, sections: list[SectionSummary]) -> dict[str, Any]:
+        """A part is one section, or all the sections of a sweep."""
+        basis, cautions = caveats.basis(sections), caveats.cautions(sections)
+        first_number, footnotes = self.sections_added + 1, [basis, *cautions]
+        contents = [self.add_section(section, footnotes) for section in sections]
+        part = {"sections": contents, "basis": basis, "cautions": cautions}
+        sweep = tables.sweep_table(sections)
+        if sweep is None:
+            return {**part, "title": sections[0].title, "sweep": None}
+        name = f"{_stem(first_number, sweep.title)}-sweep"
+        self.add_table(name, sweep, tables.sweep_table(sections, for_paper=True, with_sd=self.with_sd), footnotes)
+        self.files[f"tables/{name}.csv"] = exports.as_csv(exports.sweep_records(sections))
+        figure = self.add_figure(name, charts.sweep_figure(sections, self.palette), sections[0].on_validation)
+        return {**part, "title": sweep.title, "sweep": sweep, "figure": figure}
+
+    def add_section(self, section: SectionSummary, footnotes: list[str]) -> dict[str, Any]:
+        self.sections_added += 1
+        stem, with_sd = _stem(self.sections_added, section.title), self.with_sd
+        results, metrics = tables.section_table(section), tables.metrics_table(section)
+        self.add_table(f"{stem}-controls", tables.controls_table(section))
+        shown = {
+            "results": self.add_table(f"{stem}-results", results, tables.paper_table(section, with_sd), footnotes),
+            "metrics": self.add_table(f"{stem}-metrics", metrics, tables.metrics_table(section, with_sd)),
+            "tuning": self.add_table(f"{stem}-tuning", tables.tuning_table(section)),
+        }
+        for name, records in [
+            ("results", exports.arm_records(section)),
+            ("controls", exports.control_records(section)),
+            ("stream", exports.curve_records(section)),
+            ("replay", exports.replay_records(section)),
+        ]:
+            if records:
+                self.files[f"tables/{stem}-{name}.csv"] = exports.as_csv(records)
+        on_validation = section.on_validation
+        figures = {
+            name: self.add_figure(f"{stem}-{name}", figure, on_validation and name not in ("classes", "ages"))
+            for name, figure in [
+                ("differences", forest.differences_figure(section)),
+                ("tradeoff", charts.tradeoff_figure(section, self.palette)),
+                ("stream", charts.stream_figure(section, self.palette)),
+                ("compute", charts.compute_figure(section, self.palette)),
+                ("matrices", heatmaps.matrices_figure(section)),
+                ("classes", heatmaps.classes_figure(section)),
+                ("ages", heatmaps.ages_figure(section)),
+            ]
+        }
+        return _section_content(section, self.folder) | {"tables": shown, "figures": figures}
+
+    def add_table(
+        self, name: str, shown: TextTable | None, printed: TextTable | None = None, footnotes: Sequence[str] = ()
+    ) -> TextTable | None:
+        """Markdown gets the table as the page shows it. LaTeX gets its `printed` form, if it has one."""
+        for suffix, written, table in (("md", exports.as_markdown, shown), ("tex", exports.as_latex, printed or shown)):
+            if table:
+                notes = [*table.notes, *filter(None, footnotes)]
+                self.files[f"tables/{name}.{suffix}"] = written(replace(table, notes=notes))
+        return shown
+
+    def add_figure(self, name: str, figure: Figure | None, on_validation: bool) -> dict[str, Any] | None:
+        if figure is None:
+            return None
+        if on_validation:
+            add_footnote(figure, "Measured on validation data")
+        drawn = {kind: rendered(figure, kind, f"figures/{name}") for kind in self.formats}
+        self.files |= {f"figures/{name}.{kind}": content for kind, content in drawn.items()}
+        marks = {artist.get_label() for artist in figure.findobj()}
+        return {"uri": data_uri(drawn["svg"], "image/svg+xml"), "marks": marks}
 
 
 def _stored_plan(folder: Path, may_be_damaged: bool) -> Plan | None:
@@ -93,57 +168,6 @@ def _stored_plan(folder: Path, may_be_damaged: bool) -> Plan | None:
         if may_be_damaged:
             return None
         raise
-
-
-def _table_content(
-    sections: list[SectionSummary],
-    first_number: int,
-    folder: Path,
-    formats: list[str],
-    palette: charts.Palette,
-    files: _Files,
-) -> dict[str, Any]:
-    """What the page shows of a section, or of all those of a sweep. Their exports are added to `files`."""
-    basis, cautions = caveats.basis(sections), caveats.cautions(sections)
-
-    def add_table(name: str, shown: tables.TextTable, printed: tables.TextTable) -> None:
-        for suffix, written, table in (("md", exports.as_markdown, shown), ("tex", exports.as_latex, printed)):
-            note = " ".join([table.note, basis, *cautions]) if name.endswith(("results", "sweep")) else table.note
-            files[f"tables/{name}.{suffix}"] = written(replace(table, note=note))
-
-    def add_figure(name: str, figure: Figure | None) -> dict[str, Any] | None:
-        if figure is None:
-            return None
-        if sections[0].on_validation and not name.endswith(("classes", "ages")):
-            add_footnote(figure, "Measured on validation data")
-        drawn = {kind: rendered(figure, kind, f"figures/{name}") for kind in formats}
-        files.update({f"figures/{name}.{kind}": content for kind, content in drawn.items()})
-        marks = {artist.get_label() for artist in figure.findobj()}
-        return {"uri": data_uri(drawn["svg"], "image/svg+xml"), "marks": marks}
-
-    contents = []
-    for number, section in enumerate(sections, start=first_number):
-        stem, made = _stem(number, section.title), {name: make(section) for name, make in _TABLES.items()}
-        for name, table in made.items():
-            if table:
-                add_table(f"{stem}-{name}", table, tables.paper_table(section) if name == "results" else table)
-        for name, make_records in _RECORDS.items():
-            if records := make_records(section):
-                files[f"tables/{stem}-{name}.csv"] = exports.as_csv(records)
-        figures = {name: add_figure(f"{stem}-{name}", draw(section)) for name, draw in _FIGURES.items()}
-        figures |= {name: add_figure(f"{stem}-{name}", draw(section, palette)) for name, draw in _CHARTS.items()}
-        contents.append(_section_content(section, folder) | {"tables": made, "figures": figures})
-    content = {"sections": contents, "basis": basis, "cautions": cautions}
-    if sweep := tables.sweep_table(sections):
-        name = f"{_stem(first_number, sweep.title)}-sweep"
-        add_table(name, sweep, sweep)
-        files[f"tables/{name}.csv"] = exports.as_csv(exports.sweep_records(sections))
-        return content | {
-            "title": sweep.title,
-            "sweep": sweep,
-            "figure": add_figure(name, charts.sweep_figure(sections, palette)),
-        }
-    return content | {"title": sections[0].title, "sweep": None}
 
 
 def _stem(number: int, title: str) -> str:
@@ -158,11 +182,13 @@ def _section_content(summary: SectionSummary, folder: Path) -> dict[str, Any]:
         for name, caption in [("generated.png", "generated samples"), ("reconstructions.png", "reconstructions")]
         if (picture := first_picture(arm, name, folder))
     ]
+    telling = [control for control in summary.controls if control.finding != NO_GAIN]
+    idle = [control for control in summary.controls if control.finding == NO_GAIN]
     return {
         "summary": summary,
         "headline": headline(summary),
-        "telling_controls": tables.controls_table(summary, only=lambda control: control.finding != NO_GAIN),
-        "idle_controls": tables.controls_table(summary, only=lambda control: control.finding == NO_GAIN),
+        "telling_controls": tables.controls_table(replace(summary, controls=telling)),
+        "idle_controls": tables.controls_table(replace(summary, controls=idle)),
         "replayed": [
             (arm, picture)
             for arm, picture in replayed

@@ -143,6 +143,7 @@ def checked_result(result: Any, path: AnyPath) -> Result:
         else:
             (_LossResult if holds_losses(result) else _AccuracyResult).model_validate(result)
             _check_figures(result)
+            _complete_metrics(result)
     except ValidationError as error:
         raise DamagedResult(f"the result {path} is damaged: {first_problem(error)}") from error
     except (ValueError, LookupError) as error:
@@ -151,7 +152,7 @@ def checked_result(result: Any, path: AnyPath) -> Result:
 
 
 def _upgraded(result: Result) -> Result:
-    """From format 1 or 2. A part of the wrong type is passed on unchanged, so that validation reports it."""
+    """A result of format 1 or 2 in today's. A field of the wrong type is left for validation to report."""
     upgraded = result | {"format": FORMAT, "files_read": {}}
     if is_judged(result):
         return upgraded
@@ -164,7 +165,7 @@ def _upgraded(result: Result) -> Result:
 
 
 def _check_figures(result: Result) -> None:
-    """Raises a ValueError if the matrix, curve, items and metrics could not have come from one run."""
+    """Raises a ValueError if the matrix, curve and items could not have come from one run."""
     matrix, curve, stored = matrix_of(result), curve_of(result), result["metrics"]
     tasks, finished, on_losses = len(result["tasks"]), result["status"] == "finished", holds_losses(result)
     if any(len(row) != tasks for row in matrix) or (finished and len(matrix) != tasks):
@@ -185,11 +186,13 @@ def _check_figures(result: Result) -> None:
         items.ItemOutcomes(result).check(matrix, stored)
     if any(point != matrix[seen - 1][:seen] for seen, point in dict(zip(reached, curve, strict=True)).items()):
         raise ValueError("curve does not agree with the matrix")
-    _check_metrics(result)
 
 
-def _check_metrics(result: Result) -> None:
+def _complete_metrics(result: Result) -> None:
+    """Checks the stored metrics against the matrix and curve, and adds any that the run's release did not compute."""
     stored, on_losses = result["metrics"], holds_losses(result)
+    if result["status"] == "diverged":
+        return
     known = [metric for name, metric in METRICS.items() if name in stored]
     curve = curve_of(result) if any(metric.of_curve for metric in known) else None
     implied = figures_of(matrix_of(result), curve, on_losses)
@@ -202,6 +205,7 @@ def _check_metrics(result: Result) -> None:
         most = math.inf if on_losses or metric.needs_offline else 1 + 1e-6  # A run can beat the offline reference.
         if metric.is_loss != on_losses or not (is_implied or 0 <= value <= most):
             raise ValueError(f"metrics.{name} cannot be {value}")
+    stored |= {name: value for name, value in implied.items() if name not in stored and METRICS[name].of_matrix}
 
 
 def holds_losses(result: object) -> bool:
@@ -241,7 +245,7 @@ def read_results(folder: AnyPath) -> dict[str, Result]:
 
 
 def flat_record(result: Result) -> dict[str, Any]:
-    renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # A metric is called loss too.
+    renamed = {"loss": "loss_function"} if holds_losses(result) else {}  # The setting would clash with the metric.
     return {
         "id": result["id"],
         "status": result["status"],

@@ -68,11 +68,11 @@ class Estimate:
 
     @cached_property
     def p(self) -> float:
-        """Two-sided and uncorrected, against a true mean of zero."""
+        """The two-sided, uncorrected p-value against a true mean of zero."""
         return self._level_of(abs(self.mean))
 
     def p_beyond(self, limit: float) -> float:
-        """Against a true mean of `limit` or more in either direction: the equivalence test."""
+        """The p-value of the equivalence test, against a true mean of `limit` or more in either direction."""
         return self._level_of(limit - abs(self.mean))
 
     def times(self, factor: float) -> Self:
@@ -122,9 +122,10 @@ def paired_difference(a: ArrayLike, b: ArrayLike, items: ItemNoise | None = None
 
 
 def item_noise(deviations: NDArray[Any], sizes: NDArray[Any], are_counted: bool = True) -> ItemNoise:
-    """From each item's `deviations`, a row per seed, for tasks of these sizes that count equally.
+    """The error from the choice of test items. `deviations` has a row for each seed and a column for each item.
 
-    The variance is the covariance between different seeds on the same item. The rest is in the seeds' spread already.
+    `sizes` holds the number of items in each task, and tasks count equally. Only the covariance between different seeds
+    on the same item is taken, since the rest of an item's variance is in the seeds' spread already.
     `are_counted` says that items are right or wrong. Losses get no pseudo-items, since they do not agree by chance and
     have no natural scale.
     """
@@ -145,7 +146,7 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def low_outliers(values: Sequence[float]) -> list[int]:
-    """The positions of up to a fifth of the values that lie far below the rest: the generalised ESD test."""
+    """The positions of the values that lie far below the rest, by the generalised ESD test. At most a fifth can."""
     order, count = np.argsort(values, kind="stable"), 0
     for rank in range(len(values) // FEWEST_SEEDS):
         suspect, *rest = (values[index] for index in order[rank:])

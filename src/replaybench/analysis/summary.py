@@ -42,7 +42,7 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Tried:
-    """`mean` is over the `done` runs, and is None if there are none or one diverged."""
+    """One trial of tuning. `mean` is over the `done` runs, and is None if there are none or one diverged."""
 
     settings: dict[str, Any]
     mean: float | None
@@ -70,7 +70,7 @@ class Search:
 
     @property
     def at_edge(self) -> dict[str, Any]:
-        """The chosen numbers that are the least or greatest tried. Zero is left out, as a grid cannot go below it."""
+        """The chosen settings that lie at an end of their grid. Zero does not count, since no grid can go below it."""
         edges = {}
         for name, value in (self.chosen.settings if self.chosen else {}).items():
             values = [trial.settings[name] for trial in self.trials]
@@ -102,7 +102,7 @@ class ControlSummary:
 
 @dataclass(frozen=True)
 class SectionSummary:
-    """`arms` holds the baseline, the strategies and the bounds in the plan's order; controls are apart."""
+    """`arms` holds the baseline, the strategies and the bounds in the plan's order, but not the controls."""
 
     title: str
     metric: Metric
@@ -205,7 +205,7 @@ def _allowing_for_lost_runs(verdict: Verdict, arm: ArmRuns, baseline: ArmRuns) -
 
 
 def _lost_runs(arm: ArmRuns, rival: ArmRuns) -> str:
-    """Why `arm` cannot be called the winner: the runs that it lost, and `rival` did not, may have been its worst."""
+    """Why `arm` cannot be called the winner, if so. Runs that it lost and `rival` did not may have been its worst."""
     # Seeds that `rival` was never given do not count against `arm`.
     if any(seed in rival.finished or rival.missing for seed in arm.diverged.keys() - rival.diverged.keys()):
         return "diverged"

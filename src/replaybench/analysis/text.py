@@ -11,16 +11,17 @@ NOTHING = "-"
 _UNPRINTABLE = ("Cc", "Cs", "Zl", "Zp")
 
 
-def percent(value: Estimate | None) -> str:
-    return _with_margin(value, 100, "z.1f", ".1f")
+def percent(value: Estimate | None, with_sd: bool = False) -> str:
+    return _with_margin(value, 100, "z.1f", ".1f", with_sd)
 
 
 def points(value: Estimate | None) -> str:
     return _with_margin(value, 100, "+z.2f", ".2f")
 
 
-def level(value: Estimate | None, metric: Metric) -> str:
-    return percent(value) if metric.is_share else _unscaled(value, "", metric)
+def level(value: Estimate | None, metric: Metric, with_sd: bool = False) -> str:
+    """The mean ± its 95% interval or, `with_sd`, ± the standard deviation over seeds."""
+    return percent(value, with_sd) if metric.is_share else _unscaled(value, "", metric, with_sd)
 
 
 def change(value: Estimate | None, metric: Metric) -> str:
@@ -31,6 +32,14 @@ def single(value: float, metric: Metric) -> str:
     return format(
         metric.scale * value, "z.1f" if metric.is_share else "z.3f" if _is_usual_loss(value, metric) else "z.4g"
     )
+
+
+def amount(value: Estimate | None, scale: float = 1) -> str:
+    """The mean of a cost, such as seconds or FLOPs."""
+    if value is None:
+        return NOTHING
+    mean = value.mean * scale
+    return format(mean, ",.0f" if mean >= 100 else ".1f" if mean >= 1 else ".2f" if mean >= 0.1 else ".3f")
 
 
 def size(count: float) -> str:
@@ -69,24 +78,28 @@ def _is_usual_loss(value: float, metric: Metric) -> bool:
     return metric.is_loss and 0.02 <= abs(value) < 1000
 
 
-def _unscaled(value: Estimate | None, sign: str, metric: Metric) -> str:
-    """For a metric that is not a share. A usual loss gets three decimals, and others give the interval two digits."""
-    if value and (_is_usual_loss(value.mean, metric) or _is_usual_loss(value.margin, metric)):
-        return _with_margin(value, 1, f"{sign}z.3f", ".3f")
-    if value and 1e-6 < value.margin < 1e9:
-        decimals = max(0, 1 - math.floor(math.log10(value.margin)))
-        return _with_margin(value, 1, f"{sign}z,.{decimals}f", f",.{decimals}f")
-    return _with_margin(value, 1, f"{sign}z.4g", ".2g")
-
-
-def _with_margin(value: Estimate | None, scale: float, mean_style: str, margin_style: str) -> str:
+def _unscaled(value: Estimate | None, sign: str, metric: Metric, with_sd: bool = False) -> str:
+    """A usual loss gets three decimals. Any other number gets as many as show two digits of its margin."""
     if value is None:
         return NOTHING
-    mean = format(value.mean * scale, mean_style)
-    return f"{mean} ± {value.margin * scale:{margin_style}}" if math.isfinite(value.margin) else mean
+    margin = _margin(value, with_sd)
+    if _is_usual_loss(value.mean, metric) or _is_usual_loss(margin, metric):
+        return _with_margin(value, 1, f"{sign}z.3f", ".3f", with_sd)
+    if 1e-6 < margin < 1e9:
+        decimals = max(0, 1 - math.floor(math.log10(margin)))
+        return _with_margin(value, 1, f"{sign}z,.{decimals}f", f",.{decimals}f", with_sd)
+    return _with_margin(value, 1, f"{sign}z.4g", ".2g", with_sd)
 
 
-def amount(value: Estimate | None, scale: float = 1) -> str:
-    mean = value.mean * scale if value else 0
-    style = ",.0f" if mean >= 100 else ".1f" if mean >= 1 else ".2f" if mean >= 0.1 else ".3f"
-    return _with_margin(value, scale, style, style)
+def _with_margin(
+    value: Estimate | None, scale: float, mean_style: str, margin_style: str, with_sd: bool = False
+) -> str:
+    if value is None:
+        return NOTHING
+    mean, margin = format(value.mean * scale, mean_style), _margin(value, with_sd)
+    return f"{mean} ± {margin * scale:{margin_style}}" if math.isfinite(margin) else mean
+
+
+def _margin(value: Estimate, with_sd: bool) -> float:
+    """One seed has no standard deviation, and its interval is unbounded."""
+    return value.sd if with_sd and value.n > 1 else value.margin

@@ -11,7 +11,7 @@ from replaybench.analysis.statistics import ALPHA, FEWEST_SEEDS, Estimate, holm
 Outcome = Literal["better", "worse", "equal", "undecided"]
 
 MORE_TEST_DATA = "needs more test data"
-# Reasons for "undecided" that more seeds may remove. So may "~N seeds", which `seeds_needed` marks.
+# More seeds may still decide a verdict that is undecided for one of these reasons, or that has `seeds_needed`.
 OPEN = _ONE_SEED, _FEW_SEEDS, _TOO_CLOSE = "one seed", "few seeds", "too close to call"
 _MOST_SEEDS = 1000
 _FOR_80_PERCENT_POWER = 0.8416
@@ -19,7 +19,7 @@ _FOR_80_PERCENT_POWER = 0.8416
 
 @dataclass(frozen=True)
 class Verdict:
-    """`holm_p` is against no difference. `reason` says why it is undecided."""
+    """`holm_p` is the corrected p-value against no difference. `reason` says why an outcome is undecided."""
 
     outcome: Outcome
     holm_p: float

@@ -12,7 +12,7 @@ from replaybench.cli.terminal import complain, log_shown
 from replaybench.errors import ReplayBenchError, one_line
 
 app = typer.Typer(
-    help="What should a continually learning network replay? Start with: replaybench compare",
+    help="Find out what a continually learning network should replay. To start, run: replaybench compare",
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
@@ -43,7 +43,7 @@ def _options(
 
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
-    if isinstance(sys.stdout, io.TextIOWrapper):  # A table must not be lost to one character that a locale lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A character that the locale lacks must not stop a table printing.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with log_shown():
@@ -53,7 +53,7 @@ def main(arguments: list[str] | None = None) -> None:
         complain(one_line(error))
         sys.exit(1)
     except Exception as error:
-        # Typer's usage errors, whose class lives in different places from one release to the next.
+        # Typer's usage errors are known by this method, since their class moves from one release to the next.
         if not hasattr(error, "format_message"):
             raise
         complain(" ".join(error.format_message().split()))

@@ -1,11 +1,11 @@
 """The `data` commands."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from replaybench.cli.options import with_settings
+from replaybench.cli.options import Flags, with_flags
 from replaybench.cli.terminal import show_table
 from replaybench.errors import ReplayBenchError
 
@@ -15,21 +15,24 @@ app = typer.Typer(help="Look at a data set, or generate one.", rich_markup_mode=
 
 
 @app.command()
-@with_settings("root", "image_size", "scenario", "tasks", "samples_per_task", "order", "seed")
+@with_flags("root", "image_size", "scenario", "tasks", "samples_per_task", "order", "seed", "set")
 def inspect(
     source: Annotated[str, typer.Argument(metavar="SOURCE", help="A data set's name, or your own folder or file.")],
-    *,
-    settings: dict[str, Any],
+    flags: Flags,
     sheet: Annotated[
         Path | None, typer.Option(metavar="FILE.png", help=f"Where to draw the samples. Default: {_SHEET}.")
     ] = None,
 ) -> None:
-    """Show what was understood: shape, columns, classes, tasks and a contact sheet."""
+    """Show how a data set is read and split into tasks.
+
+    For images, it also draws a sheet of samples.
+    """
     from replaybench.analysis.text import printable
     from replaybench.data import inspection
     from replaybench.experiments.designer import Designer
     from replaybench.files import write_atomically
 
+    settings = flags.settings
     if "data" in settings:
         raise ReplayBenchError(f"data is given twice, as {source} and as {settings['data']}")
     if sheet and sheet.suffix.lower() != ".png":
@@ -42,20 +45,20 @@ def inspect(
     print(printable(inspection.overview(dataset)))
     if dataset.columns:
         print()
-        show_table(["Column", "Role"], [list(column) for column in dataset.columns], [False, False])
+        show_table(["Column", "Role"], [list(column) for column in dataset.columns])
     if dataset.kind != "puzzles" and dataset.target != "next-token":
         print()
         header, rows = inspection.target_rows(dataset)
-        show_table(header, rows, [False] + [True] * (len(header) - 1))
-    print(f"\n{run.spec.scenario} scenario")
+        show_table(header, rows, numeric=range(1, len(header)))
+    print(f"\nTasks in the {run.spec.scenario} scenario")
     shown = [0, 1, 2, 3, 4] if dataset.target == "class" else [0, 2, 3, 4]
     header = ["Task", "Classes", "Train", "Validation", "Test"]
     rows = [[row[index] for index in shown] for row in [header, *inspection.task_rows(tasks)]]
-    show_table(rows[0], rows[1:], [index > 0 for index in shown])
+    show_table(rows[0], rows[1:], numeric=range(1, len(shown)))
     if dataset.kind == "text":
         print()
         group = "Class" if dataset.target == "class" else "Task"
-        show_table([group, "Each task's first text"], inspection.text_rows(dataset, tasks), [False, False])
+        show_table([group, "Each task's first text"], inspection.text_rows(dataset, tasks))
     if drawn:
         write_atomically(sheet or _SHEET, inspection.contact_sheet(dataset, tasks))
         print(f"\nContact sheet: {sheet or _SHEET}")
@@ -63,12 +66,12 @@ def inspect(
 
 @app.command()
 def generate_raven(
-    folder: Annotated[Path, typer.Argument(metavar="DIR")],
-    per_configuration: Annotated[int, typer.Option(metavar="N", help="Problems in each of the seven.")] = 1000,
-    seed: Annotated[int, typer.Option(metavar="N")] = 0,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The folder to write them in.")],
+    per_configuration: Annotated[int, typer.Option(metavar="N", help="Problems for each of the 7 layouts.")] = 1000,
+    seed: Annotated[int, typer.Option(metavar="N", help="The same seed gives the same problems.")] = 0,
 ) -> None:
     """Write RAVEN-style problems in the published npz layout."""
     from replaybench.raven.data import CONFIGURATIONS, write_raven
 
     write_raven(folder, per_configuration, seed)
-    print(f"{len(CONFIGURATIONS) * per_configuration:,} problems in {folder}")
+    print(f"Wrote {len(CONFIGURATIONS) * per_configuration:,} problems in {folder}")

@@ -19,20 +19,18 @@ from replaybench.training.run import Run
 
 
 def show_study(study: Study, execution: Execution) -> None:
-    """A section whose data set is not here yet is listed all the same."""
+    """A section whose data set has not been downloaded is listed without an estimate."""
     absent = {outline: reason for outline in study.outlines if (reason := _why_no_data(study, outline))}
     if present := [outline for outline in study.outlines if outline not in absent]:
         # Times are estimated on this machine, so the runs must work here even if they are meant for a cluster.
         _show_design(study.only(present).checked_design(replace(execution, dask=None)), execution)
     for outline, reason in absent.items():
         print(f"\n{printable(outline.title)}: no estimate, since {reason}")
-        show_table(
-            ["Arm", "Runs"], [[label, str(len(seed_list(outline.seeds)))] for label in outline.arms], [False, True]
-        )
+        show_table(["Arm", "Runs"], [[label, str(len(seed_list(outline.seeds)))] for label in outline.arms], [1])
 
 
 def _why_no_data(study: Study, outline: Outline) -> str | None:
-    """Why a named data set cannot be read. Other data that cannot be read is an error, raised when runs are made."""
+    """Why a named data set cannot be read, if so. The user's own data is checked later, where a fault is an error."""
     given = checked(without_keywords(outline.shared))
     if (data := given.get("data")) in DATA_SETS:
         try:
@@ -58,9 +56,9 @@ def _show_design(design: Design, execution: Execution) -> None:
             times = [duration(each), duration(each * len(runs))] if runs else ["-", "-"]
             rows.append([arm.label, str(len(every)), str(len(runs)), *times])
         seeds = ", ".join(map(str, section.seeds[: section.count(section.arms[0])]))
-        more = f", then up to {MOST_AUTOMATIC_SEEDS} for undecided arms, which is not counted" * section.automatic
+        more = f", then up to {MOST_AUTOMATIC_SEEDS} for undecided arms (not in this estimate)" * section.automatic
         print(f"\n{printable(section.title)}: seeds {seeds}{more}")
-        show_table(["Arm", "Runs", "To do", "Each", "In all"], rows, [False, True, True, True, True])
+        show_table(["Arm", "Runs", "To do", "Time for each", "Time for all"], rows, numeric=range(1, 5))
         for arm in section.arms:
             if arm.run.spec.engine == "graph" and (reason := why_not_captured(arm.run)):
                 print(printable(f"{arm.label} goes a step at a time: {reason}."))
@@ -75,4 +73,4 @@ def _show_design(design: Design, execution: Execution) -> None:
         if work := family.work_before([run for run in pending if run.spec.model == model]):
             print(f"That leaves out {work}, which come first and are then cached.")
     if any(arm.run.spec.engine == "graph" for section in design.sections for arm in section.arms):
-        print("These are the times of plain steps, without graphs.")
+        print("These estimates are for plain steps. They do not allow for what the graph engine saves.")

@@ -11,7 +11,7 @@ from rich.cells import cell_len
 
 from replaybench.analysis import caveats, tables
 from replaybench.analysis.headline import headline
-from replaybench.analysis.measures import metric_for
+from replaybench.analysis.measures import Metric, metric_for, metrics_of
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import Result, holds_losses, matrix_of
 from replaybench.analysis.summary import SectionSummary, summarise_tables
@@ -22,7 +22,7 @@ from replaybench.experiments.findings import Findings, Watch
 
 @contextmanager
 def watched() -> Iterator[Watch]:
-    """Shows the table filling in, and what is known if the user stops it."""
+    """Shows the table as it fills in. If the user interrupts, it prints what is known so far."""
     latest: Findings | None = None
 
     def describe(width: int | None) -> list[str]:
@@ -33,7 +33,8 @@ def watched() -> Iterator[Watch]:
         if width is None:
             return [line for section in sections for line in _decided(section)]
         table = _main_table(sections)
-        return _fitted(replace(table, columns=[column for column in table.columns if column.spare < 4]), width)
+        needed = [column for column in table.columns if column.spare < 4]
+        return table_lines(_fitted(replace(table, columns=needed), width))
 
     def watch(findings: Findings) -> None:
         nonlocal latest
@@ -53,12 +54,18 @@ def watched() -> Iterator[Watch]:
 
 def show_sections(plan: Plan, results: Mapping[str, Result]) -> None:
     width = shutil.get_terminal_size().columns if sys.stdout.isatty() else math.inf
+    explained: set[str] = set()  # A column is explained only under the first table that has it.
     for sections in summarise_tables(plan, results):
-        has_runs = any(arm.runs for section in sections for arm in section.arms)
-        shown = [*map(tables.tuning_table, sections), _main_table(sections) if has_runs else None]
-        for table in filter(None, [*shown, *(tables.controls_table(section, compact=True) for section in sections)]):
-            print(f"\n{printable(table.title)}", *_fitted(table, width), sep="\n")
-            say(f"{table.note} {caveats.basis(sections)}" if table is shown[-1] else table.note)
+        shown = [tables.tuning_table(section) for section in sections]
+        if any(arm.runs for section in sections for arm in section.arms):
+            main = _main_table(sections)
+            shown.append(replace(main, notes=[*main.notes, caveats.basis(sections)]))
+        shown += [tables.controls_table(section, compact=True) for section in sections]
+        for table in (_fitted(table, width) for table in shown if table):
+            print(f"\n{printable(table.title)}", *table_lines(table), "", sep="\n")
+            for note in filter(None, [*(note for note in table.legend if note not in explained), *table.notes]):
+                say(note, bullet="- ")
+            explained.update(table.legend)
         print()
         for sentence in caveats.cautions(sections):
             say(sentence)
@@ -78,37 +85,42 @@ def _main_table(sections: list[SectionSummary]) -> tables.TextTable:
     return tables.sweep_table(sections) or tables.section_table(sections[0], compact=True)
 
 
-def _fitted(table: tables.TextTable, width: float) -> list[str]:
-    """The table's lines, after dropping its least needed columns until it fits the width."""
-    columns = list(table.columns)
-    while True:
-        kept = replace(table, columns=columns)
-        lines = table_lines(kept.header, kept.rows, [column.numeric for column in columns])
-        least = max(columns, key=lambda column: column.spare)
-        if max(map(cell_len, lines)) <= width or not least.spare:
-            return lines
-        columns.remove(least)
+def _fitted(table: tables.TextTable, width: float) -> tables.TextTable:
+    """The table without as many of its least needed columns as it must lose to fit the width."""
+    while max(map(cell_len, table_lines(table))) > width:
+        least = max(table.columns, key=lambda column: column.spare)
+        if not least.spare:
+            break
+        table = replace(table, columns=[column for column in table.columns if column is not least])
+    return table
 
 
 def show_run(result: Result) -> None:
-    tasks, metric = result["tasks"], metric_for(None, holds_losses(result))
+    tasks, on_losses, cost = result["tasks"], holds_losses(result), result["cost"]
+    final = metric_for(None, on_losses)
     rows = [
-        [f"{number}: {task['name']}", *(f"{value:.4f}" if metric.is_loss else single(value, metric) for value in row)]
+        [f"{number}: {task['name']}", *(_figure(value, final) for value in row)]
         for number, (task, row) in enumerate(zip(tasks, matrix_of(result), strict=False), start=1)
     ]
     if rows:
-        header = [f"{metric.heading} after task", *(f"on {number + 1}" for number in range(len(tasks)))]
-        show_table(header, rows, [False] + [True] * len(tasks))
+        say(f"Held-out {result['measure']} on each task. Lower is better." if on_losses else "Accuracy on each task")
+        numbers = range(1, len(tasks) + 1)
+        show_table(["After learning task", *(f"Task {number}" for number in numbers)], rows, numeric=numbers)
     if result["status"] == "diverged":
-        print(f"diverged in task {len(rows) + 1}")
+        print(f"Training diverged in task {len(rows) + 1}.")
         return
+    measured = [metric for metric in metrics_of(on_losses) if metric.name in result["metrics"]]
+    rows = [[each.words.capitalize(), _figure(result["metrics"][each.name], each), each.meaning] for each in measured]
     print()
-    show_table([], [[name, f"{value:.4f}"] for name, value in result["metrics"].items()], [False, True])
-    if metric.is_loss:
-        say(f"The measure is held-out {result['measure']}, so lower is better.")
-    cost = result["cost"]
-    print(
-        f"\ntraining {duration(cost['train_s'])}, of which selection {duration(cost['select_s'])}; "
-        f"testing {duration(cost['eval_s'])}; {cost['flops'] / 1e9:,.1f} GFLOPs"
-        + (f"; {size(cost['stored_bytes'])} stored" if "stored_bytes" in cost else "")
+    show_table(["Metric", "Value", "Meaning"], rows, numeric=[1], wrap_at=50)
+    print()
+    say(
+        f"Training did {cost['flops'] / 1e9:,.1f} GFLOPs and took {duration(cost['train_s'])}, of which "
+        f"{duration(cost['select_s'])} went on choosing and storing items. Testing took {duration(cost['eval_s'])}."
     )
+    if "stored_bytes" in cost:
+        say(f"The learner keeps {size(cost['stored_bytes'])} besides its network.")
+
+
+def _figure(value: float, metric: Metric) -> str:
+    return single(value, metric) + "%" * metric.is_share

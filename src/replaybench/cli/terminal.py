@@ -5,8 +5,12 @@ import shutil
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from replaybench.analysis.tables import TextTable
 
 Advance = Callable[[float, float], None]
 
@@ -17,7 +21,7 @@ def complain(message: str) -> None:
 
 class _ToStderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        # Looked up each time, since a progress bar takes stderr over.
+        # sys.stderr is looked up each time, since a progress bar replaces it.
         print(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), file=sys.stderr)
 
 
@@ -34,40 +38,48 @@ def log_shown() -> Iterator[None]:
         log.setLevel(level)
 
 
-def say(text: str) -> None:
+def say(text: str, bullet: str = "") -> None:
     from replaybench.analysis.text import printable
 
-    print(textwrap.fill(printable(text), min(100, shutil.get_terminal_size((100, 0)).columns), break_on_hyphens=False))
+    width, indent = min(120, shutil.get_terminal_size((100, 0)).columns), " " * len(bullet)
+    print(textwrap.fill(bullet + printable(text), width, subsequent_indent=indent, break_on_hyphens=False))
 
 
-def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> None:
-    print("\n".join(table_lines(header, rows, numeric)))
+def show_table(
+    header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Collection[int] = (), wrap_at: int | None = None
+) -> None:
+    from replaybench.analysis.tables import table_of
+
+    print(*table_lines(table_of(header, rows, numeric), wrap_at), sep="\n")
 
 
-def table_lines(header: Sequence[str], rows: Sequence[Sequence[str]], numeric: Sequence[bool] = ()) -> list[str]:
-    """Never wraps or cuts a cell, however narrow the terminal: half a number is a wrong number."""
-    from rich.cells import cell_len
+def table_lines(table: "TextTable", wrap_at: int | None = None) -> list[str]:
+    """Only the last column can wrap, at `wrap_at` letters. No cell is ever cut, since part of a number misleads."""
+    from rich.box import Box
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
 
     from replaybench.analysis.text import printable
 
-    lines = [[printable(cell) for cell in line] for line in (header, *rows) if line]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    if header:
-        lines.insert(1, [("-" if name else " ") * width for name, width in zip(header, widths, strict=True)])
-
-    def aligned(line: list[str]) -> str:
-        pads = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True)]
-        sides = numeric or [False] * len(line)
-        return "  ".join(p + cell if right else cell + p for cell, p, right in zip(line, pads, sides, strict=True))
-
-    return [aligned(line).rstrip() for line in lines]
+    dashes_under_header = Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii=True)
+    drawn = Table(
+        box=dashes_under_header, show_header=any(table.header), show_edge=False, pad_edge=False, padding=(0, 1, 0, 0)
+    )
+    for column in table.columns:
+        drawn.add_column(Text(printable(column.heading)), justify="right" if column.numeric else "left")
+    drawn.columns[-1].max_width, drawn.columns[-1].overflow = wrap_at, "fold"
+    for row in table.rows:
+        drawn.add_row(*(Text(printable(cell)) for cell in row))
+    lines = Console(width=sys.maxsize).render_lines(drawn, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]
 
 
 @contextmanager
 def progress(unit: str, describe: Callable[[int | None], list[str]] = lambda width: []) -> Iterator[Advance]:
-    """A bar on a terminal, under the lines that `describe` gives for its width.
+    """On a terminal, shows a bar under the lines that `describe` gives for the terminal's width.
 
-    Elsewhere there is no width, and the count is printed now and then, with the lines that are new.
+    Elsewhere, as in a log file, it prints the count now and then, with any new lines that `describe(None)` gives.
     """
     from rich.console import Console, Group
     from rich.live import Live
@@ -86,7 +98,7 @@ def progress(unit: str, describe: Callable[[int | None], list[str]] = lambda wid
         if (start := time.monotonic()) < due:
             return
         lines = describe(console.width if console.is_terminal else None)
-        # The workers wait while this process thinks.
+        # No runs are handed out while `describe` works, so it may take only a twentieth of the time.
         due = time.monotonic() + max(pause, 20 * (time.monotonic() - start))
         if console.is_terminal:
             live.update(Group(*(Text(line, no_wrap=True) for line in lines[: console.height - 2]), bar))
