@@ -39,7 +39,7 @@ def differences_figure(section: SectionSummary) -> Figure | None:
     gains = [differences[label].times(metric.sign) for label in labels]
     limits = scale_without_collapses(gains, including=0, gap=math.inf if metric.is_users else 0.05)
     worst, best = (metric.sign * metric.scale * limit for limit in limits)
-    words = shortened(metric.full_words, 50)
+    words = shortened(f"{metric.words} {metric.averaged}".strip(), 50)
     what = f"Points of {words} above" if metric.is_share else f"Difference in {words} from"
     title = f"{what} {shortened(section.baseline.label)}" + " (lower is better)" * (not metric.higher_is_better)
     axes.set(xlim=(worst, best), ylim=(len(labels) - 0.3, -0.7), yticks=[], xlabel=title)

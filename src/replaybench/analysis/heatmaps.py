@@ -56,15 +56,8 @@ def matrices_figure(section: SectionSummary) -> Figure | None:
     return figure
 
 
-def classes_figure(section: SectionSummary) -> Figure | None:
-    return _shares_figure(section, "by_class", "Task" if section.metric.is_loss else "Class")
-
-
-def ages_figure(section: SectionSummary) -> Figure | None:
-    return _shares_figure(section, "by_age", "Tasks since the item arrived")
-
-
-def _shares_figure(section: SectionSummary, by: Literal["by_class", "by_age"], title: str) -> Figure | None:
+def shares_figure(section: SectionSummary, by: Literal["by_class", "by_age"]) -> Figure | None:
+    title = "Tasks since the item arrived" if by == "by_age" else "Task" if section.metric.is_loss else "Class"
     arms = [(shortened(arm.label), by_name) for arm in section.arms if (by_name := replay_shares(arm, by))]
     names = list(dict.fromkeys(name for _, by_name in arms for name in by_name))
     if len(names) < 2:

@@ -125,10 +125,6 @@ class Metric:
         return f"{self.words.capitalize()} is {self.meaning}." if self.meaning else ""
 
     @property
-    def full_words(self) -> str:
-        return f"{self.words} {self.averaged}".strip()
-
-    @property
     def unit(self) -> str:
         """The words that follow a difference, as in "2.1 points of accuracy" or "0.03 in loss"."""
         return f"points of {self.words}" if self.is_share else f"in {self.words}"

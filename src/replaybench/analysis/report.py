@@ -134,8 +134,8 @@ class _Report:
                 ("stream", charts.stream_figure(section, self.palette)),
                 ("compute", charts.compute_figure(section, self.palette)),
                 ("matrices", heatmaps.matrices_figure(section)),
-                ("classes", heatmaps.classes_figure(section)),
-                ("ages", heatmaps.ages_figure(section)),
+                ("classes", heatmaps.shares_figure(section, "by_class")),
+                ("ages", heatmaps.shares_figure(section, "by_age")),
             ]
         }
         return _section_content(section, self.folder) | {"tables": shown, "figures": figures}

@@ -10,22 +10,18 @@ from replaybench.analysis.measures import METRICS, Metric
 from replaybench.analysis.plan import Arm, Plan, Section, Sweep, Tuning
 from replaybench.analysis.results import Result
 from replaybench.analysis.statistics import Estimate
-from replaybench.analysis.verdicts import OPEN, Outcome, Verdict, decide
+from replaybench.analysis.verdicts import OPEN, Verdict, decide
 
 NO_GAIN = "no established gain"
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, kw_only=True)
+class Comparison(Verdict):
     """An arm minus the baseline, on the seeds that both finished. `wins` counts those in which the arm was ahead."""
 
     difference: Estimate | None
     wins: int
     within: float
-    outcome: Outcome
-    holm_p: float
-    reason: str = ""
-    seeds_needed: int | None = None
 
     @property
     def is_open(self) -> bool:
@@ -168,7 +164,8 @@ def _table(sections: list[Section], results: Mapping[str, Result]) -> list[Secti
     verdicts = decide([found and found.times(metric.sign) for found in differences], within / metric.scale)
     for (_, arms, arm, baseline), found, verdict in zip(contests, differences, verdicts, strict=True):
         allowed = vars(_allowing_for_lost_runs(verdict, arm, baseline))
-        arms[arm.label] = replace(arm, comparison=Comparison(found, _wins(arm, baseline), within, **allowed))
+        comparison = Comparison(**allowed, difference=found, wins=_wins(arm, baseline), within=within)
+        arms[arm.label] = replace(arm, comparison=comparison)
     return [_section(section, arms, results) for section, arms in zip(sections, by_section, strict=True)]
 
 
