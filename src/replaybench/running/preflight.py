@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from replaybench.data.limits import GIB
 from replaybench.errors import Diverged, ReplayBenchError, naming_arm
-from replaybench.models.adapting import emulates_bfloat16
+from replaybench.models.adapting import allow_lone_samples, emulates_bfloat16
 from replaybench.part_state import UnsavableState
 from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
@@ -71,10 +71,11 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
 def _look_at_model(run: Run) -> tuple[bool, int]:
     """Whether it has batch norm, and the bytes that a sample takes in a pass."""
     with repeatable_process(1):
-        model = evaluation_copy(initial_model(run))
+        model, pair = evaluation_copy(initial_model(run)), blank_pair(run.dataset)
+        allow_lone_samples(model, pair[:1])  # It names a layer that cannot take the one sample that is tried below.
         if run.spec.predict == "ncm":
-            final_features(model, blank_pair(run.dataset))
-        return bool(norm_layers(model)), bytes_per_sample(model, blank_pair(run.dataset))
+            final_features(model, pair)
+        return bool(norm_layers(model)), bytes_per_sample(model, pair)
 
 
 def _refuse_short_stream(run: Run) -> None:
