@@ -1,17 +1,14 @@
-"""Tiny data sets and short cuts for the training tests."""
+"""Tiny data sets, and short cuts for training on them through public names alone."""
+
+import json
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 
-from replaybench.data.dataset import TEST, TRAIN, Dataset
-from replaybench.errors import Interrupted
-from replaybench.running.maker import RunMaker
-from replaybench.running.result import execute
-from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.learner import Learner
-from replaybench.training.loop import train
-
-MAKER = RunMaker()
+import replaybench
 
 
 def _images(per_class, channels, seed):
@@ -38,61 +35,44 @@ def noisy_net(input_shape, n_classes):
     return nn.Sequential(*layers, nn.Linear(16, n_classes))
 
 
-def run_for(**settings):
-    run, unused = MAKER.make({"data": GREY, "device": "cpu", **settings})
-    assert not unused
-    return run
-
-
-def learner_for(**settings):
-    return Learner(run_for(**settings))
-
-
-def trained(**settings):
-    learner = learner_for(**settings)
-    train(learner, Checkpoints())
-    return learner
-
-
 def result_of(**settings):
-    return execute(run_for(**settings), Checkpoints()).result
+    return replaybench.run(**{"data": GREY, "device": "cpu"} | settings)
 
 
-def comparable(output):
-    costs = {name: value for name, value in output.result["cost"].items() if "flops" in name}
-    return output.result | {"cost": costs}, output.files
+def saved(**settings):
+    """A run's result, its FLOPs, and the weights that it saves."""
+    with tempfile.TemporaryDirectory() as out:
+        result = result_of(out=out, save_model=True, **settings)
+        weights = torch.load(Path(out, result["files"]["model.pt"]))
+    return SimpleNamespace(result=result, flops=result["cost"]["flops"], weights=weights)
 
 
-def resumed_after_every_step(run, folder):
-    for stops in range(200):
-        try:
-            output = execute(run, Checkpoints(folder / "run.ckpt", should_stop=lambda: True), True)
-        except Interrupted:
-            torch.rand(1)
-        else:
-            assert stops >= 2
-            return output
-    raise AssertionError("the run makes no progress")
+class _Recording(replaybench.Method):
+    """Plain replay that writes down its rows. A run trains a copy of it, so they go to a file."""
+
+    def __init__(self, log=""):
+        self.log = log
+
+    def begin_task(self, task):
+        if task.number == 0:  # What was written before comes from the trial that precedes a run.
+            Path(self.log).write_text("")
+
+    def apply(self, step):
+        self._write([step.new.rows.tolist(), [batch.rows.tolist() for batch in step.replay()]])
+        super().apply(step)
+
+    def end_task(self, task):
+        if task.is_last:
+            self._write([row for batch in task.stored(100) for row in batch.rows.tolist()])
+
+    def _write(self, value):
+        with Path(self.log).open("a") as file:
+            print(json.dumps(value), file=file)
 
 
-def rows_of_steps(learner):
-    """Trains, and gives each update's new rows and a list of its replayed ones."""
-    steps, learn = [], learner.source.learn
-
-    def recording(plan, new, old):
-        steps.append((new.rows, [batch.rows for batch in old]))
-        learn(plan, new, old)
-
-    learner.source.learn = recording
-    train(learner, Checkpoints())
-    return steps
-
-
-def plain_dataset(y, task=None, level=None, shape=(1, 8, 8)):
-    """Every fifth sample is a test sample."""
-    y = np.asarray(y)
-    x = np.random.default_rng(0).integers(0, 256, (len(y), *shape), dtype=np.uint8)
-    part = np.where(np.arange(len(y)) % 5 == 4, TEST, TRAIN)
-    names = tuple(f"c{label}" for label in range(y.max() + 1))
-    task_names = () if task is None else tuple(f"t{number}" for number in range(max(task) + 1))
-    return Dataset("plain", "images", x, y, part, names, task, task_names, level)
+def recorded(**settings):
+    """A run's result, each update's new rows with a list of its replayed ones, and the rows stored at the end."""
+    with tempfile.TemporaryDirectory() as folder:
+        result = result_of(method=_Recording, log=f"{folder}/rows", **settings)
+        *steps, stored = map(json.loads, Path(folder, "rows").read_text().splitlines())
+    return SimpleNamespace(result=result, steps=steps, stored=stored)

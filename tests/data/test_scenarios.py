@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from streams import plain_dataset
+from internals import plain_dataset
 
 from replaybench.data import factors
 from replaybench.data.dataset import TEST, TRAIN

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from data.builders import labels, notes, read, refusal, write, write_image
-from streams import learner_for
+from internals import learner_for
 
 from replaybench.data.dataset import TEST
 

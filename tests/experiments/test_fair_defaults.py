@@ -60,20 +60,23 @@ def test_adding_an_arm_never_changes_another(more):
         records = replaybench.compare(["entropy"], epochs=2, **SMALL, **ONE_SEED, **keywords)
         return [(record["id"], record["epochs"]) for record in records if record["method"] == "replay"]
 
-    assert replaying(**more) == replaying() and [epochs for _, epochs in replaying()] == [2, 2]
+    alone = replaying()
+    assert replaying(**more) == alone and [epochs for _, epochs in alone] == [2, 2]
 
 
 def test_the_offline_bound_trains_until_it_stops_improving():
     x = np.random.default_rng(0).normal(size=(600, 2))
     data = x, 2 * (x[:, 0] * x[:, 1] > 0) + (np.hypot(*x.T) > 1.18)
-    records = replaybench.compare(["random"], data=data, epochs=2, bounds=True, **ONE_SEED)
+    records = replaybench.compare(["random"], data=data, batch=40, epochs=2, bounds=True, **ONE_SEED)
     bound = next(record for record in records if record["method"] == "offline")
     assert bound["validation"] == 0  # It has the same stream as the other arms.
     assert bound["epochs"] > 2
 
     def accuracy(**settings):
         # With 120 test items, one seed's figure is too noisy.
-        runs = [replaybench.run(data=data, method="offline", seed=seed, **settings) for seed in range(6)]
+        runs = [
+            replaybench.run(data=data, method="offline", batch=40, lr=0.2, seed=seed, **settings) for seed in range(6)
+        ]
         return np.mean([run["metrics"]["accuracy"] for run in runs])
 
     assert accuracy() > max(accuracy(epochs=3) + 0.05, accuracy(epochs=30) - 0.02)

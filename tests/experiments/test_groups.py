@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from experiments.commands import command, numbers, succeed
-from streams import GREY, comparable, noisy_net, run_for
+from internals import comparable, run_for
+from streams import GREY, noisy_net
 
 from replaybench.experiments.designer import Designer
 from replaybench.running import executors, worker

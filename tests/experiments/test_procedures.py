@@ -95,3 +95,14 @@ def test_a_run_without_steady_accuracy_is_repeated_only_when_asked_and_loses_not
     assert path.read_text() == older
     succeed(*compare, "--metric", "steady")
     assert numbers("out") == whole and len(trained) == 3
+
+
+def test_tuning_and_sweeps_reach_the_keywords_of_a_function(no_report, tmp_path):
+    score = tmp_path / "mine.py"
+    score.write_text("def score(pool, view, rng, sign=1, noise=0.0):\n    return sign * view.losses(pool) + noise\n")
+    grids = "--tune", "sign=-1,1", "--sweep", "noise=0,0.5"
+    ran = succeed("compare", *TINY, "--select", f"{score}:score", *grids, "--seeds", 1, "--jobs", 1, "--out", tmp_path)
+    assert "sign=-1: " in ran.out and "noise=0.5" in ran.out
+    records = [record for record in replaybench.load_results(tmp_path) if record["evaluate_on"] == "validation"]
+    assert {(record["sign"], record["noise"]) for record in records} == {(-1, 0), (1, 0), (-1, 0.5), (1, 0.5)}
+    assert json.loads((tmp_path / "plan.json").read_text())["sections"][0]["arms"][0]["tuning"] is None

@@ -3,7 +3,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from streams import comparable, result_of, resumed_after_every_step, run_for
+from internals import comparable, resumed_after_every_step, run_for
+from streams import result_of
 from transformers import AutoModelForCausalLM
 
 from replaybench import ReplayBenchError

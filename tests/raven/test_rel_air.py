@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 import torch
 from experiments.commands import succeed
-from streams import PUZZLES, comparable, resumed_after_every_step, run_for
+from internals import comparable, resumed_after_every_step, run_for
+from streams import PUZZLES
 from torch import nn
 from torch.nn import functional
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from streams import PUZZLES, comparable, resumed_after_every_step, run_for
+from internals import comparable, resumed_after_every_step, run_for
+from streams import PUZZLES
 
 from replaybench.raven.networks import RelBase, ScatteringLearner
 from replaybench.running.result import execute

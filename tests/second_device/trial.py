@@ -13,9 +13,10 @@ from typing import get_args
 import numpy as np
 import pytest
 import torch
+from internals import MAKER, resumed_after_every_step, run_for
 from second_device.card import CARD, NAME
 from selection.toys import batch, frozen, network
-from streams import COLOUR, GREY, MAKER, PUZZLES, REGRESSION, noisy_net, resumed_after_every_step, run_for
+from streams import COLOUR, GREY, PUZZLES, REGRESSION, noisy_net
 from torch import nn
 from torch.testing import assert_close
 
@@ -26,6 +27,7 @@ from replaybench.families import MODELS
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.generative import GENERATORS
 from replaybench.methods.table import LOSSES, METHODS
+from replaybench.raven.networks.rel_air import SCALES
 from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES
 from replaybench.settings.presets import PRESETS
@@ -174,6 +176,8 @@ def test_settings_of_other_methods(settings):
 @pytest.mark.parametrize("model", [name for name, family in MODELS.items() if family.starts_blank])
 def test_networks(model, monkeypatch):
     monkeypatch.setattr("replaybench.raven.front_end._BATCH", 2)
+    for name, scales in list(SCALES.items()):  # Every slot of Rel-AIR runs the same code, and takes long here.
+        monkeypatch.setitem(SCALES, name, scales[: 2 if name == "Out-InCenter" else 1])
     settings = {"tasks": 2, "samples_per_task": 2, "test_per_task": 2, "batch": 2, "optimizer": "sgd", "lr": 1e-3}
     if "puzzles" in MODELS[model].kinds:
         settings = PUZZLES | settings | {"base_epochs": 0} | ({"air_steps": 1} if model == "rel-air" else {})

@@ -11,7 +11,8 @@ from unittest import mock
 
 import numpy as np
 import torch
-from streams import COLOUR, GREY, PUZZLES, noisy_net, run_for
+from internals import run_for
+from streams import COLOUR, GREY, PUZZLES, noisy_net
 
 from replaybench.methods.er_ace import Asymmetric
 from replaybench.methods.source import Usage
@@ -21,10 +22,10 @@ from replaybench.running.result import execute
 
 FILES = Path(__file__).with_name("format1")
 TINY = {part: (x[:, :, :4, :4], y) for part, (x, y) in GREY.items()}
-OWN = {"data": TINY, "channels": "first", "model": noisy_net, "batch": 5, "momentum": 0.5, "lr": 0.05}
+NOISY = {"data": TINY, "channels": "first", "model": noisy_net, "batch": 5, "momentum": 0.5, "lr": 0.05}
 SMALL = {"memory": 24, "replay_batch": 4}
-REPLAY = OWN | SMALL | {"candidates": 12}
-GENERATIVE = OWN | {"method": "generative", "vae_latent": 1, "replay_batch": 4, "candidates": 8}
+REPLAY = NOISY | SMALL | {"candidates": 12}
+GENERATIVE = NOISY | {"method": "generative", "vae_latent": 1, "replay_batch": 4, "candidates": 8}
 RESNET = {"data": COLOUR, "tasks": 2, "samples_per_task": 12, "batch": 6, "lr": 1e-4, "candidates": 8} | SMALL
 RAVEN = PUZZLES | {"samples_per_task": 4, "base_epochs": 1, "replay_batch": 3, "optimizer": "sgd"}
 
@@ -47,10 +48,10 @@ def discounted_loss(pool, view, rng):
 CHECKPOINTED = {
     "replay": REPLAY,
     "generative": GENERATIVE | {"select": "mir"},
-    "finetune": OWN | {"method": "finetune"},
-    **{name: OWN | {"method": name, "epochs": 2} for name in ("finetune-batch", "distillation", "ewc", "cumulative")},
-    "offline": OWN | {"method": "offline", "epochs": 3, "patience": 1, "validation": 0.15},
-    "gdumb": OWN | {"method": "gdumb", "epochs": 2, "memory": 24, "lr_restarts": False, "crop": 0, "weight_decay": 0},
+    "finetune": NOISY | {"method": "finetune"},
+    **{name: NOISY | {"method": name, "epochs": 2} for name in ("finetune-batch", "distillation", "ewc", "cumulative")},
+    "offline": NOISY | {"method": "offline", "epochs": 3, "patience": 1, "validation": 0.15},
+    "gdumb": NOISY | {"method": "gdumb", "epochs": 2, "memory": 24, "lr_restarts": False, "crop": 0, "weight_decay": 0},
     "er-ace": REPLAY | {"loss": "er-ace"},
     "der++": REPLAY | {"loss": "der++", "select": "min-replays"},
     "scr": REPLAY | {"loss": "scr", "crop": 1, "flip": True},
@@ -69,7 +70,7 @@ CHECKPOINTED = {
             "bald:cached",
         )
     },
-    **{name: OWN | SMALL | {"select": name} for name in ("max-loss", "max-time", "class-balanced", "grasp")},
+    **{name: NOISY | SMALL | {"select": name} for name in ("max-loss", "max-time", "class-balanced", "grasp")},
     **{name: REPLAY | {"select": name} for name in ("min-margin:top", "loss:proportional", "entropy:balanced")},
     "own score": REPLAY | {"select": discounted_loss, "loss": "der++"},
     **{
@@ -83,7 +84,7 @@ CHECKPOINTED = {
     | {"reestimate_norm": True, "passes": "joint", "loss_scale": "tasks", "eval_every": 2},
 }
 CASES = CHECKPOINTED | {
-    "ewc, proximal": OWN | {"method": "ewc", "epochs": 1, "momentum": 0},
+    "ewc, proximal": NOISY | {"method": "ewc", "epochs": 1, "momentum": 0},
     "mir under adamw": REPLAY | {"select": "mir", "optimizer": "adamw", "momentum": None, "lr": 0.001, "model": None},
     "generative, hard labels": GENERATIVE | {"soft_labels": False, "base_epochs": 1, "updates": 2, "flip": True},
     **{f"mlp {name}": SMALL | {"select": name} for name in ("random", "entropy", "bald", "kmeans", "mir", "max-loss")},

@@ -1,9 +1,11 @@
 import random
 
 import pytest
-from streams import GREY, MAKER, PUZZLES, noisy_net
+from internals import MAKER
+from streams import GREY, PUZZLES, noisy_net, result_of
 
-from replaybench.errors import ReplayBenchError
+from replaybench import ReplayBenchError
+from replaybench.experiments.comparison import EVERY_STRATEGY
 from replaybench.methods.table import METHODS
 from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES, SUFFIXES
@@ -84,10 +86,17 @@ def test_any_combination_runs_or_is_refused_with_a_reason(block):
 )
 def test_conflicts_name_their_cause(settings, reason):
     with pytest.raises(ReplayBenchError, match=reason):
-        MAKER.make({"data": GREY} | settings)
+        result_of(**settings)
 
 
 def test_what_the_user_gives_wins_over_a_preset():
     run, _ = MAKER.make({"preset": "best", "lr": 0.07, "updates": 2, "crop": 0, "select": "mir"})
     assert (run.spec.lr, run.spec.updates, run.spec.crop, run.spec.select) == (0.07, 2, 0, "mir")
     assert run.spec.average > 0
+
+
+@pytest.mark.parametrize("select", EVERY_STRATEGY)
+def test_every_strategy_trains_a_network_with_batch_norm(select):
+    result = result_of(model=noisy_net, select=select, replay_batch=4)
+    assert result["status"] == "finished"
+    assert sum(result["replay"]["by_class"]) == 6 * 4

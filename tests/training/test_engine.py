@@ -5,7 +5,8 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, PUZZLES, comparable, learner_for, noisy_net, resumed_after_every_step, run_for
+from internals import comparable, learner_for, resumed_after_every_step, run_for
+from streams import COLOUR, GREY, PUZZLES, noisy_net
 from torch import nn
 from training.recording import recorded
 
@@ -25,30 +26,30 @@ def normed_net(shape, n_classes):
     return nn.Sequential(*layers, nn.Linear(16, n_classes))
 
 
-OWN = {"model": normed_net, "batch": 5}
+NORMED = {"model": normed_net, "batch": 5}
 SMALL = {"memory": 24, "replay_batch": 3, "batch": 5}
-REPLAY = OWN | SMALL | {"candidates": 6}
+REPLAY = NORMED | SMALL | {"candidates": 6}
 ON_THE_HOST = {"generative", "ncm", "slda", "grasp", "aser", "aser-even", "mir-least", "gss"}
 CASES = {
-    **{f"select {name}": OWN | SMALL | {"select": name} for name in RECIPES if name.startswith(("min-", "max-"))},
+    **{f"select {name}": NORMED | SMALL | {"select": name} for name in RECIPES if name.startswith(("min-", "max-"))},
     **{f"select {name}": REPLAY | {"select": name} for name in RECIPES if not name.startswith(("min-", "max-"))},
-    **{f"method {name}": OWN | {"method": name} for name, method in METHODS.items() if not method.defined_by},
+    **{f"method {name}": NORMED | {"method": name} for name, method in METHODS.items() if not method.defined_by},
     **{f"loss {name}": REPLAY | {"loss": name, "crop": 1, "flip": True} for name in LOSSES},
     **{f"keep {name}": REPLAY | {"keep": name, "select": "max-loss:top", "loss": "der++"} for name in POLICIES},
     "method progressive": {"method": "progressive", "test_mask": "task", "batch": 5},
     **{f"method {name}": {"method": name, "batch": 5} for name in ("ncm", "slda")},
-    "method gdumb": OWN | {"method": "gdumb", "epochs": 1, "memory": 30, "lr_restarts": False},
-    "method offline": OWN | {"method": "offline", "epochs": 3, "patience": 1},
-    "gdumb with cutmix": OWN | {"method": "gdumb", "data": COLOUR, "epochs": 4, "memory": 10, "lr_restarts": False},
+    "method gdumb": NORMED | {"method": "gdumb", "epochs": 1, "memory": 30, "lr_restarts": False},
+    "method offline": NORMED | {"method": "offline", "epochs": 3, "patience": 1},
+    "gdumb with cutmix": NORMED | {"method": "gdumb", "data": COLOUR, "epochs": 4, "memory": 10, "lr_restarts": False},
     "scr with its review": SMALL | {"method": "scr", "data": COLOUR, "model": "mlp", "memory": 7},
-    "ewc by its gradient": OWN | {"method": "ewc", "momentum": 0.5, "epochs": 1},
+    "ewc by its gradient": NORMED | {"method": "ewc", "momentum": 0.5, "epochs": 1},
     "easy and in proportion": REPLAY | {"select": "bald:easy:proportional"},
-    "balanced and blind": OWN | SMALL | {"select": "min-replays:balanced"},
+    "balanced and blind": NORMED | SMALL | {"select": "min-replays:balanced"},
     "placebo that updates": REPLAY | {"select": "mir", "control": "placebo", "scoring_norm": "update"},
     "mir with momentum": REPLAY | {"select": "mir", "momentum": 0.5, "scoring_norm": "batch", "loss_scale": "tasks"},
     "every lever": REPLAY
     | {"select": "loss", "loss": "er-ace", "updates": 2, "average": 0.2, "passes": "joint", "eval_every": 4},
-    "after a base": OWN | {"select": "min-margin", "memory": "unbounded", "base_epochs": 1, "freeze_norm": True},
+    "after a base": NORMED | {"select": "min-margin", "memory": "unbounded", "base_epochs": 1, "freeze_norm": True},
     **{f"mlp {name}": SMALL | {"select": name, "candidates": 6} for name in ("random", "mir", "max-loss")},
     "mlp, mir under adamw": SMALL | {"select": "mir", "optimizer": "adamw", "candidates": 6},
     "features": REPLAY | {"data": (GREY["train"][0].reshape(90, -1).astype("float32"), GREY["train"][1])},
@@ -195,5 +196,5 @@ def test_shapes_that_keep_changing_are_not_captured(monkeypatch):
     captures = itertools.count()
     monkeypatch.setitem(graph.CAPTURES, "cpu", lambda work: (next(captures), recorded(work))[1])
     growing = {"select": "loss", "candidates": "all", "memory": "unbounded", "exclude_current": False, "tasks": 1}
-    plain, replayed = plain_and_graph(OWN | growing | {"replay_first_task": True, "updates": 3})
+    plain, replayed = plain_and_graph(NORMED | growing | {"replay_first_task": True, "updates": 3})
     assert replayed == plain and next(captures) == 0

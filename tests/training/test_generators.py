@@ -3,10 +3,12 @@ import math
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, MAKER, learner_for, result_of, trained
+from internals import learner_for, trained
+from streams import COLOUR, result_of
 from torch import nn
 
-from replaybench.errors import ReplayBenchError
+from replaybench import ReplayBenchError
+from replaybench.methods.generative import GENERATORS
 from replaybench.models.gan import GAN, WassersteinGAN
 from replaybench.models.vae import VAE
 from replaybench.spec import Spec
@@ -135,9 +137,23 @@ def test_a_generator_that_diverges_is_reported():
     ],
 )
 def test_a_setting_of_another_generator_has_no_effect(settings, unused):
-    assert list(MAKER.make({"data": GREY} | GENERATIVE | settings)[1]) == [unused]
+    with pytest.raises(ReplayBenchError, match=f"the setting {unused} has no effect"):
+        result_of(**GENERATIVE | settings)
 
 
 def test_a_generators_batch_needs_room_for_a_new_and_a_generated_sample():
     with pytest.raises(ReplayBenchError, match="generator_batch should be greater than or equal to 2"):
-        MAKER.make({"data": GREY, "generator_batch": 1})
+        result_of(generator_batch=1)
+
+
+def test_a_new_generator_needs_only_its_line_in_the_table(monkeypatch):
+    class Narrow(VAE):
+        @classmethod
+        def defaults(cls, is_dense):
+            return {"vae_latent": 2}
+
+    monkeypatch.setitem(GENERATORS, "narrow", Narrow)
+    result = result_of(**GENERATIVE, generator="narrow")
+    assert (result["status"], result["spec"]["vae_latent"], result["spec"]["gan_lr"]) == ("finished", 2, None)
+    with pytest.raises(ReplayBenchError, match="unknown generator 'narow'; did you mean 'narrow'"):
+        result_of(**GENERATIVE, generator="narow")

@@ -1,13 +1,13 @@
 """One sample gives batch norm one value a channel after a linear layer, or on a feature map of 1x1."""
 
+import copy
+
 import pytest
 import torch
-from streams import COLOUR, noisy_net, result_of, trained
+from streams import COLOUR, noisy_net, result_of, saved
 from torch import nn
 
-from replaybench import Loss, ReplayBenchError
-from replaybench.models.adapting import allow_lone_samples
-from replaybench.selection.isolation import evaluation_copy
+from replaybench import Loss, Method, ReplayBenchError
 
 ONE_AT_A_TIME = {"batch": 1, "passes": "joint"}
 
@@ -16,7 +16,7 @@ def one_pixel(input_shape, n_classes, **options):
     return nn.Sequential(nn.Conv2d(1, 4, 8), nn.BatchNorm2d(4, **options), nn.Flatten(), nn.Linear(4, n_classes))
 
 
-class OwnPass(Loss):
+class ExtraPass(Loss):
     def old(self, step, batch):
         return self.target.loss(self.model(batch.x[:1]), batch.y[:1])
 
@@ -27,7 +27,7 @@ class OwnPass(Loss):
         {"replay_batch": 1},
         {"batch": 2},
         {"base_epochs": 1, "base_batch": 1},
-        {"loss": OwnPass},
+        {"loss": ExtraPass},
         {"method": "agem", "replay_batch": 1},
         {"method": "gdumb", "memory": 1, "epochs": 1},
         {"method": "generative", "replay_batch": 1},
@@ -46,8 +46,8 @@ def test_a_lone_sample_trains(model, settings):
 
 
 def test_resnet_on_small_images_has_such_layers():
-    model = trained(data=COLOUR, samples_per_task=1, tasks=2, select="mir", loss_scale="mean").network.model
-    assert model.stem.norm.num_batches_tracked > 0 and model.layer4[1].second.norm.num_batches_tracked == 0
+    weights = saved(data=COLOUR, samples_per_task=1, tasks=2, select="mir", loss_scale="mean").weights
+    assert weights["stem.norm.num_batches_tracked"] > 0 == weights["layer4.1.second.norm.num_batches_tracked"]
 
 
 @pytest.mark.parametrize(
@@ -64,11 +64,14 @@ def test_what_could_never_have_statistics_is_refused(settings, cause):
 
 
 def test_a_copy_uses_its_own_stored_statistics_and_only_for_a_lone_sample():
-    model, x = one_pixel((1, 8, 8), 3), torch.rand(2, 1, 8, 8)
-    assert allow_lone_samples(model, x[:1])
-    twin = evaluation_copy(model)
-    twin[1].running_mean += 1
-    stored = twin(x)
-    torch.testing.assert_close(twin.train()(x[:1]), stored[:1])
-    assert not torch.allclose(twin(x), stored)
-    assert (twin[1].num_batches_tracked, model[1].num_batches_tracked) == (1, 0)
+    class Copying(Method):
+        def end_task(self, task):
+            x, twin = next(task.batches(2)).x, copy.deepcopy(self.model).eval()
+            before = int(twin[1].num_batches_tracked)
+            twin[1].running_mean += 1
+            stored = twin(x)
+            torch.testing.assert_close(twin.train()(x[:1]), stored[:1])
+            assert not torch.allclose(twin(x), stored)
+            assert (twin[1].num_batches_tracked, self.model[1].num_batches_tracked) == (before + 1, before)
+
+    assert result_of(model=one_pixel, method=Copying, tasks=2)["status"] == "finished"

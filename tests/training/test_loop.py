@@ -1,90 +1,19 @@
-import copy
 import random
 
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, PUZZLES, learner_for, noisy_net, result_of, rows_of_steps, run_for, trained
-from torch.nn.functional import cross_entropy
+from streams import COLOUR, PUZZLES, noisy_net, recorded, result_of, saved
 
-from replaybench.experiments.comparison import EVERY_STRATEGY
-from replaybench.memory.drawing import Drawing
-from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.loop import train
-from replaybench.training.matching import compute_matched
-from replaybench.training.network import initial_model
-from replaybench.training.step import step
-
-
-def weights(learner):
-    return learner.network.model.state_dict()
-
-
-def assert_same_weights(first, second, **tolerance):
-    torch.testing.assert_close(weights(first), weights(second), **(tolerance or {"rtol": 0, "atol": 0}))
-
-
-@pytest.mark.parametrize(
-    "settings", [{}, {"model": "resnet18", "samples_per_task": 10, "tasks": 2, "fast_paths": False}]
-)
-def test_the_loop_is_the_protocol_written_out(settings):
-    learner = learner_for(memory=20, **settings)
-    model = copy.deepcopy(learner.network.model)
-    draws = rows_of_steps(learner)
-
-    data, optimizer = learner.network.dataset, torch.optim.SGD(model.parameters(), 0.1)
-    x, y = torch.tensor(data.take(slice(None))) / 255, torch.tensor(data.y).long()
-    assert np.array_equal(
-        np.concatenate([new for new, _ in draws]), np.hstack([t.train for t in learner.network.tasks])
-    )
-    for new, old in draws:
-        task = next(number for number, each in enumerate(learner.network.tasks) if new[0] in each.train)
-        assert len(new) == 10
-        loss = cross_entropy(model(x[new]), y[new])
-        if task == 0:
-            assert not old
-        else:
-            (old,) = old
-            assert 0 < len(set(old)) == len(old) <= 10
-            assert y[old].max() < learner.network.tasks[task].classes.min()
-            loss = loss + cross_entropy(model(x[old]), y[old])
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    torch.testing.assert_close(weights(learner), model.state_dict())
-    model.eval()
-    last_row = [(model(x[t.test]).argmax(1) == y[t.test]).double().mean().item() for t in learner.network.tasks]
-    assert learner.progress.matrix[-1] == pytest.approx(last_row)
+import replaybench
 
 
 def test_replay_options_change_what_is_drawn():
-    learner = learner_for(exclude_current=False, replay_first_task=True)
-    draws = rows_of_steps(learner)
-    assert not draws[0][1]
-    assert set(draws[1][1][0]) == set(draws[0][0])
-    assert learner.source.usage.by_age[0] > 20
-
-
-def test_strategies_share_weights_stream_buffer_and_candidates(monkeypatch):
-    draw = Drawing.candidates
-
-    def history(select):
-        learner, candidates = learner_for(select=select, memory=25, candidates=12), []
-        start = copy.deepcopy(weights(learner))
-
-        def watching(*arguments):
-            pool = draw(*arguments)
-            candidates.append(pool.ids.tolist())
-            return pool
-
-        monkeypatch.setattr(Drawing, "candidates", watching)
-        train(learner, Checkpoints())
-        return start["first.weight"].tolist(), learner.source.stored_rows().tolist(), candidates
-
-    reference = history("random")
-    assert len(reference[2]) == 6
-    for select in ("entropy:easy", "bald", "kmeans", "mir", "aser"):
-        assert history(select) == reference
+    run = recorded(exclude_current=False, replay_first_task=True)
+    (first_batch, first_draws), (_, [second_draw]) = run.steps[:2]
+    assert not first_draws
+    assert set(second_draw) == set(first_batch)
+    assert run.result["replay"]["by_age"][0] > 20
 
 
 def test_a_run_repeats_exactly_and_leaves_global_randomness_alone():
@@ -101,19 +30,16 @@ def test_a_run_repeats_exactly_and_leaves_global_randomness_alone():
 
 def test_evaluating_more_often_never_changes_training():
     settings = {"model": noisy_net, "average": 0.2, "predict": "ncm", "reestimate_norm": True, "crop": 1}
-    rarely, often = trained(**settings), trained(**settings, eval_every=1)
-    assert_same_weights(rarely, often)
-    assert often.progress.matrix == rarely.progress.matrix
-    assert [point["samples"] for point in often.progress.curve] == list(range(10, 100, 10))
-    assert often.network.cost.totals["flops"] == rarely.network.cost.totals["flops"]
+    rarely, often = saved(**settings), saved(**settings, eval_every=1)
+    torch.testing.assert_close(rarely.weights, often.weights, rtol=0, atol=0)
+    assert often.result["accuracy_matrix"] == rarely.result["accuracy_matrix"]
+    assert [point["samples"] for point in often.result["curve"]] == list(range(10, 100, 10))
+    assert often.flops == rarely.flops
 
 
 @pytest.mark.parametrize(("norm", "moves_statistics"), [("running", False), ("batch", False), ("update", True)])
 def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_statistics):
-    plain, placebo = (
-        weights(trained(model=noisy_net)),
-        weights(trained(model=noisy_net, select="placebo", scoring_norm=norm)),
-    )
+    plain, placebo = saved(model=noisy_net).weights, saved(model=noisy_net, select="placebo", scoring_norm=norm).weights
     assert torch.equal(plain["1.weight"], placebo["1.weight"])
     assert torch.equal(plain["2.running_mean"], placebo["2.running_mean"]) != moves_statistics
 
@@ -127,7 +53,7 @@ def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_sta
         {"select": "max-loss"},
         {"select": "mir", "loss_scale": "mean", "replay_batch": 4},
         {"method": "generative"},
-        {"method": "offline"},
+        {"method": "offline", "epochs": 5, "patience": 1},
         {"preset": "best", "crop": 1, "updates": 2},
         {"select": "kmeans", "loss": "der++"},
         {"data": COLOUR, "select": "mir", "tasks": 2, "samples_per_task": 10, "replay_batch": 4, "lr": 0.001},
@@ -136,25 +62,9 @@ def test_placebo_equals_random_unless_scoring_updates_statistics(norm, moves_sta
     ids=lambda settings: "-".join(str(value) for value in settings.values() if not isinstance(value, dict)),
 )
 def test_fast_paths_give_the_plain_result(settings):
-    fast, plain = trained(**settings), trained(**settings, fast_paths=False)
-    assert not fast.source.usage or fast.source.usage.summary() == plain.source.usage.summary()
-    assert not fast.source.usage or np.array_equal(fast.source.usage.by_row, plain.source.usage.by_row)
-    assert_same_weights(fast, plain, rtol=1e-3, atol=2e-4)
-
-
-def test_folded_batch_norm_gives_the_same_logits():
-    model = trained(data=COLOUR, tasks=2, samples_per_task=10).network.model.eval()
-    plain = learner_for(data=COLOUR, fast_paths=False).network.model.eval()
-    plain.load_state_dict(model.state_dict())
-    x = torch.randn(5, 3, 8, 8)
-    torch.testing.assert_close(model(x), plain(x), rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("select", EVERY_STRATEGY)
-def test_every_strategy_trains_a_network_with_batch_norm(select):
-    result = result_of(model=noisy_net, select=select, replay_batch=4)
-    assert result["status"] == "finished"
-    assert sum(result["replay"]["by_class"]) == 6 * 4
+    fast, plain = saved(**settings), saved(**settings, fast_paths=False)
+    assert fast.result["replay"] == plain.result["replay"]
+    torch.testing.assert_close(fast.weights, plain.weights, rtol=1e-3, atol=2e-4)
 
 
 @pytest.mark.parametrize("select", ["random", "entropy", "kmeans", "mir", "max-loss"])
@@ -201,8 +111,8 @@ def test_the_compute_matched_control_spends_the_strategys_flops(settings):
 
 @pytest.mark.parametrize("select", ["min-margin", "bald", "coreset"])
 def test_the_rehearsal_counts_what_selection_costs_on_puzzles(select):
-    settings = PUZZLES | {"select": select, "base_epochs": 1}
-    _, rehearsed = compute_matched(run_for(**settings))
+    settings = PUZZLES | {"select": select, "base_epochs": 1, "samples_per_task": 3, "test_per_task": 1}
+    rehearsed = result_of(**settings, control="compute-matched")["matched"]["select_flops"]
     assert rehearsed == result_of(**settings)["cost"]["select_flops"] > 0
 
 
@@ -213,56 +123,20 @@ def test_test_masks_limit_the_prediction():
     assert result_of(method="finetune", lr=1e-6, test_mask="seen")["accuracy_matrix"][0][1:] == [0, 0]
 
 
-def test_features_are_standardised_by_the_first_task():
-    x, y = GREY["train"]
-    learner = learner_for(data=(x.reshape(len(x), -1) * 1000.0 + 5e4, y))
-    train(learner, Checkpoints())
-    seen = learner.network.inputs.x(learner.network.tasks[0].train)
-    torch.testing.assert_close(seen.mean(0), torch.zeros(64), atol=1e-4, rtol=0)
-    torch.testing.assert_close(seen.std(0, correction=0), torch.ones(64))
-
-
-def test_inputs_are_scaled_as_the_protocol_says():
-    for data, low in ((GREY, 0), (COLOUR, -1)):
-        learner = learner_for(data=data)
-        pixels = torch.tensor(learner.network.dataset.take(slice(3))) / 255
-        torch.testing.assert_close(learner.network.inputs.x(np.arange(3)), low + (1 - low) * pixels)
-
-
 def test_accuracy_on_mnist_5k_stays_where_it_belongs():
-    def mean_accuracy(**settings):
-        runs = [result_of(data="mnist-5k", seed=seed, **settings) for seed in range(2)]
-        return np.mean([run["metrics"]["accuracy"] for run in runs])
+    records = replaybench.compare("entropy:hard,entropy:easy", method="replay,finetune", seeds=2, jobs=1, device="cpu")
 
-    assert 0.17 < mean_accuracy(method="finetune") < 0.21
-    assert 0.72 < mean_accuracy() < 0.89
-    assert 0.80 < mean_accuracy(select="entropy:hard") < 0.92
-    assert mean_accuracy(select="entropy:easy") < 0.65
+    def mean_accuracy(select):
+        return np.mean([record["accuracy"] for record in records if record["select"] == select])
 
-
-def test_default_sizes_follow_the_protocol(real_data):
-    mnist, cifar = (run_for(data=name, root=str(real_data)) for name in ("mnist", "cifar10"))
-    assert [len(task.train) for task in mnist.tasks] == [1000] * 5
-    assert {(len(task.train), len(task.validation), len(task.test)) for task in cifar.tasks} == {(9750, 250, 2000)}
-    assert sum(weight.numel() for weight in initial_model(cifar).parameters()) == 1_094_750
-    assert initial_model(cifar).replay_features(torch.zeros(2, 3, 32, 32)).shape == (2, 80)
+    assert 0.17 < mean_accuracy(None) < 0.21
+    assert 0.72 < mean_accuracy("random") < 0.89
+    assert 0.80 < mean_accuracy("entropy:hard") < 0.92
+    assert mean_accuracy("entropy:easy") < 0.65
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 @pytest.mark.parametrize("settings", [{"select": "mir"}, {"preset": "best"}, {"method": "generative"}, PUZZLES])
 def test_cuda_trains_as_the_cpu_does(settings):
-    on_gpu, on_cpu = trained(**settings, device="cuda"), trained(**settings)
-    torch.testing.assert_close(weights(on_gpu), weights(on_cpu), rtol=0.05, atol=0.02, check_device=False)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
-def test_a_cuda_step_of_random_replay_does_not_wait_for_the_device():
-    learner = trained(device="cuda")
-    learner.progress.task = 2
-    schedule = learner.begin_task()
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        step(learner, schedule, schedule.rows[:10])
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert learner.progress.steps == 10
+    on_gpu, on_cpu = saved(**settings, device="cuda"), saved(**settings)
+    torch.testing.assert_close(on_gpu.weights, on_cpu.weights, rtol=0.05, atol=0.02)

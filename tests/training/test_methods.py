@@ -5,11 +5,14 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, PUZZLES, learner_for, noisy_net, result_of, run_for, trained
+from internals import learner_for, rows_of_steps, run_for, trained
+from streams import COLOUR, PUZZLES, noisy_net, result_of
 from torch.nn.functional import cross_entropy
 
+from replaybench.methods.agem import projected
 from replaybench.methods.scr import supervised_contrastive_loss
 from replaybench.methods.source import gini
+from replaybench.targets import TARGETS, Classification
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.loop import train
 from replaybench.training.network import initial_model
@@ -237,3 +240,52 @@ def test_early_stopping_holds_out_whole_groups():
     learner.progress.task = 1
     trained_on = learner.begin_task().rows
     assert len(held_out) >= 20 and not set(groups[held_out]) & set(groups[trained_on])
+
+
+@pytest.mark.parametrize(
+    ("reference", "expected"), [([0.0, 2], [1, 0]), ([0.0, -2], [1, -1]), ([0.0, 0], [1, -1]), ([-1.0, 0], [0, -1])]
+)
+def test_agem_projects_only_a_harmful_gradient(reference, expected):
+    assert projected(torch.tensor([1.0, -1]), torch.tensor(reference)).tolist() == expected
+
+
+def test_agem_is_its_definition_written_out():
+    learner, projections = learner_for(method="agem", memory=20), 0
+    model, x = copy.deepcopy(learner.network.model), learner.network.inputs.samples
+    steps = rows_of_steps(learner)
+    for new, old in steps:
+        weights = list(model.parameters())
+        g, *q = (
+            torch.nn.utils.parameters_to_vector(
+                torch.autograd.grad(cross_entropy(model(x(rows)[0]), x(rows)[1]), weights)
+            )
+            for rows in (new, *old)
+        )
+        if q and g @ q[0] < 0:
+            g, projections = g - (g @ q[0]) / (q[0] @ q[0]) * q[0], projections + 1
+        torch.nn.utils.vector_to_parameters(torch.nn.utils.parameters_to_vector(weights) - 0.1 * g, weights)
+    assert projections > 2
+    torch.testing.assert_close(learner.network.model.state_dict(), model.state_dict())
+
+
+def test_what_is_learned_is_apart_from_what_groups(monkeypatch):
+    class Parity(Classification):
+        def of(self, dataset):
+            return dataset.y.astype(np.int64) % 2
+
+    monkeypatch.setitem(TARGETS, "class", Parity())
+    for select in ("loss", "mir", "max-loss", "loss:balanced"):
+        learner = trained(select=select, keep="class-balanced", memory=12, updates=5)
+        x, _ = learner.network.inputs.samples(np.arange(90))
+        assert learner.network.model(x).argmax(1).unique().tolist() == [0, 1]
+        assert np.mean(learner.progress.matrix[-1]) > 0.8
+        assert np.bincount(learner.source.memory.stored().labels).tolist() == [2] * 6
+
+
+def test_the_targets_losses_by_hand():
+    logits = torch.tensor([[0.0, math.log(3)]])
+    assert TARGETS["regression"].losses(torch.tensor([[1.0, 4.0]]), torch.tensor([[0.0, 1.0]])).tolist() == [5]
+    assert TARGETS["multi-label"].loss(logits, torch.tensor([[1.0, 0.0]])) == pytest.approx(math.log(2 * 4) / 2)
+    # The first position predicts the second token, and the last predicts nothing.
+    sequence = torch.stack([logits[0], -logits[0], 99 * logits[0]])[None]
+    assert TARGETS["next-token"].loss(sequence, torch.tensor([[0, 1, 1]])) == pytest.approx(math.log(4 / 3 * 4) / 2)

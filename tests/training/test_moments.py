@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from streams import result_of, trained
+from internals import trained
+from streams import result_of
 
 RNG = np.random.default_rng(0)
 Y = np.arange(300) % 4

@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import pytest
 import torch
-from streams import run_for
+from internals import run_for
 from training.pinned import CASES, CHECKPOINTED, FILES, arithmetic, identity, observed
 
 from replaybench.running.result import execute

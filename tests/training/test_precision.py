@@ -1,8 +1,8 @@
 import pytest
 import torch
-from streams import COLOUR, learner_for, noisy_net, result_of, run_for, trained
+from internals import learner_for, run_for
+from streams import COLOUR, noisy_net, result_of, saved
 
-from replaybench.experiments.designer import Designer
 from replaybench.selection.isolation import evaluation_copy
 
 
@@ -33,9 +33,9 @@ def test_a_copy_of_the_model_uses_its_own_weights():
 
 @pytest.mark.parametrize("settings", [{"select": "bald"}, {"select": "mir"}, {"method": "generative"}])
 def test_bf16_costs_the_same_flops_and_learns_the_same_within_rounding(settings):
-    low, full = trained(precision="bf16", **settings), trained(**settings)
-    assert low.network.cost.totals["flops"] == full.network.cost.totals["flops"]
-    torch.testing.assert_close(low.network.model.state_dict(), full.network.model.state_dict(), rtol=0, atol=0.05)
+    low, full = saved(precision="bf16", **settings), saved(**settings)
+    assert low.flops == full.flops
+    torch.testing.assert_close(low.weights, full.weights, rtol=0, atol=0.05)
 
 
 @pytest.mark.parametrize(
@@ -55,5 +55,5 @@ def test_precision_names_a_run_and_its_shared_work():
 @pytest.mark.parametrize("has_instructions", [False, True])
 def test_a_cpu_that_only_emulates_bf16_is_named(has_instructions, monkeypatch, caplog):
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "amx_bf16": has_instructions}, False)
-    Designer().check([run_for(precision="bf16")])
+    result_of(precision="bf16", samples_per_task=2)
     assert ("only emulates" in caplog.text) != has_instructions

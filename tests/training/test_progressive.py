@@ -2,9 +2,10 @@ import copy
 
 import pytest
 import torch
-from streams import COLOUR, GREY, MAKER, REGRESSION, learner_for, noisy_net, result_of
+from internals import learner_for
+from streams import COLOUR, REGRESSION, noisy_net, result_of
 
-from replaybench.errors import ReplayBenchError
+from replaybench import ReplayBenchError
 from replaybench.methods.progressive import Column, Columns
 from replaybench.models.classifiers import MLP
 from replaybench.training.checkpoints import Checkpoints
@@ -86,4 +87,4 @@ def test_flops_and_bytes_grow_with_the_columns():
 )
 def test_what_it_cannot_serve_is_refused(settings, reason):
     with pytest.raises(ReplayBenchError, match=reason):
-        MAKER.make({"data": GREY} | PROGRESSIVE | settings)
+        result_of(**PROGRESSIVE | settings)

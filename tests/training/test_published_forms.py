@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, MAKER, learner_for, run_for, trained
+from internals import MAKER, learner_for, run_for, trained
+from streams import COLOUR, GREY
 from torch.nn.functional import cross_entropy
 from training.test_methods import one_step
 

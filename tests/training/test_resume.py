@@ -2,7 +2,8 @@ import itertools
 
 import pytest
 import torch
-from streams import GREY, MAKER, PUZZLES, REGRESSION, comparable, noisy_net, resumed_after_every_step, run_for
+from internals import MAKER, comparable, resumed_after_every_step, run_for
+from streams import GREY, PUZZLES, REGRESSION, noisy_net
 
 from replaybench.errors import Interrupted
 from replaybench.methods.table import METHODS

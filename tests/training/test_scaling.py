@@ -5,17 +5,10 @@ import pytest
 import torch
 
 import replaybench
-from replaybench.training.inputs import moments_so_far
 
 Y, TASK = np.arange(400) % 4, np.arange(400) // 200
 X = np.random.default_rng(0).normal(size=(400, 4)) + 2 * np.eye(4)[Y]
 LATER = np.where(TASK == 1, 100, 1)
-
-
-def test_the_moments_are_those_of_all_rows_so_far():
-    tasks = np.split(X * LATER[:, None] + 1e4, [10, 250])
-    expected = [[rows.mean(0), rows.std(0)] for rows in (np.concatenate(tasks[:count]) for count in (1, 2, 3))]
-    np.testing.assert_allclose(moments_so_far(tasks), expected, rtol=1e-6)
 
 
 @pytest.mark.parametrize("settings", [{}, {"method": "slda"}, {"method": "slda", "random_features": 20}], ids=str)

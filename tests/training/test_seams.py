@@ -1,31 +1,20 @@
-"""What a paper's method needs of a run, through public names. The four examples are the proof that it suffices."""
+"""What a paper's method needs of a run, through public names."""
 
 import copy
-import json
-from pathlib import Path
 
 import pytest
 import torch
-from experiments.commands import TINY, succeed
-from streams import GREY, comparable, resumed_after_every_step, run_for
+from streams import GREY, saved
 from torch import nn
 
 import replaybench
 from replaybench import Loss, Method, ReplayBenchError
-from replaybench.running.result import execute
-from replaybench.training.checkpoints import Checkpoints
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 SMALL = {"data": GREY, "memory": 20, "samples_per_task": 20}
 
 
 def small_net(shape, classes):
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.ReLU(), nn.Linear(16, classes))
-
-
-def weights_of(tmp_path, **settings):
-    result = replaybench.run(**SMALL | settings, out=tmp_path, save_model=True)
-    return torch.load(tmp_path / result["files"]["model.pt"])
 
 
 class Scaled(Loss):
@@ -36,19 +25,19 @@ class Scaled(Loss):
         return self.factor * super().old(step, batch)
 
 
-def test_a_constructors_keywords_are_settings_and_part_of_the_id(tmp_path):
+def test_a_constructors_keywords_are_settings_and_part_of_the_id():
     default, same, other = (
         replaybench.run(**SMALL, loss=Scaled, **more) for more in ({}, {"alpha": 1}, {"alpha": 0.3})
     )
     assert default["id"] == same["id"] != other["id"]
     assert (default["spec"]["alpha"], other["spec"]["alpha"], other["spec"]["temperature"]) == (1, 0.3, 1)
-    by_object = weights_of(tmp_path, loss=Scaled(alpha=0.5, temperature=2.5))
-    torch.testing.assert_close(weights_of(tmp_path, loss=Scaled, alpha="0.5", temperature=2.5), by_object)
+    by_object = saved(**SMALL, loss=Scaled(alpha=0.5, temperature=2.5)).weights
+    torch.testing.assert_close(saved(**SMALL, loss=Scaled, alpha="0.5", temperature=2.5).weights, by_object)
 
 
-def test_a_setting_that_the_run_uses_is_not_a_parts_keyword(tmp_path):
+def test_a_setting_that_the_run_uses_is_not_a_parts_keyword():
     torch.testing.assert_close(
-        weights_of(tmp_path, loss=Scaled, momentum=0.9), weights_of(tmp_path, loss=Scaled(), momentum=0.9)
+        saved(**SMALL, loss=Scaled, momentum=0.9).weights, saved(**SMALL, loss=Scaled(), momentum=0.9).weights
     )
 
 
@@ -63,17 +52,6 @@ def test_a_setting_that_the_run_uses_is_not_a_parts_keyword(tmp_path):
 def test_a_bad_keyword_is_refused(settings, message):
     with pytest.raises(ReplayBenchError, match=message):
         replaybench.run(**SMALL, loss=Scaled, **settings)
-
-
-def test_tuning_and_sweeps_reach_the_keywords_of_a_function(tmp_path):
-    score = tmp_path / "mine.py"
-    score.write_text("def score(pool, view, rng, sign=1, noise=0.0):\n    return sign * view.losses(pool) + noise\n")
-    grids = "--tune", "sign=-1,1", "--sweep", "noise=0,0.5"
-    ran = succeed("compare", *TINY, "--select", f"{score}:score", *grids, "--seeds", 1, "--jobs", 1, "--out", tmp_path)
-    assert "sign=-1: " in ran.out and "noise=0.5" in ran.out
-    records = [record for record in replaybench.load_results(tmp_path) if record["evaluate_on"] == "validation"]
-    assert {(record["sign"], record["noise"]) for record in records} == {(-1, 0), (1, 0), (-1, 0.5), (1, 0.5)}
-    assert json.loads((tmp_path / "plan.json").read_text())["sections"][0]["arms"][0]["tuning"] is None
 
 
 def test_a_method_decides_how_to_predict():
@@ -117,8 +95,8 @@ class Grows(Method):
 
 
 @pytest.mark.parametrize("settings", [{"momentum": 0.5}, {"average": 0.5}])
-def test_layers_that_a_hook_adds_are_trained(tmp_path, settings):
-    weights = weights_of(tmp_path, model=small_net, method=Grows, **settings)
+def test_layers_that_a_hook_adds_are_trained(settings):
+    weights = saved(**SMALL, model=small_net, method=Grows, **settings).weights
     assert weights["3.weight"].any() and not torch.equal(weights["4.weight"], torch.eye(6))
 
 
@@ -136,28 +114,6 @@ def test_layers_that_a_step_adds_are_refused():
         replaybench.run(**SMALL, method=Late)
 
 
-class Keeping(nn.Module):
-    def __init__(self, shape, classes):
-        super().__init__()
-        self.body, self.head = nn.Linear(64, 16), nn.Linear(16, classes)
-
-    def forward(self, x):
-        self.kept = {"hidden": [self.body(x.flatten(1)).relu()]}
-        return self.head(self.kept["hidden"][0]), self.kept["hidden"][0]
-
-
-class Sparse(Loss):
-    def new(self, step, batch):
-        self.old = "any attribute is the part's own"
-        return super().new(step, batch) + 0.01 * batch.outputs[1].mean()
-
-    def state_dict(self):
-        return {"old": vars(self).get("old")}
-
-    def load_state_dict(self, state):
-        self.old = state["old"]
-
-
 def test_a_member_that_the_run_relies_on_is_not_changed_in_silence():
     class Target(Method):
         def end_task(self, task):
@@ -165,22 +121,3 @@ def test_a_member_that_the_run_relies_on_is_not_changed_in_silence():
 
     with pytest.raises(ReplayBenchError, match=r"changes self\.target, which the run relies on"):
         replaybench.run(**SMALL, method=Target)
-
-
-CASES = {
-    "teacher": {"method": f"{EXAMPLES}/own_teacher.py:MomentumTeacher", "model": small_net, "crop": 1, "rate": 0.2},
-    "phase": {"method": f"{EXAMPLES}/own_phase.py:BiasCorrection", "model": small_net, "held_out_every": 3},
-    "prediction": {"method": f"{EXAMPLES}/own_prediction.py:Exemplars"},
-    "heads": {"model": f"{EXAMPLES}/own_heads.py:build", "loss": f"{EXAMPLES}/own_heads.py:EveryHead", "width": 8}
-    | {"select": "bald", "predict": "ncm", "precision": "bf16", "passes": "joint"},
-    "growth": {"method": Grows, "model": small_net, "optimizer": "adam", "average": 0.5},
-    "activations": {"loss": Sparse, "model": lambda *shape: Keeping(*shape), "select": "mir", "average": 0.5},
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_it_runs_and_resumes_exactly(case, tmp_path, caplog):
-    run = run_for(**SMALL | CASES[case])
-    whole = execute(run, Checkpoints(), save_model=True)
-    assert whole.result["status"] == "finished"
-    assert comparable(resumed_after_every_step(run, tmp_path)) == comparable(whole) and not caplog.text

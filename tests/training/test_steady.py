@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, REGRESSION, learner_for, noisy_net, result_of
+from internals import learner_for
+from streams import COLOUR, REGRESSION, noisy_net, result_of
 
 import replaybench
 from replaybench.analysis.items import ItemOutcomes

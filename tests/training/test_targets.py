@@ -1,25 +1,13 @@
-import math
-
 import numpy as np
 import pytest
 import torch
-from streams import REGRESSION, result_of, run_for, trained
+from streams import REGRESSION, result_of, saved
 
 import replaybench
 from replaybench import ReplayBenchError
-from replaybench.targets import TARGETS
 
 X, _, SITE = REGRESSION
 BY_TARGET = {"regression": REGRESSION, "multi-label": (X, (X[:, :3] * (SITE[:, None] - 0.9) > 0).astype(int), SITE)}
-
-
-def test_worked_losses():
-    logits = torch.tensor([[0.0, math.log(3)]])
-    assert TARGETS["regression"].losses(torch.tensor([[1.0, 4.0]]), torch.tensor([[0.0, 1.0]])).tolist() == [5]
-    assert TARGETS["multi-label"].loss(logits, torch.tensor([[1.0, 0.0]])) == pytest.approx(math.log(2 * 4) / 2)
-    # The first position predicts the second token, and the last predicts nothing.
-    sequence = torch.stack([logits[0], -logits[0], 99 * logits[0]])[None]
-    assert TARGETS["next-token"].loss(sequence, torch.tensor([[0, 1, 1]])) == pytest.approx(math.log(4 / 3 * 4) / 2)
 
 
 @pytest.mark.parametrize("target", BY_TARGET)
@@ -35,12 +23,14 @@ def test_compare_has_strategies_of_its_own_for_losses():
 
 
 def test_regression_is_measured_in_units_of_the_training_variance():
-    learner = trained(data=REGRESSION, target="regression", lr=0.01)
-    network, rows = learner.network, learner.network.tasks[0].test
-    first, known = (network.dataset.targets[part] for part in (network.tasks[0].train, network.dataset.part == 0))
-    predicted = network.model(network.inputs.x(rows)).detach().numpy() * first.std() + first.mean()
-    error = np.square(predicted - network.dataset.targets[rows]).mean() / known.var()
-    assert learner.progress.matrix[-1][0] == pytest.approx(error, rel=1e-4)
+    y, is_training = REGRESSION[1], np.arange(240) < 180
+    masks = {"train": is_training, "test": ~is_training}
+    data = {part: (X[mask], y[mask], SITE[mask]) for part, mask in masks.items()}
+    run = saved(data=data, target="regression", standardize=False, model=lambda shape, n: torch.nn.Linear(4, n))
+    first, tested = y[is_training & (SITE == 0)], ~is_training & (SITE == 0)
+    outputs = X[tested] @ run.weights["weight"][0].numpy() + run.weights["bias"].item()
+    error = np.square(outputs * first.std() + first.mean() - y[tested]).mean() / y[is_training].var()
+    assert run.result["loss_matrix"][-1][0] == pytest.approx(error, rel=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -52,4 +42,4 @@ def test_regression_is_measured_in_units_of_the_training_variance():
 )
 def test_what_needs_classes_is_refused(settings):
     with pytest.raises(ReplayBenchError, match="needs class"):
-        run_for(data=REGRESSION, target="regression", **settings)
+        result_of(data=REGRESSION, target="regression", **settings)

@@ -1,18 +1,10 @@
-import io
-
 import numpy as np
 import pytest
 import torch
-from streams import COLOUR, GREY, noisy_net, result_of, run_for, trained
+from streams import COLOUR, GREY, noisy_net, result_of, saved
 from torch import nn
 
-from replaybench.errors import ReplayBenchError
-from replaybench.experiments.designer import Designer
-from replaybench.models.classifiers import MLP
-from replaybench.running.result import execute
-from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.flops import prices_of
-from replaybench.training.network import initial_model
+from replaybench import ReplayBenchError
 
 
 class Recurrent(nn.Module):
@@ -25,14 +17,6 @@ class Recurrent(nn.Module):
 
     def train(self, mode=True):
         super().train(mode)
-
-
-def test_grouped_convolutions_and_recurrent_layers_are_priced():
-    grouped = nn.Sequential(nn.Conv2d(1, 16, 1), nn.Conv2d(16, 16, 3, padding=1, groups=16))
-    first, depthwise = 2 * 64 * 16, 2 * 64 * 16 * 9
-    pair = torch.zeros(2, 1, 8, 8)
-    assert prices_of(grouped, pair) == {"forward": first + depthwise, "training": 2 * first + 3 * depthwise}
-    assert prices_of(Recurrent(), pair)["forward"] == 8 * 2 * (8 + 5) * 4 * 5 + 2 * 5 * 6
 
 
 @pytest.mark.parametrize(
@@ -50,12 +34,12 @@ def test_a_model_with_computed_weights_can_be_copied(settings):
 
 def test_frozen_layers_stay_frozen():
     def partly_frozen(input_shape, n_classes):
-        model = MLP(input_shape, n_classes)
-        model.first.requires_grad_(False)
+        model = noisy_net(input_shape, n_classes)
+        model[1].requires_grad_(False)
         return model
 
-    learner = trained(model=partly_frozen)
-    assert torch.equal(learner.network.model.first.weight, initial_model(learner.run).first.weight)
+    start, end = (saved(model=partly_frozen, lr=lr).weights for lr in (1e-30, 0.1))
+    assert torch.equal(start["1.weight"], end["1.weight"]) and not torch.equal(start["5.weight"], end["5.weight"])
 
 
 def test_batch_norm_takes_a_lone_replayed_sample_but_not_a_stream_of_them():
@@ -64,24 +48,24 @@ def test_batch_norm_takes_a_lone_replayed_sample_but_not_a_stream_of_them():
         result_of(model=noisy_net, batch=1)
 
 
-def test_class_means_need_a_linear_layer_and_say_so_before_training():
-    designer = Designer()
-    run = designer.run_for(
-        {"data": COLOUR, "preset": "best", "model": lambda _, n: nn.Sequential(nn.Conv2d(3, n, 8), nn.Flatten())}
-    )
+def test_class_means_need_a_linear_layer_and_say_so_before_training(tmp_path):
+    def convolutional(input_shape, n_classes):
+        return nn.Sequential(nn.Conv2d(3, n_classes, 8), nn.Flatten())
+
     with pytest.raises(ReplayBenchError, match="set predict=logits"):
-        designer.check([run])
+        result_of(data=COLOUR, preset="best", model=convolutional, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
-def test_the_saved_weights_and_class_means_are_the_tested_predictor():
+def test_the_saved_weights_and_class_means_are_the_tested_predictor(tmp_path):
     settings = {"model": noisy_net, "predict": "ncm", "average": 0.2, "lr": 1.0}
-    output = execute(run_for(**settings), Checkpoints(), save_model=True)
-    weights, stored = (torch.load(io.BytesIO(output.files[name])) for name in ("model.pt", "class-means.pt"))
+    result = result_of(**settings, out=tmp_path, save_model=True)
+    weights, stored = (torch.load(tmp_path / result["files"][name]) for name in ("model.pt", "class-means.pt"))
     model, (x, y) = noisy_net((1, 8, 8), 6).eval(), GREY["test"]
-    torch.testing.assert_close(weights, dict(trained(**settings).average.model.state_dict()))
+    assert not torch.allclose(weights["1.weight"], saved(**settings | {"average": 0}).weights["1.weight"])
     model.load_state_dict(weights)
     predicted = stored["classes"][(model[:-1](torch.tensor(x) / 255) @ stored["means"].T).argmax(1)]
-    assert np.mean(predicted.numpy() == y) == pytest.approx(output.result["metrics"]["accuracy"])
+    assert np.mean(predicted.numpy() == y) == pytest.approx(result["metrics"]["accuracy"])
 
 
 def test_a_users_function_does_not_pass_for_the_built_in_with_its_name():
@@ -92,7 +76,7 @@ def test_a_users_function_does_not_pass_for_the_built_in_with_its_name():
         return view.losses(pool)
 
     with pytest.raises(ReplayBenchError, match="head has no effect with model own-resnet18"):
-        Designer().run_for({"data": GREY, "model": resnet18}, {"head": "cosine"})
+        result_of(model=resnet18, head="cosine")
     result = result_of(select=random, method="generative")
     assert result["spec"]["select"] == "own-random"
     assert result["cost"]["select_flops"] == result_of(select="loss", method="generative")["cost"]["select_flops"]
