@@ -57,12 +57,18 @@ def gpt(hf, kind="GPT2LMHeadModel", dropout=0.0, **options):
     torch.manual_seed(0)
     drops = dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), dropout)
     sizes = {"vocab_size": 32, "n_positions": 16, "n_embd": 8, "n_layer": 1, "n_head": 2, "initializer_range": 0.5}
-    model = getattr(hf, kind)(
-        hf.GPT2Config(**sizes, **drops, bos_token_id=0, eos_token_id=0, pad_token_id=0, **options)
-    )
+    model = getattr(hf, kind)(hf.GPT2Config(**sizes | options, **drops, bos_token_id=0, eos_token_id=0, pad_token_id=0))
     if kind == "GPT2LMHeadModel":
         model.loss_type = "ForCausalLM"  # Otherwise the Trainer counts each row's first token too.
     return model
+
+
+def word_tokenizer(hf):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(32)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=words, bos_token="w0", eos_token="w0", pad_token="w0")
 
 
 def settings(folder, **changes):
@@ -83,7 +89,7 @@ def trained_batches(trainer, resume=None):
 
     def record(model, arguments, inputs):
         if model.training:
-            batches.append({key: inputs[key] for key in PAD})
+            batches.append({key: inputs[key] for key in PAD if key in inputs})
 
     with trainer.model.register_forward_pre_hook(record, with_kwargs=True):
         trainer.train(resume)
@@ -242,16 +248,38 @@ def test_a_buffers_samples_are_padded_on_the_side_that_was_said_or_not_at_all(hf
     assert (len(batches), len(replayed_in(batches))) == (passes, 4)
 
 
-def test_scoring_and_replay_shrink_with_the_batch(hf, tmp_path, monkeypatch):
+def test_scoring_and_replay_shrink_with_the_batch(hf, tmp_path):
     def small_device(module, arguments, inputs):
         if len(inputs["input_ids"]) > 3:
             raise RuntimeError("CUDA out of memory.")
 
-    monkeypatch.setattr("gc.collect", lambda: 0)  # Each retry would collect garbage, which is slow.
     options = {"arguments": {"auto_find_batch_size": True}, "replay_select": "loss", "replay_share": 0.75}
     trainer = trainer_of(hf, tmp_path, new=NEW[:6], **options)
     trainer.model.register_forward_pre_hook(small_device, with_kwargs=True)
     assert len(replayed_in(trained_batches(trainer))) == 18
+
+
+def test_the_loss_is_followed_on_old_rows_that_are_never_replayed(hf, tmp_path, capsys):
+    old = [{"input_ids": [20 + row // 100, 20 + row // 10 % 10, 20 + row % 10]} for row in range(160)]
+    arguments = {"max_steps": 26, "save_strategy": "steps", "save_steps": 25}
+    trainer = trainer_of(hf, tmp_path, arguments=arguments, replay_dataset=old, replay_share=0.95)
+    replayed = replayed_in(trained_batches(trainer))
+    held_out = [row for row in old if row not in replayed]
+    before, after = (model(**collate(held_out)).loss.item() for model in (gpt(hf), trainer.model))
+    measured = [log for log in trainer.state.log_history if "held_out_loss" in log]
+    assert (len(held_out), [log["step"] for log in measured]) == (8, [25, 26])
+    assert (measured[-1]["held_out_loss_before"], measured[-1]["held_out_loss"]) == pytest.approx((before, after))
+    summary = f"On 8 old rows that were never replayed, the loss went from {before:.3f} before training to {after:.3f}."
+    assert summary in capsys.readouterr().out
+    trainer_of(hf, tmp_path, arguments=arguments, replay_dataset=old, replay_share=0.95).train(
+        tmp_path / "checkpoint-25"
+    )
+    assert summary in capsys.readouterr().out
+
+
+def test_a_small_old_data_set_is_replayed_whole_and_no_drift_is_claimed(hf, tmp_path, capsys):
+    replayed = replayed_in(trained_batches(trainer_of(hf, tmp_path, replay_share=0.9)))
+    assert all(row in replayed for row in OLD) and "Forgetting was not measured" in capsys.readouterr().out
 
 
 def test_class_names_that_disagree_are_refused(hf, tmp_path):
@@ -278,9 +306,12 @@ def test_a_wrong_type_is_refused_in_one_line(hf, pl, tmp_path):
 
     arguments = {"replay_dataset": "list tuple array", "replay_share": ""}
     arguments |= dict.fromkeys(("replay_select", "replay_pad", "replay_pad_side"), "none")
-    for kind, extra in ((ReplayTrainer, {}), (ReplayCallback, {"replay_loss": "none", "replay_seed": ""})):
+    for kind, extra in (
+        (ReplayTrainer, {"replay_kl": "", "replay_dataset": "list tuple array none"}),
+        (ReplayCallback, {"replay_loss": "none", "replay_seed": ""}),
+    ):
         assert faults_of(partial(kind, replay_dataset=OLD), arguments | extra) == []
-        assert faults_of(kind, {"replay_buffer": ""}) == []
+        assert faults_of(kind, {"replay_buffer": "none" * (kind is ReplayTrainer)}) == []
     assert faults_of(trainer_of(hf, tmp_path).train, {"resume_from_checkpoint": "none"}) == []
 
 
@@ -380,7 +411,8 @@ def test_a_trl_step_is_exact_and_replay_stays_out_of_its_metrics(hf, tmp_path, c
     ("options", "message"),
     [
         ({"replay_share": 1}, "less than 1"),
-        ({"replay_dataset": None}, "either"),
+        ({"replay_dataset": None}, "tokenizer, with any chat template; give it as processing_class"),
+        ({"replay_buffer": ReplayBuffer(5), "replay_dataset": OLD}, "not both"),
         ({"replay_dataset": iter(OLD)}, "only once"),
         ({"replay_dataset": Stream([])}, "no rows"),
         ({"replay_dataset": Stream(OLD), "replay_select": "loss"}, "in its order"),
@@ -532,6 +564,17 @@ def as_one_of_two(rank, port, folder):
         outcomes["trainer", bool(resume)] = replayed, trainer.model.state_dict(), logs_of(trainer)[-1], buffer.samples()
         torch.distributed.barrier()
     check_step_on_unequal_rows(hf, folder, 0.4, processes=2, ddp_backend="gloo")
+    for resume in (None, folder / "itself" / "checkpoint-1"):
+        arguments = {"ddp_backend": "gloo", "save_strategy": "steps", "save_steps": 1}
+        options = {"replay_dataset": None, "processing_class": word_tokenizer(hf)}
+        trainer = trainer_of(hf, folder / "itself", gpt(hf, n_positions=80), arguments=arguments, **options)
+        replayed = trained_batches(trainer, resume)[-2]["input_ids"]
+        outcomes["itself", bool(resume)] = (
+            replayed,
+            trainer.model.state_dict(),
+            trainer.state.log_history[-1]["drift_kl"],
+        )
+        torch.distributed.barrier()
     for case in ("packing", "preferences") if importlib.util.find_spec("trl") else ():
         check_trl_step(hf, folder, case, ddp_backend="gloo")
     for resume in (None, folder / "step=3.ckpt"):
@@ -554,6 +597,6 @@ def test_two_processes_replay_different_samples_take_exact_steps_and_resume(hf, 
         process.join(120)
         process.kill()
     first, second = (frozen(torch.load(tmp_path / f"{rank}.pt")) for rank in (0, 1))
-    for name in ("trainer", "lightning"):
+    for name in ("trainer", "itself", "lightning"):
         assert first[name, False][0] != second[name, False][0] and first[name, False][1:] == second[name, False][1:]
         assert first[name, True] == first[name, False] and second[name, True] == second[name, False]

@@ -11,42 +11,14 @@ import transformers
 from experiments.commands import command, succeed
 from hypothesis import given
 from hypothesis import strategies as st
+from pretrained.chatting import ANSWERS, REQUESTS, TEMPLATE, chat_model, new_tokenizer, taught
 
 from replaybench.pretrained import sampling
 from replaybench.pretrained.chats import prompt_tokens, request_of
 from replaybench.pretrained.drift import measure_drift
 from replaybench.pretrained.request_files import read_requests
 
-TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}<assistant>{% endif %}"
-)
-REQUESTS = ["Why so?", "How far?", "Who is it?", "List two.", "What now?", "Tell me all of it."]
-# The two are equally likely, so the slightest change of weights can swap them.
-ANSWERS = ["we can see", "you may go"]
 QUICK = ("--max-tokens", 14, "--device", "cpu")
-
-
-def new_tokenizer(template=TEMPLATE):
-    from tokenizers.pre_tokenizers import ByteLevel
-
-    words = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-    tokenizer = transformers.GPT2Tokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
-    tokenizer.add_tokens(["<user>", "<assistant>", "<end>"], special_tokens=True)
-    tokenizer.chat_template = template
-    return tokenizer
-
-
-def taught(model, answers, steps):
-    tokenizer, optimizer = new_tokenizer(), torch.optim.Adam(model.parameters(), 0.01)
-    tokenizer.pad_token = tokenizer.eos_token
-    chats = [f"<user>{request}<end><assistant>{answer}<end>" for request in REQUESTS for answer in answers]
-    batch = tokenizer(chats, padding=True, return_tensors="pt")
-    for _ in range(steps):
-        model(**batch, labels=batch.input_ids.masked_fill(batch.attention_mask == 0, -100)).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    return model.eval()
 
 
 def saved(folder, *parts):
@@ -63,10 +35,7 @@ def here(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="module")
 def model():
-    torch.manual_seed(0)
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=260, max_position_embeddings=100, eos_token_id=256, **sizes)
-    return taught(transformers.LlamaForCausalLM(config), ANSWERS, 100)
+    return chat_model()
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +206,7 @@ def test_a_chat_model_writes_distinct_chats_that_the_seed_decides(base, here):
 def test_users_requests_are_answered_in_order_and_never_by_half(base, prompts, here):
     arguments = ("self-replay", base, "--prompts", prompts, "--out", "a.jsonl")
     assert "did not end within --max-tokens 2" in command(*arguments, "--max-tokens", 2).err
-    assert "the model takes 100 in all" in command(*arguments).err
+    assert "the model takes only 128 in all" in command(*arguments).err
     succeed(*arguments, *QUICK)
     assert [record["messages"][0]["content"] for record in records(here / "a.jsonl")] == REQUESTS
 

@@ -56,6 +56,8 @@ class ReplayCallback(Callback):
     ) -> None:
         if replay_loss is not None and not (callable(replay_loss) and takes(replay_loss, 2)):
             raise ReplayBenchError(f"replay_loss must be a function of (module, batch), not {shown(replay_loss)}")
+        if replay_dataset is None and replay_buffer is None:
+            raise ReplayBenchError("give either replay_dataset or replay_buffer")
         self._mixer = Mixer(replay_dataset, replay_buffer, replay_share, replay_select)
         self._loss = replay_loss or self._mixer.buffer._memory.access.loss
         self._pad, self._side = checked_padding(replay_pad, replay_pad_side)

@@ -1,7 +1,7 @@
 """Which old samples are due beside a framework's new ones. Nothing here knows a framework."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -35,8 +35,8 @@ class Mixer:
     host: Host  # Given to `start`.
 
     def __init__(self, dataset: Any, buffer: ReplayBuffer | None, share: Any, select: strategies.Select | None) -> None:
-        if (dataset is None) == (buffer is None):
-            raise ReplayBenchError("give either replay_dataset or replay_buffer")
+        if dataset is not None and buffer is not None:
+            raise ReplayBenchError("give either replay_dataset or replay_buffer, not both")
         if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) < 1:
             raise ReplayBenchError(f"replay_share must be at least 0 and less than 1, not {shown(share)}")
         if buffer is not None and not isinstance(buffer, ReplayBuffer):
@@ -64,7 +64,8 @@ class Mixer:
     def has_old_samples(self) -> bool:
         return self.dataset is not None or len(self.buffer) > 0
 
-    def start(self, host: Host) -> None:
+    def start(self, host: Host, held_out: Sequence[int] = ()) -> None:
+        """The `held_out` rows of the data set are never drawn."""
         self.host, self._streams, self._stream = host, Streams(host.seed), None
         self.new, self.old, self._owed = 0, 0, 0.0
         if self.dataset is None:
@@ -73,8 +74,8 @@ class Mixer:
         old_data.check_class_names(self.dataset, host.new_dataset)
         # Row numbers stand for the samples, which are read and collated only when drawn.
         self.buffer = ReplayBuffer(None, self.select, seed=host.seed)
-        if not self._is_streamed:
-            self.buffer.add(torch.arange(len(self.dataset)))
+        if not self._is_streamed and len(self.dataset):
+            self.buffer.add(torch.from_numpy(np.delete(np.arange(len(self.dataset)), list(held_out))))
 
     def due(self, n: int) -> float:
         """How many old samples go with n new ones."""

@@ -18,7 +18,20 @@ def prepares_data(trainer: Any, settings: Any) -> bool:
     return is_trl and not (getattr(settings, "dataset_kwargs", None) or {}).get("skip_prepare_dataset")
 
 
-def as_dataset(rows: Any) -> Any:
+def init_with_old_data(trainer: Any, init: Callable[..., None], keywords: dict[str, Any], old: Any) -> Any:
+    """Returns the old data, prepared. TRL prepares every evaluation set, so it is passed as one and then taken back."""
+    users_sets = keywords.pop("eval_dataset", None)
+    named = {} if users_sets is None else users_sets if isinstance(users_sets, dict) else {"eval": users_sets}
+    init(eval_dataset=named | {OLD_DATA: _as_dataset(old)}, **keywords)
+    sets = trainer.eval_dataset
+    old = sets.pop(OLD_DATA)
+    trainer.eval_dataset = sets if isinstance(users_sets, dict) else sets.get("eval")
+    if not is_stream(old) and not len(old):
+        raise ReplayBenchError("no row of replay_dataset is left after TRL has prepared it; raise max_length")
+    return old
+
+
+def _as_dataset(rows: Any) -> Any:
     """TRL prepares only the data sets of the datasets library."""
     from datasets import Dataset, IterableDataset  # type: ignore[import-untyped]
 

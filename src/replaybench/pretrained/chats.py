@@ -44,6 +44,11 @@ def around_request(tokenizer: Any) -> tuple[str, str]:
     return before, after
 
 
+def cue_to_answer(tokenizer: Any) -> list[int]:
+    """The tokens with which the template passes from a user's message to its answer."""
+    return tokens_of(tokenizer, around_request(tokenizer)[1]) if is_chat(tokenizer) else []
+
+
 def end_of_answer(tokenizer: Any) -> int | None:
     """The special token with which the template closes an answer. It often differs from the one that ends a text."""
     if is_chat(tokenizer):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from replaybench.errors import Diverged, ReplayBenchError
-from replaybench.pretrained import chats
+from replaybench.pretrained import chats, successors
 from replaybench.pretrained.chats import Request
 from replaybench.pretrained.sampling import Advance, Answer, answer_requests, stop_tokens
 from replaybench.selection.isolation import isolated
@@ -30,7 +30,7 @@ class Change:
 
     @property
     def is_in_kind(self) -> bool:
-        return self.surprise >= math.log(TIMES_LESS_LIKELY)
+        return is_change_in_kind(self.surprise)
 
 
 def refuse_other_tokens(base_tokenizer: Any, tuned_tokenizer: Any) -> None:
@@ -63,7 +63,7 @@ def measure_drift(
     advance: Advance,
 ) -> list[Change]:
     """Each model reads the requests in its own template. The tokenizers must pass `refuse_other_tokens`."""
-    count, stops = len(requests), stop_tokens(base, base_tokenizer)
+    count = len(requests)
     base_answers = answer_requests(
         base, base_tokenizer, requests, max_tokens, None, lambda done, _: advance(done / 3, count)
     )
@@ -76,9 +76,38 @@ def measure_drift(
             advance((2 * count + len(changes)) / 3, count)
             expected = _log_probabilities(base, base_tokenizer, old.prompt, old.tokens)
             found = _log_probabilities(tuned, tuned_tokenizer, new.prompt, old.tokens)
-            surprise = 0.0 if new.tokens == old.tokens else _surprise(base, base_tokenizer, old.prompt, new, stops)
-            changes.append(Change(request, old, new, _kl(expected, found), surprise))
+            changes.append(Change(request, old, new, _kl(expected, found), surprise_at(base, base_tokenizer, old, new)))
     return changes
+
+
+def drift_from_records(model: Any, records: Sequence[successors.Record]) -> tuple[float, int]:
+    """The mean KL, and how many answers changed in kind, when only a record of the base's answers is left.
+
+    The model then writes nothing. At each place of the base's answer it names its first choice, and the record says
+    how much less likely the base found that.
+    """
+    kls, changed = [], 0
+    for part in successors.in_parts(records, [len(record["tokens"]) for record in records]):
+        batch = {key: value.to(model.device) for key, value in successors.batch_of(part).items()}
+        with isolated(model), torch.no_grad():
+            logits = successors.logits_at_places(model, batch)
+        listed = batch["log_probabilities"][:, :-1]
+        is_choice = batch["successors"] == logits.argmax(1, keepdim=True)
+        # A token that the record does not list was at most as likely as the last one that it does.
+        shortfalls = listed[:, 0] - torch.where(is_choice, listed, listed[:, -1:]).amax(1)
+        lengths = [len(record["places"]) for record in part]
+        kls += [each.mean().item() for each in successors.divergences(logits, batch).split(lengths)]
+        changed += sum(is_change_in_kind(_worst_stretch(each.tolist())) for each in shortfalls.split(lengths))
+    kl = sum(kls) / len(kls)
+    return (max(0.0, kl), changed) if math.isfinite(kl) else (kl, len(records))
+
+
+def is_change_in_kind(surprise: float) -> bool:
+    return surprise >= math.log(TIMES_LESS_LIKELY)
+
+
+def _worst_stretch(costs: list[float]) -> float:
+    return max(sum(costs[start : start + STRETCH]) for start in range(len(costs)))
 
 
 def _log_probabilities(model: Any, tokenizer: Any, prompt: list[int], answer: list[int]) -> Tensor:
@@ -100,7 +129,10 @@ def _kl(expected: Tensor, found: Tensor) -> float:
     return max(0.0, terms.masked_fill(expected.isinf(), 0).sum(-1).mean().item())
 
 
-def _surprise(base: Any, tokenizer: Any, prompt: list[int], answer: Answer, stops: set[int]) -> float:
+def surprise_at(base: Any, tokenizer: Any, bases_answer: Answer, answer: Answer) -> float:
+    if answer.tokens == bases_answer.tokens:
+        return 0.0
+    prompt, stops = bases_answer.prompt, stop_tokens(base, tokenizer)
     known = min(len(tokenizer), base.config.get_text_config().vocab_size)
     words = answer.tokens[:-1] if answer.has_ended else answer.tokens
     if any(token >= known for token in words):
@@ -110,4 +142,4 @@ def _surprise(base: Any, tokenizer: Any, prompt: list[int], answer: Answer, stop
     costs = shortfalls[range(len(words)), words].tolist()
     if answer.has_ended:  # Which token ends an answer makes no difference to its reader.
         costs.append(min((shortfalls[-1, stop].item() for stop in stops if stop < known), default=math.inf))
-    return max(sum(costs[start : start + STRETCH]) for start in range(len(costs)))
+    return _worst_stretch(costs)

@@ -1,6 +1,9 @@
 """A user's file of requests: lines of text, or JSON records."""
 
 import json
+import os
+from collections.abc import Iterable, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +13,14 @@ from replaybench.errors import ReplayBenchError
 from replaybench.pretrained.chats import Request, request_of
 
 _FIELDS = ("messages", "prompt", "instruction", "text")  # In order of preference.
+_MOST_GIVEN = 100_000  # Far more than are ever replayed. A stream may never end.
 
 
 def read_requests(path: Path) -> list[Request]:
     """The distinct requests, in the file's order."""
     suffix = path.suffix.lower()
     if suffix not in (".txt", ".jsonl", ".json"):
-        raise ReplayBenchError(f"{path}: --prompts takes a .txt file with a request on each line, or .jsonl or .json")
+        raise ReplayBenchError(f"{path}: requests come in a .txt file with one on each line, or in .jsonl or .json")
     with open_data(path, "a file of requests") as stream:
         check_bytes(path, path.stat().st_size, MAX_TABLE_BYTES, "; give a part of it")
         with as_text_file(stream, path, None, "save it as UTF-8") as content:
@@ -29,9 +33,22 @@ def read_requests(path: Path) -> list[Request]:
             records = {f"record {number:,}": record for number, record in enumerate(_parsed(path, 1, text), 1)}
         else:
             records = {f"line {number:,}": _parsed(path, number, line) for number, line in lines.items()}
-    requests = [_request(record, f"{path}: {place}") for place, record in records.items()]
+    return _distinct(records, str(path))
+
+
+def requests_given(name: str, given: Any) -> list[Request]:
+    """From a file, or from the strings or records that such a file would hold."""
+    if isinstance(given, str | os.PathLike):
+        return read_requests(Path(given))
+    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+        raise ReplayBenchError(f"{name} must be a list of requests or a file's path, not {type(given).__name__}")
+    return _distinct({f"item {number:,}": record for number, record in enumerate(islice(given, _MOST_GIVEN))}, name)
+
+
+def _distinct(records: Mapping[str, Any], origin: str) -> list[Request]:
+    requests = [_request(record, f"{origin}: {place}") for place, record in records.items()]
     if not requests:
-        raise ReplayBenchError(f"{path}: holds no requests")
+        raise ReplayBenchError(f"{origin}: holds no requests")
     return list({json.dumps(request): request for request in requests}.values())
 
 

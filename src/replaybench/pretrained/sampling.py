@@ -17,7 +17,8 @@ from replaybench.selection.isolation import isolated
 
 Advance = Callable[[float, float], None]  # Is told how many are done, and of how many.
 
-_BATCH = 16
+BATCH = 32
+_TOKENS_AT_ONCE = 8192  # Bounds the memory that a batch's cache of keys and values takes.
 _LIKELIEST_TOKENS = 50
 _REQUEST_TOKENS = 64
 _OPENING_TOKENS = 12
@@ -41,19 +42,22 @@ class Answer:
 def write_requests(
     model: Any, tokenizer: Any, count: int, random: np.random.Generator, advance: Advance
 ) -> list[Request]:
-    """Distinct requests. For a model without a chat template, these are the openings of texts."""
-    write = _user_turns if chats.is_chat(tokenizer) else _openings
+    """Whole and distinct requests. For a model without a chat template, these are the openings of texts."""
     texts: dict[str, None] = {}
     tries = 0
     while len(texts) < count:
         advance(len(texts), count)
-        if tries >= _TRIES_PER_REQUEST * (len(texts) + _BATCH):
+        if tries >= _TRIES_PER_REQUEST * (len(texts) + BATCH):
             raise ReplayBenchError(
                 f"the model wrote only {len(texts):,} whole and distinct requests in {tries:,} tries; "
                 "give your own with --prompts FILE"
             )
-        texts |= dict.fromkeys(text for text in write(model, tokenizer, random) if text.strip())
-        tries += _BATCH
+        if chats.is_chat(tokenizer):
+            written = [text for text, is_whole in user_turns(model, tokenizer, random).items() if is_whole]
+        else:
+            written = openings(model, tokenizer, random)
+        texts |= dict.fromkeys(written)
+        tries += BATCH
     return [chats.request_of(text) for text in islice(texts, count)]
 
 
@@ -63,7 +67,7 @@ def answer_requests(
     requests: Sequence[Request],
     max_tokens: int,
     random: np.random.Generator | None,
-    advance: Advance,
+    advance: Advance = lambda done, total: None,
 ) -> list[Answer]:
     """Without `random`, the model takes its likeliest token at each step."""
     prompts = [chats.prompt_tokens(tokenizer, request) for request in requests]
@@ -72,13 +76,14 @@ def answer_requests(
         if 0 < positions < len(prompt) + max_tokens:
             raise ReplayBenchError(
                 f"the request {shorten(request[-1]['content'], 50)!r} has {len(prompt):,} tokens and its answer up to "
-                f"{max_tokens:,}, but the model takes {positions:,} in all; shorten it, or lower --max-tokens"
+                f"{max_tokens:,}, but the model takes only {positions:,} in all"
             )
     stops, answers = stop_tokens(model, tokenizer), dict[int, Answer]()
-    by_length = sorted(range(len(prompts)), key=lambda index: len(prompts[index]))  # For less padding.
-    for start in range(0, len(prompts), _BATCH):
-        advance(start, len(prompts))
-        batch = by_length[start : start + _BATCH]
+    waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # For less padding.
+    while waiting:
+        advance(len(answers), len(prompts))
+        size = min(BATCH, max(1, _TOKENS_AT_ONCE // (len(prompts[waiting[0]]) + max_tokens)))
+        batch, waiting = waiting[:size], waiting[size:]
         written = _continue(model, tokenizer, [prompts[index] for index in batch], max_tokens, stops, random)
         answers.update(zip(batch, written, strict=True))
     return [answers[index] for index in range(len(prompts))]
@@ -90,26 +95,27 @@ def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
     return {token for token in [*tokens, chats.end_of_answer(tokenizer)] if token is not None}
 
 
-def _user_turns(model: Any, tokenizer: Any, random: np.random.Generator) -> list[str]:
-    """The model continues the user's side of a chat. Turns that it does not finish are left out."""
+def user_turns(model: Any, tokenizer: Any, random: np.random.Generator) -> dict[str, bool]:
+    """The model continues the user's side of a chat, a batch of times. Gives each text, and whether it is whole."""
     before, after = chats.around_request(tokenizer)
-    first_words = random.choice(_FIRST_WORDS, _BATCH, replace=False).tolist()
+    first_words = random.choice(_FIRST_WORDS, BATCH, replace=False).tolist()
     prompts = [chats.tokens_of(tokenizer, before + words) for words in first_words]
     turns = _continue(model, tokenizer, prompts, _REQUEST_TOKENS, chats.special_tokens(tokenizer), random)
     # Some templates close a turn with plain words, such as [/INST].
     closing = after.strip().partition("\n")[0]
-    texts = []
+    texts = {}
     for words, turn in zip(first_words, turns, strict=True):
         text, closed, _ = turn.text.partition(closing) if closing else (turn.text, "", "")
-        if text.strip() and (closed or turn.has_ended):
-            texts.append(words + text.rstrip())
+        if text.strip():
+            texts[words + text.rstrip()] = bool(closed or turn.has_ended)
     return texts
 
 
-def _openings(model: Any, tokenizer: Any, random: np.random.Generator) -> list[str]:
-    prompts = [chats.prompt_tokens(tokenizer, chats.request_of(""))] * _BATCH
-    openings = _continue(model, tokenizer, prompts, _OPENING_TOKENS, stop_tokens(model, tokenizer), random)
-    return [opening.text for opening in openings if not opening.has_ended]
+def openings(model: Any, tokenizer: Any, random: np.random.Generator) -> list[str]:
+    """The first words of a batch of free texts."""
+    prompts = [chats.prompt_tokens(tokenizer, chats.request_of(""))] * BATCH
+    texts = _continue(model, tokenizer, prompts, _OPENING_TOKENS, stop_tokens(model, tokenizer), random)
+    return [opening.text for opening in texts if opening.text.strip() and not opening.has_ended]
 
 
 def _continue(
@@ -129,7 +135,7 @@ def _continue(
     width = max(map(len, prompts))
     tokens = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=model.device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=model.device)
-    with isolated(model), _generating_by(model, settings):
+    with isolated(model), _generating_by(model, settings), _casting_weights_once():
         if random is not None:
             torch.manual_seed(int(random.integers(1 << 63)))
         rows = model.generate(input_ids=tokens, attention_mask=mask)[:, width:].tolist()
@@ -145,6 +151,16 @@ def _generating_by(model: Any, settings: Any) -> Iterator[None]:
         yield
     finally:
         holder.generation_config = checkpoints_settings
+
+
+@contextmanager
+def _casting_weights_once() -> Iterator[None]:
+    """`isolated` turns autocast's cache off, and mixed precision would then convert every weight for every token."""
+    torch.set_autocast_cache_enabled(True)
+    try:
+        yield
+    finally:
+        torch.clear_autocast_cache()
 
 
 def _answer(tokenizer: Any, prompt: list[int], row: list[int], stops: set[int]) -> Answer:
