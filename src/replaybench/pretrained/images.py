@@ -20,7 +20,7 @@ _VERSION = 1
 
 
 class FramedImages:
-    """For a data set that holds resized copies. Its labels, parts and groups stay as they are."""
+    """Stands in for the small copies that a data set holds. Its labels, parts and groups stay as they are."""
 
     def __init__(self, originals: Originals, pretrained: Pretrained) -> None:
         assert originals.full_size
@@ -40,7 +40,7 @@ class FramedImages:
         return self._originals.dataset.x.shape[1], self._frame.height, self._frame.width
 
     def blocks(self, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """One of shape (1, C, H, W) for each of the ascending rows."""
+        """An array of shape (1, C, H, W) for each row. The rows must ascend."""
         images = self._originals.images(rows, 2 * max(self._frame.width, self._frame.height))
         return (as_block(self._frame.fitted(image)) for image in images)
 

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from importlib.util import find_spec
 from textwrap import shorten
 from typing import Any, Literal
 
@@ -61,11 +62,22 @@ def json_of(pretrained: Pretrained, name: str) -> Any:
         return json.loads(path.read_bytes())
 
 
+def is_from_timm(pretrained: Pretrained) -> bool:
+    config = json_of(pretrained, "config.json")
+    return isinstance(config, dict) and "pretrained_cfg" in config
+
+
+def takes_images(pretrained: Pretrained) -> bool:
+    config = config_of(pretrained)
+    return is_from_timm(pretrained) or any(
+        hasattr(config, key) for key in ("vision_config", "num_channels", "image_size")
+    )
+
+
 def refuse_other_input(pretrained: Pretrained, kind: Literal["text", "images", "next-token"]) -> None:
     import transformers
 
-    config, name = config_of(pretrained), pretrained.name
-    sees = hasattr(config, "vision_config") or hasattr(config, "num_channels") or hasattr(config, "image_size")
+    config, name, sees = config_of(pretrained), pretrained.name, takes_images(pretrained)
     if kind == "images" and not sees:
         raise ReplayBenchError(f"{name} does not take images; choose a model such as facebook/dinov2-small")
     if kind == "text" and (sees or not hasattr(config, "vocab_size")):
@@ -84,14 +96,19 @@ def not_causal(pretrained: Pretrained) -> ReplayBenchError:
 
 
 def config_of(pretrained: Pretrained) -> Any:
+    if is_from_timm(pretrained) and not (find_spec("timm") and find_spec("torchvision")):
+        raise ReplayBenchError(
+            f"{pretrained.name}: is a timm model, which needs timm and the torchvision that fits your torch; "
+            "pip install timm, or choose a model such as facebook/dinov2-small"
+        )
     return _loaded(pretrained, "AutoConfig", "config.json")
 
 
 @lru_cache(maxsize=2)
 def tokenizer_of(pretrained: Pretrained) -> Any:
-    pretrained.file("tokenizer_config.json")  # Without it, a cased model's texts would be put in lower case.
+    pretrained.file("tokenizer_config.json")  # Refuses a partial download, which could lower the texts' case.
     tokenizer = _loaded(pretrained, "AutoTokenizer", "tokenizer", truncation_side="right")
-    # Without its files, transformers makes one that knows no word.
+    # If the tokenizer's files are missing, transformers silently makes one that knows no word.
     if len(tokenizer) <= len(tokenizer.all_special_tokens) + 1:
         raise ReplayBenchError(f"{pretrained.name}: has no tokenizer; add it with the tokenizer's save_pretrained()")
     return tokenizer
@@ -122,7 +139,8 @@ def _positions(pretrained: Pretrained) -> int:
 
 @lru_cache(maxsize=2)
 def image_processor_of(pretrained: Pretrained) -> Any:
-    if not any(pretrained.folder().glob("*processor_config.json")):
+    # A timm model states its preprocessing in its config.json.
+    if not is_from_timm(pretrained) and not any(pretrained.folder().glob("*processor_config.json")):
         raise ReplayBenchError(
             f"{pretrained.name}: has no preprocessor_config.json; add it with the image processor's save_pretrained()"
         )
@@ -132,6 +150,10 @@ def image_processor_of(pretrained: Pretrained) -> Any:
 def model_of(pretrained: Pretrained, auto_class: str = "AutoModel") -> Any:
     """In float32 and evaluation mode. A pooler or decoder that the files lack is dropped, not made up."""
     options = {"dtype": torch.float32, "output_loading_info": True, **_NO_HUB_CODE}
+    if is_from_timm(pretrained):
+        options["config"] = config = config_of(pretrained)
+        # timm saves the size of its head among these, and transformers then fails to leave the head out.
+        config.model_args = {name: value for name, value in (config.model_args or {}).items() if name != "num_classes"}
     model, report = _loaded(pretrained, auto_class, "weights", **options)
     missing = set(report["missing_keys"])
     if model.config.is_encoder_decoder:

@@ -29,7 +29,7 @@ class FromHub(Family):
     summary = "a pretrained model to fine-tune, from the Hugging Face Hub or a folder"
     reads = ("adapter", "lora_rank")
     is_pretrained = allows_fused_optimizer = True
-    test_batch = 32  # Its inputs say little about its size.
+    test_batch = 32  # A pretrained model needs much memory even for small inputs.
 
     def defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
         lr = 1e-3 if given.get("adapter") == "lora" or given.get("optimizer") == "sgd" else 1e-4
@@ -46,7 +46,7 @@ class FromHub(Family):
         return build, build.pretrained.revision
 
     def name_in_ids(self, name: str) -> str:
-        return PREFIX  # Its revision stands for its name or folder.
+        return PREFIX  # An id holds the model's revision instead, so a renamed folder keeps its runs.
 
 
 class FineTuned(PartlyFixed):
@@ -55,7 +55,7 @@ class FineTuned(PartlyFixed):
     def __init__(self, backbone: nn.Module, head: nn.Module) -> None:
         super().__init__()
         self.backbone, self.head = backbone, head
-        # By name, since a teacher's copy has all its weights frozen.
+        # The names are noted now, because a teacher's copy later has all of its weights frozen.
         weights = self.named_parameters(remove_duplicate=False)
         self._frozen = {name for name, weight in weights if not weight.requires_grad}
 
@@ -94,7 +94,7 @@ class _Build:
             backbone = TextFeatures(self.pretrained) if is_text else ImageFeatures(self.pretrained, input_shape)
             with quietly(self.pretrained, f"take {self.kind}"), torch.no_grad():
                 width = backbone(torch.zeros(1, *input_shape)[..., : _TRIAL_TOKENS if is_text else None]).shape[1]
-            head = nn.Linear(width, n_outputs)  # Before the adapters, so that a seed gives one head with and without.
+            head = nn.Linear(width, n_outputs)  # Made before the adapters, so that LoRA leaves a seed's head alone.
         if self.lora_rank:
             _add_lora(backbone.model, self.lora_rank, self.pretrained.name)
         _BUILT.add(backbone)
