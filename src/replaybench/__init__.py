@@ -8,12 +8,14 @@ from replaybench.version import __version__ as __version__
 if TYPE_CHECKING:
     from replaybench import metrics, parts
     from replaybench.analysis.packs import load_results
+    from replaybench.classifier.estimator import IncrementalClassifier
     from replaybench.errors import ReplayBenchError
     from replaybench.experiments.api import compare, judge, recommend, run, study
     from replaybench.memory.buffer import ReplayBuffer
     from replaybench.methods.base import Loss, Method
 
 __all__ = [
+    "IncrementalClassifier",
     "Loss",
     "Method",
     "ReplayBenchError",
@@ -28,8 +30,9 @@ __all__ = [
     "study",
 ]
 
-# Imported on first use, so that the command's help and the analysis need no torch.
+# Imported on first use, so that the command's help and the analysis need no torch, and the buffer no scikit-learn.
 _HOMES = {
+    "IncrementalClassifier": "classifier.estimator",
     "ReplayBenchError": "errors",
     "ReplayBuffer": "memory.buffer",
     **dict.fromkeys(("Loss", "Method"), "methods.base"),

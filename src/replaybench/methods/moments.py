@@ -13,7 +13,7 @@ from replaybench.errors import ReplayBenchError
 from replaybench.methods.base import Method, Step
 from replaybench.spec import Spec
 
-_WIDEST = 12_288  # The products then take 1.2 GB.
+WIDEST = 12_288  # The products then take 1.2 GB.
 _OF_A_NETWORK = "model head adapter lora_rank optimizer lr momentum weight_decay updates epochs precision average"
 
 
@@ -38,9 +38,13 @@ class ClassMeans(nn.Module):
     def features(self, x: Tensor, is_learning: bool) -> Tensor:
         return x
 
-    def add(self, features: Tensor, labels: Tensor) -> None:
-        self.counts.index_add_(0, labels, features.new_ones(len(labels)))
-        self.sums.index_add_(0, labels, features)
+    def add(self, features: Tensor, labels: Tensor, times: int = 1) -> None:
+        """With `times=-1`, it takes samples out again."""
+        self.counts.index_add_(0, labels, features.new_ones(len(labels)), alpha=times)
+        self.sums.index_add_(0, labels, features, alpha=times)
+
+    def means(self) -> Tensor:
+        return self.sums / self.counts.clamp(min=1)[:, None]
 
     def rescale(self, factor: Tensor, shift: Tensor) -> None:
         """Makes the sums those of `factor * x + shift`, for every x so far."""
@@ -58,13 +62,17 @@ class Discriminant(ClassMeans):
     phases: Tensor
     bandwidth: Tensor
 
-    def __init__(self, inputs: int, n_classes: int, ridge: float, random_features: int) -> None:
-        if (width := random_features or inputs) > _WIDEST:
-            raise ReplayBenchError(f"slda takes at most {_WIDEST:,} features, not {width:,}; set fewer random_features")
+    def __init__(
+        self, inputs: int, n_classes: int, ridge: float, random_features: int, generator: torch.Generator | None = None
+    ) -> None:
+        if (width := random_features or inputs) > WIDEST:
+            raise ReplayBenchError(f"slda takes at most {WIDEST:,} features, not {width:,}; set fewer random_features")
         super().__init__(width, n_classes)
         self.register_buffer("products", torch.zeros(width, width, dtype=torch.float64))
-        self.register_buffer("frequencies", torch.randn(inputs, random_features, dtype=torch.float64))
-        self.register_buffer("phases", torch.rand(random_features, dtype=torch.float64) * 2 * math.pi)
+        frequencies = torch.randn(inputs, random_features, dtype=torch.float64, generator=generator)
+        phases = torch.rand(random_features, dtype=torch.float64, generator=generator) * 2 * math.pi
+        self.register_buffer("frequencies", frequencies)
+        self.register_buffer("phases", phases)
         self.register_buffer("bandwidth", torch.zeros((), dtype=torch.float64))
         self.ridge, self._solved_for = ridge, -1.0
 
@@ -76,9 +84,14 @@ class Discriminant(ClassMeans):
             self.bandwidth.fill_((2 / (x.shape[1] * x.var(correction=0))).sqrt().nan_to_num(1, 1))
         return (x @ self.frequencies * self.bandwidth + self.phases).cos() * math.sqrt(2 / len(self.phases))
 
-    def add(self, features: Tensor, labels: Tensor) -> None:
-        super().add(features, labels)
-        torch.addmm(self.products, features.T, features, out=self.products)
+    def add(self, features: Tensor, labels: Tensor, times: int = 1) -> None:
+        super().add(features, labels, times)
+        torch.addmm(self.products, features.T, features, alpha=times, out=self.products)
+        self._solved_for = -1.0
+
+    def scatter(self) -> Tensor:
+        """The sum of the outer products of each sample's difference from its class's mean."""
+        return self.products - self.sums.T @ self.means()
 
     def rescale(self, factor: Tensor, shift: Tensor) -> None:
         total = self.sums.sum(0) * factor
@@ -89,8 +102,7 @@ class Discriminant(ClassMeans):
 
     def scores(self, features: Tensor) -> Tensor:
         if self._solved_for != (n := self.counts.sum().item()):
-            means = self.sums / self.counts.clamp(min=1)[:, None]
-            covariance = (self.products - self.sums.T @ means) / max(1, n)
+            means, covariance = self.means(), self.scatter() / max(1, n)
             covariance.diagonal().add_(self.ridge * covariance.diagonal().mean().clamp(min=1e-12))
             weights = torch.linalg.solve(covariance, means.T)
             self._solved_for, self._weights, self._offsets = n, weights, (weights * means.T).sum(0) / 2
