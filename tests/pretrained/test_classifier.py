@@ -62,6 +62,7 @@ def test_every_form_of_an_image_gives_the_same(vit, tmp_path):
         ("bert", ["こんにちは", "สวัสดี"], "does not know most of the letters"),
         ("bert", ["a " * 300 + ending for ending in "bcd"], "remove the beginning"),
         ("vit", ["no such.png", "b.png"], "cannot read no such.png"),
+        ("vit", np.zeros((6, 8, 3), np.uint8), "put a single one in a list"),
         ("vit", [None, None], r"X\[0\] is not an image"),
         ("vit", np.full((2, 8, 8), 200.0), "floats from 0 to 1"),
     ],

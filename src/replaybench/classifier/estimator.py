@@ -87,7 +87,7 @@ class IncrementalClassifier(ClassifierMixin, BaseEstimator):
         x, labels = fresh._samples(X, y, is_learning=True, is_first=True)
         empty = Summary.empty(labels[:0], x.shape[1], random_features, bool(encoder or random_features))
         fresh._summary = empty.with_samples(x, labels)
-        self.__dict__ = vars(fresh)
+        self.__dict__ = fresh.__dict__
         return self
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None) -> Self:
@@ -243,7 +243,7 @@ class IncrementalClassifier(ClassifierMixin, BaseEstimator):
         self, X: Any, n_labels: int | None = None, is_learning: bool = False, is_first: bool = False
     ) -> np.ndarray:
         self._refuse_changed_settings()
-        samples = listed(X) if self._pretrained else self._table(X, is_first)
+        samples: Any = listed(X) if self._pretrained else self._table(X, is_first)
         if n_labels not in (None, len(samples)):
             raise ReplayBenchError(f"X has {len(samples):,} samples, but y has {n_labels:,} labels")
         if self._pretrained is None:

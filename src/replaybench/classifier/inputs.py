@@ -1,7 +1,7 @@
 """From the texts or images that a user passes to their features. No sample's features depend on the others."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from replaybench.data.formats.images import Picture, as_block, decode
+from replaybench.data.formats.images import Decoding, Picture, as_block
 from replaybench.data.limits import MAX_IMAGE_PIXELS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError, shown
@@ -25,10 +25,13 @@ _BATCH = 32
 
 def listed(samples: Any) -> list[Any]:
     """From a list, an array, a pandas column or a table of one column."""
-    is_one = isinstance(samples, str | bytes | os.PathLike | Image.Image)
+    shape: tuple[int, ...] = getattr(samples, "shape", ())
+    is_one = isinstance(samples, str | bytes | os.PathLike | Image.Image) or shape[2:] in ((1,), (3,), (4,))
     if is_one or isinstance(samples, Mapping | set) or not isinstance(samples, Iterable):
-        raise ReplayBenchError(f"X must be a list of samples, not {type(samples).__name__}; put a single one in a list")
-    if len(shape := getattr(samples, "shape", ())) == 2:
+        raise ReplayBenchError(
+            f"X must be a list of samples, not one {type(samples).__name__}; put a single one in a list"
+        )
+    if len(shape) == 2:
         if shape[1] != 1:
             raise ReplayBenchError(
                 f"X is a table of {shape[1]} columns, but an encoder takes a list of texts or images; "
@@ -129,10 +132,6 @@ def _from_array(pixels: np.ndarray, name: str) -> Image.Image:
 
 def _decoded(picture: Picture) -> Image.Image:
     """At full size, so that a file gives the same features as a PIL image or an array of it."""
-
-    def pictures() -> Iterator[Picture]:
-        yield picture
-
-    decoding = decode(pictures, 1, None, [])
+    decoding = Decoding(lambda: iter([picture]), count=1, side=None, notes=[])
     (image,) = decoding.images([0], decoding.full_size(), MAX_IMAGE_PIXELS)
     return image.convert("RGB")

@@ -24,7 +24,7 @@ def variances_of_columns(within: np.ndarray, total: np.ndarray, samples: int, cl
     is_measured = (within > 1e-9 * total) & (freedom > 0)
     observed = np.where(is_measured, within + np.minimum(overall, _MOST_BETWEEN * within / max(freedom, 1)), overall)
     logs = np.log(observed / (freedom + 1))
-    # With few samples, variances differ by chance. Only the spread beyond that is kept (Smyth, 2004).
+    # With few samples, variances differ by chance. Only the spread beyond that is kept.
     by_chance = polygamma(1, (samples - 1) / 2)
     kept = 1 - by_chance / max(logs.var(), by_chance)
     variances[varies] = np.exp(logs.mean() + kept * (logs - logs.mean()))
