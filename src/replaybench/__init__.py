@@ -8,6 +8,7 @@ from replaybench.version import __version__ as __version__
 if TYPE_CHECKING:
     from replaybench import metrics, parts
     from replaybench.analysis.packs import load_results
+    from replaybench.analysis.report import write_report
     from replaybench.classifier.estimator import IncrementalClassifier
     from replaybench.errors import ReplayBenchError
     from replaybench.experiments.api import compare, judge, recommend, run, study
@@ -28,6 +29,7 @@ __all__ = [
     "recommend",
     "run",
     "study",
+    "write_report",
 ]
 
 # Imported on first use, so that the command's help and the analysis need no torch, and the buffer no scikit-learn.
@@ -37,6 +39,7 @@ _HOMES = {
     "ReplayBuffer": "memory.buffer",
     **dict.fromkeys(("Loss", "Method"), "methods.base"),
     "load_results": "analysis.packs",
+    "write_report": "analysis.report",
     **dict.fromkeys(("compare", "judge", "recommend", "run", "study"), "experiments.api"),
 }
 

@@ -19,13 +19,6 @@ def unknown_name(kind: str, name: object, known: Iterable[str]) -> ReplayBenchEr
     return ReplayBenchError(f"unknown {kind} {name!r}; {hint}")
 
 
-def refuse_other_types(kind: Any, wanted: str, **arguments: object) -> None:
-    """`wanted` is `kind` in words."""
-    for name, value in arguments.items():
-        if not isinstance(value, kind):
-            raise ReplayBenchError(f"{name} should be {wanted}, not {' '.join(repr(value).split()):.60}")
-
-
 @contextmanager
 def explaining_os_errors(verb: str, path: object) -> Iterator[None]:
     """Turns an OSError into "cannot read FILE: cause". `path` is named where the error names no file."""

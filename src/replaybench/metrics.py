@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from replaybench.errors import ReplayBenchError, refuse_other_types
+from replaybench.errors import ReplayBenchError, check_type
 
 __all__ = [
     "accuracy",
@@ -52,7 +52,7 @@ def omega(matrix: ArrayLike, offline: ArrayLike, *, from_base: bool = False) -> 
 
     With `from_base`, the first row is divided by its own mean and so counts as 1, as in Hayes and Kanan's figures.
     """
-    refuse_other_types(bool | np.bool_, "True or False", from_base=from_base)
+    check_type("from_base", from_base, bool | np.bool_, "True or False")
     rows = _square(matrix)
     reference = _numbers(offline, "the offline reference")
     if reference.shape != (len(rows),):

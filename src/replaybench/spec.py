@@ -92,7 +92,7 @@ _A_PART_READS_IT = Condition(
     lambda run: run.setting in (*run.method.reads, *run.loss.reads), "with method {spec.method} and loss {spec.loss}"
 )
 _BLURRED = Condition(lambda run: run.spec.scenario == "blurry", "in the {spec.scenario} scenario")
-_CLASSIFIES = Condition(lambda run: run.dataset.target == "class", "with target {dataset.target}")
+_CLASSIFIES = Condition(lambda run: run.dataset.has_classes, "with target {dataset.target}")
 _ITS_MODEL_READS_IT = Condition(lambda run: run.setting in run.family.reads, "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
@@ -127,9 +127,7 @@ class Spec(BaseModel):
     group_column: str | None = _setting(
         None, "The column whose equal values stay in one part; or copies, or none", _SOURCE
     )
-    target: Literal["class", "next-token", "regression", "multi-label"] | None = _setting(
-        None, "What is learned: class, next-token, regression or multi-label", _SOURCE
-    )
+    target: str | None = _setting(None, "What is learned, such as class or regression; see `replaybench list`", _SOURCE)
     encoder: str | None = _setting(None, "A frozen pretrained encoder, by name or folder", _SOURCE)
     per_class: Count | None = _setting(None, "Encode at most this many samples of a class in each part", _SOURCE)
     max_tokens: Count | None = _setting(None, "Cut texts to this many tokens; next-token's sequence length", _SOURCE)

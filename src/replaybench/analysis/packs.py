@@ -9,7 +9,7 @@ from typing import Any
 
 from replaybench.analysis.plan import Plan, checked_plan
 from replaybench.analysis.results import AnyPath, Result, checked_result, flat_record, read_results, refuse_newer_format
-from replaybench.errors import ReplayBenchError, refuse_other_types
+from replaybench.errors import ReplayBenchError, check_type
 from replaybench.files import write_atomically
 
 FORMAT = 1
@@ -62,7 +62,7 @@ def write_pack(path: Path, pack: Pack) -> None:
 
 def load_results(folder: AnyPath) -> list[dict[str, Any]]:
     """A flat record per run in an output folder or a pack, for `pandas.DataFrame`. A diverged run has no metrics."""
-    refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
+    check_type("folder", folder, str | os.PathLike, "a folder's path")
     if not is_pack(folder) and not Path(folder, "runs").is_dir():
         raise ReplayBenchError(f"{folder} has no runs folder; give the folder that was passed as --out")
     results = read_pack(Path(folder)).results if is_pack(folder) else read_results(folder)

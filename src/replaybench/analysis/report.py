@@ -20,7 +20,7 @@ from replaybench.analysis.report_files import PAGE, RUNS, question_of, replace_r
 from replaybench.analysis.results import AnyPath, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.tables import TextTable
-from replaybench.errors import ReplayBenchError, refuse_other_types
+from replaybench.errors import ReplayBenchError, check_type
 
 
 def write_report(
@@ -40,10 +40,10 @@ def write_report(
     arms are judged, and `labels` renames arms. `export` adds the figures as PDF, and `sd` puts standard deviations in
     place of intervals in the LaTeX tables.
     """
-    refuse_other_types(str | os.PathLike, "a folder's path", folder=folder)
-    refuse_other_types(str | None, "a name", baseline=baseline, metric=metric)
-    refuse_other_types(Mapping | None, "a dict of new labels by arm", labels=labels)
-    refuse_other_types(bool, "True or False", every_run=every_run, export=export, sd=sd)
+    check_type("folder", folder, str | os.PathLike, "a folder's path")
+    check_type("baseline", baseline, metric=metric, str | None, "a name")
+    check_type("labels", labels, Mapping | None, "a dict of new labels by arm")
+    check_type("every_run", every_run, export=export, sd=sd, bool, "True or False")
     folder = Path(folder)
     if is_pack(folder):
         pack, folder, damaged = read_pack(folder), folder_beside(folder), 0

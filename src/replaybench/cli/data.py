@@ -46,18 +46,18 @@ def inspect(
     if dataset.columns:
         print()
         show_table(["Column", "Role"], [list(column) for column in dataset.columns])
-    if dataset.kind != "puzzles" and dataset.target != "next-token":
+    if dataset.kind != "puzzles" and not run.target.is_sequence:
         print()
         header, rows = inspection.target_rows(dataset)
         show_table(header, rows, numeric=range(1, len(header)))
     print(f"\nTasks in the {run.spec.scenario} scenario")
-    shown = [0, 1, 2, 3, 4] if dataset.target == "class" else [0, 2, 3, 4]
+    shown = [0, 1, 2, 3, 4] if dataset.has_classes else [0, 2, 3, 4]
     header = ["Task", "Classes", "Train", "Validation", "Test"]
     rows = [[row[index] for index in shown] for row in [header, *inspection.task_rows(tasks)]]
     show_table(rows[0], rows[1:], numeric=range(1, len(shown)))
     if dataset.kind == "text":
         print()
-        group = "Class" if dataset.target == "class" else "Task"
+        group = "Class" if dataset.has_classes else "Task"
         show_table([group, "Each task's first text"], inspection.text_rows(dataset, tasks))
     if drawn:
         write_atomically(sheet or _SHEET, inspection.contact_sheet(dataset, tasks))

@@ -104,6 +104,10 @@ class Dataset:
         self.checksum = self.checksum or self._content_checksum()
 
     @property
+    def has_classes(self) -> bool:
+        return self.target == "class" or ReadOptions(target=self.target).classless_target is None
+
+    @property
     def has_validation(self) -> bool:
         return bool((self.part == VALIDATION).any())
 

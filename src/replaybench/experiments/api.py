@@ -14,7 +14,7 @@ from replaybench.analysis.caveats import cautions
 from replaybench.analysis.exports import arm_records
 from replaybench.analysis.results import Result, flat_record
 from replaybench.analysis.summary import summarise, summarise_tables
-from replaybench.errors import ReplayBenchError, refuse_other_types, unknown_name
+from replaybench.errors import ReplayBenchError, check_type, unknown_name
 from replaybench.experiments import recommendation
 from replaybench.experiments.comparison import comparison_study
 from replaybench.experiments.findings import Findings, report_on, train_design, train_one
@@ -55,7 +55,7 @@ def compare(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """Strategies beside random replay, as a flat record per run for `pandas.DataFrame`. `out` gets the report."""
-    refuse_other_types(str | None, "a name", preset=settings.get("preset"))
+    check_type("preset", settings.get("preset"), str | None, "a name")
     _check_flags(controls=controls, omega=omega, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
@@ -88,8 +88,8 @@ def study(
     **settings: Any,
 ) -> list[dict[str, Any]]:
     """A named study or a study file, as a flat record per run. What is given here wins over the file."""
-    refuse_other_types(str | os.PathLike, "a study's name or a path", name_or_file=name_or_file)
-    refuse_other_types(str | None, "a section's title", only=only)
+    check_type("name_or_file", name_or_file, str | os.PathLike, "a study's name or a path")
+    check_type("only", only, str | None, "a section's title")
     _check_flags(quick=quick, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
     how |= {"tune": tune, "sweep": sweep, "labels": labels}
@@ -167,13 +167,14 @@ def recommend(
 
 def _check_flags(**flags: object) -> None:
     """Refuses text for a flag, since "false" would count as true."""
-    refuse_other_types(int | np.integer | np.bool_ | None, "True or False", **flags)
+    for name, flag in flags.items():
+        check_type(name, flag, int | np.integer | np.bool_ | None, "True or False")
 
 
 @contextmanager
 def _execution(out: Out, save_model: bool = False, **where: Any) -> Iterator[Execution]:
     """Without `out`, results go to a folder that is deleted afterwards."""
-    refuse_other_types(str | os.PathLike | None, "a folder's path", out=out)
+    check_type("out", out, str | os.PathLike | None, "a folder's path")
     _check_flags(save_model=save_model)
     if out is not None:
         yield Execution(Path(out), save_model=save_model, **where)

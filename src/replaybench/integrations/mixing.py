@@ -125,7 +125,7 @@ class Mixer:
     def state_dict(self) -> dict[str, Any]:
         state = {"format": FORMAT, "rows": self._rows, "counts": [self.new, self.old, self._owed]}
         memory = self.buffer._memory
-        if self.dataset is None or memory.strategy.needs & {"history", "own"}:
+        if self.dataset is None or memory.strategy.needs & {"history", "anything"}:
             return state | {"buffer": self.buffer.state_dict()}
         # Such a strategy remembers nothing about a row, so the number of its draws is its whole state.
         return state | {"draws": memory.contents.draws}

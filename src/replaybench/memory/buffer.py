@@ -363,7 +363,7 @@ class ReplayBuffer:
             raise ReplayBenchError("give logits or scores, not both")
         if not np.isfinite(values).all():
             raise ReplayBenchError("scores= holds NaN or infinity")
-        if strategy.cached_score not in (None, loss_score) and "own" not in strategy.needs:
+        if strategy.cached_score not in (None, loss_score) and "anything" not in strategy.needs:
             raise ReplayBenchError(f"{strategy.name} does not rank by loss, so it takes logits and not scores=")
         return {"score": values} if strategy.cached_score else {}
 

@@ -20,7 +20,7 @@ from replaybench.memory.padding import NO_PADDING, Padding
 from replaybench.selection import scores
 from replaybench.selection.pool import Items, Pool
 from replaybench.selection.scores import Score
-from replaybench.selection.strategies import check_signature, own_name
+from replaybench.selection.strategies import check_signature, name_of_users_part
 from replaybench.selection.view import ModelView
 
 DROP = -1
@@ -237,7 +237,7 @@ class Policy:
     name: str
     summary: str
     place: Callable[[Arrival], np.ndarray]
-    needs: tuple[str, ...] = ()  # Any of: classes, logits, features, own.
+    needs: tuple[str, ...] = ()  # Any of: classes, logits, features, and anything (for a user's rule).
     at_task_end: bool = False  # The benchmark gives it a whole task at once.
     rule: Score | None = None  # The user's, which may have state.
 
@@ -274,4 +274,6 @@ def policy_of(keep: str | Score) -> Policy:
         check_name("storage policy", keep, POLICIES)
         return POLICIES[keep]
     check_signature(keep, "keep must be a storage policy's name or a function")
-    return Policy(own_name(keep, POLICIES), "the user's own rule", highest_stay(keep), ("own",), rule=keep)
+    return Policy(
+        name_of_users_part(keep, POLICIES), "the user's own rule", highest_stay(keep), ("anything",), rule=keep
+    )

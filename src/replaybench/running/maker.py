@@ -19,7 +19,7 @@ from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
 from replaybench.running.user_code import from_callable
 from replaybench.running.user_parts import from_reference, is_reference, with_keywords
-from replaybench.selection.strategies import RECIPES, SUFFIXES, own_name, split_suffixes
+from replaybench.selection.strategies import RECIPES, SUFFIXES, name_of_users_part, split_suffixes
 from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
@@ -124,7 +124,7 @@ class RunMaker:
         value = settings.get(setting)
         head, *suffixes = value if isinstance(value, tuple) and value else (value,)
         if callable(head) or isinstance(head, Part):
-            name, source = own_name(head, _BUILT_IN[setting]), head
+            name, source = name_of_users_part(head, _BUILT_IN[setting]), head
         elif isinstance(head, str) and is_reference(head):
             name, source = head, split_suffixes(head)[0]
         else:

@@ -108,7 +108,7 @@ class Strategy:
     @property
     def is_blind(self) -> bool:
         """Whether its choice ignores the model's weights, so that it can be made before the step."""
-        return not self.needs & {"logits", "features", "own"}
+        return not self.needs & {"logits", "features", "anything"}
 
     @property
     def needs_host(self) -> bool:
@@ -129,7 +129,7 @@ def is_control(select: object) -> bool:
     return isinstance(select, str) and select.partition(":")[0] in ("random", "placebo")
 
 
-def own_name(function: object, taken: Container[str]) -> str:
+def name_of_users_part(function: object, taken: Container[str]) -> str:
     """The name of a user's function, with a prefix if a built-in part has the same name."""
     name = getattr(function, "__name__", type(function).__name__)
     return f"own-{name}" if name in taken else name
@@ -143,8 +143,8 @@ def parse(select: Select) -> Strategy:
         check_name("strategy", name, RECIPES)
         return _compose(name, RECIPES[name], [*more, *suffixes])
     check_signature(head, "select must be a strategy's name or a score function")
-    recipe = Recipe("the user's own score", head, needs="own host")
-    return _compose(own_name(head, RECIPES), recipe, suffixes)
+    recipe = Recipe("the user's own score", head, needs="anything host")
+    return _compose(name_of_users_part(head, RECIPES), recipe, suffixes)
 
 
 def _compose(name: str, recipe: Recipe, suffixes: Iterable[str]) -> Strategy:

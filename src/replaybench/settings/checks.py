@@ -117,7 +117,9 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
     if TARGETS[dataset.target].has_classes:
         return
     needs, target = parts.strategy.needs, f"target={dataset.target}"
-    is_by_loss = parts.strategy.score in (scores.loss, scores.interference, scores.rise_over_least) or "own" in needs
+    is_by_loss = (
+        parts.strategy.score in (scores.loss, scores.interference, scores.rise_over_least) or "anything" in needs
+    )
     needing_classes = {
         f"method={spec.method}": parts.method.needs_classes or parts.method.needs_softmax,
         f"loss={spec.loss}": parts.loss.needs_classes or parts.loss.needs_softmax,
@@ -133,7 +135,7 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
     if TARGETS[dataset.target].is_sequence:
         for name, needed_by_part in ((f"select={spec.select}", needs), (f"keep={spec.keep}", parts.storage.needs)):
             yield (
-                "features" in needed_by_part and "own" not in needed_by_part,
+                "features" in needed_by_part and "anything" not in needed_by_part,
                 f"{name} needs one feature vector a sample, not {target}",
             )
 
