@@ -41,9 +41,11 @@ def write_report(
     place of intervals in the LaTeX tables.
     """
     check_type("folder", folder, str | os.PathLike, "a folder's path")
-    check_type("baseline", baseline, metric=metric, str | None, "a name")
+    check_type("baseline", baseline, str | None, "a name")
+    check_type("metric", metric, str | None, "a name")
     check_type("labels", labels, Mapping | None, "a dict of new labels by arm")
-    check_type("every_run", every_run, export=export, sd=sd, bool, "True or False")
+    for name, flag in {"every_run": every_run, "export": export, "sd": sd}.items():
+        check_type(name, flag, bool, "True or False")
     folder = Path(folder)
     if is_pack(folder):
         pack, folder, damaged = read_pack(folder), folder_beside(folder), 0
