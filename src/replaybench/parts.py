@@ -1,4 +1,4 @@
-"""The parts of `--preset best`, for use in your own loop."""
+"""The parts of `--preset best`, for use in your own loop, and helpers for a method of your own."""
 
 import math
 from collections.abc import Iterable, Mapping, Sized
@@ -11,10 +11,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError, check_type, shown, whole
-from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
+from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers, tensors_in
+from replaybench.selection.layers import through_head
 from replaybench.targets import CLASSIFICATION
 
-__all__ = ["AveragedWeights", "NearestClassMean", "crop_and_flip", "reestimate_norm", "restricted_cross_entropy"]
+__all__ = [
+    "AveragedWeights",
+    "NearestClassMean",
+    "crop_and_flip",
+    "evaluation_copy",
+    "output_layer",
+    "reestimate_norm",
+    "restricted_cross_entropy",
+]
 
 
 def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) -> Tensor:
@@ -180,6 +189,27 @@ class NearestClassMean:
 
     def __call__(self, features: Tensor) -> Tensor:
         return self.classes[self.similarities(features).argmax(1)]
+
+
+@torch.no_grad()
+def output_layer(model: nn.Module, x: Tensor) -> nn.Linear:
+    """The plain linear layer whose outputs are the model's logits, found by a pass over the inputs `x`."""
+    check_type("model", model, nn.Module, "an nn.Module")
+    _check_tensors(x=x)
+    remedy = "the logits must come straight from one plain nn.Linear"
+
+    def logits() -> Tensor:
+        outputs = model(x)
+        return outputs["logits"] if isinstance(outputs, Mapping) else tensors_in(outputs)[0]
+
+    with isolated(model):
+        seen = through_head(model, logits, remedy)
+    layer = seen.heads[0]
+    plain = functional.linear(seen.inputs[0], layer.weight, layer.bias)
+    gives_logits = plain.shape == seen.logits.shape and torch.allclose(plain, seen.logits, atol=1e-5, equal_nan=True)
+    if not (gives_logits and isinstance(layer.weight, nn.Parameter)):  # A parametrised weight is made anew each time.
+        raise ReplayBenchError(f"the model's last layer has no row of weights that alone gives a logit; {remedy}")
+    return layer
 
 
 def _check_tensors(**values: Any) -> None:

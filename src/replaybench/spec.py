@@ -170,7 +170,8 @@ class Spec(BaseModel):
         "Within a task: shuffled, given, easy-first or hard-first",
         Scope.STREAM,
         Condition(
-            lambda run: run.method.schedule != "cumulative", "with method {spec.method}, which shuffles all its data"
+            lambda run: run.method.schedule not in ("cumulative", "mixed"),
+            "with method {spec.method}, which shuffles all its data",
         ),
     )
     samples_per_task: Count | Literal["all"] = _setting(

@@ -29,7 +29,7 @@ def normed_net(shape, n_classes):
 NORMED = {"model": normed_net, "batch": 5}
 SMALL = {"memory": 24, "replay_batch": 3, "batch": 5}
 REPLAY = NORMED | SMALL | {"candidates": 6}
-ON_THE_HOST = {"generative", "ncm", "slda", "grasp", "aser", "aser-even", "mir-least", "gss"}
+ON_THE_HOST = {"generative", "ncm", "slda", "grasp", "aser", "aser-even", "mir-least", "gss", "mkd", "bic", "wa"}
 CASES = {
     **{f"select {name}": NORMED | SMALL | {"select": name} for name in RECIPES if name.startswith(("min-", "max-"))},
     **{f"select {name}": REPLAY | {"select": name} for name in RECIPES if not name.startswith(("min-", "max-"))},

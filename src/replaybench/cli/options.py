@@ -169,8 +169,8 @@ def _refuse_absurd(flags: Flags, is_study: bool) -> None:
     from replaybench.spec import checked, without_keywords
 
     settings = flags.settings
-    # A user's part takes settings that the spec does not know, and a study file may name such a part.
-    may_have_keywords = is_study or any(".py:" in value for value in settings.values())
+    # A method or a user's part takes settings that the spec does not know, and a study file may name such a part.
+    may_have_keywords = is_study or "method" in settings or any(".py:" in value for value in settings.values())
     refuse_absurd(checked(without_keywords(settings) if may_have_keywords else settings))
     if isinstance(seeds := flags.seed_count(), int):
         varied = [*_grid("tune", flags.tune).values(), *_grid("sweep", flags.sweep).values()]

@@ -156,6 +156,18 @@ def _faulty_line(text: str, error: tomllib.TOMLDecodeError) -> str:
     return f": {lines[int(place[1]) - 1][:80]!r}" if place else ""
 
 
+def _is_keyword(name: str) -> bool:
+    """Whether it is a hyperparameter of a built-in method."""
+    if name in Spec.model_fields:
+        return False
+    from replaybench.methods.table import (
+        METHODS,
+        keywords_of,
+    )  # It loads torch, which reading a study otherwise spares.
+
+    return any(name in keywords_of(method) for method in METHODS)
+
+
 def _check_settings(table: SectionTable, names_code: bool) -> None:
     """If the study names a user's code, an unknown name may be one of its keywords."""
     quick = table.quick.settings if table.quick else {}
@@ -166,7 +178,7 @@ def _check_settings(table: SectionTable, names_code: bool) -> None:
             if name in StudyFile.model_fields:
                 raise ReplayBenchError(f"{name} is not a setting; move it above the table that it is in")
             for value in settings[name] if settings is table.grid else [settings[name]]:
-                checked(without_keywords({name: value}) if names_code else {name: value})
+                checked(without_keywords({name: value}) if names_code or _is_keyword(name) else {name: value})
     for name, values in table.grid.items():
         if name in table.settings:
             raise ReplayBenchError(f"{name} is in both [settings] and [grid]")

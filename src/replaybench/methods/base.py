@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -39,6 +40,8 @@ class TaskView:
     classes: Tensor  # The labels of the task's training samples.
     batches: Callable[[int], Iterator[Batch]]  # Those samples in batches of this size, not augmented.
     stored: Callable[[int], Iterator[Batch]]  # Likewise, the items that the buffer holds.
+    hold_out: Callable[[np.ndarray], None]  # In `begin_task`, keeps these rows out of the task's steps.
+    held_out: Callable[[int], Iterator[Batch]]  # Those items, in batches of this size.
 
 
 class Step(Protocol):
@@ -153,7 +156,8 @@ class Method(Part):
     """One step of the optimiser down the run's loss."""
 
     # stream: one pass. epochs: several over the new task. cumulative: over all tasks so far. buffer: over the buffer.
-    schedule: Literal["stream", "epochs", "cumulative", "buffer"] = "stream"
+    # mixed: over the new task and the buffer, shuffled together. The task is stored at its end.
+    schedule: Literal["stream", "epochs", "cumulative", "buffer", "mixed"] = "stream"
     source: Literal["buffer", "generator"] | None = "buffer"
     restarts = False  # A new network is trained for each task.
     keeps_sums = False  # It has sums of its inputs in place of a network.
@@ -166,6 +170,10 @@ class Method(Part):
     @property
     def takes_a_strategy(self) -> bool:
         return self.replays and "select" not in self.defined_by
+
+    def stream_conflict(self, settings: Spec, classes: list[set[int]]) -> str | None:
+        """Why it cannot learn a stream whose tasks have these classes."""
+        return None
 
     def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
         """What it trains. `build` makes the run's model."""

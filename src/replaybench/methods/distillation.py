@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from replaybench.methods.base import Method, Step, TaskView
-from replaybench.selection.isolation import evaluation_copy
+from replaybench.parts import evaluation_copy
 
 
 class Distillation(Method):
@@ -20,7 +20,7 @@ class Distillation(Method):
         loss, temperature = step.loss(), self.settings.temperature
         if self.teacher is not None:
             with torch.no_grad():
-                taught = (self.teacher(step.new.x) / temperature).softmax(1)
+                taught = (super().predict(self.teacher, step.new.x) / temperature).softmax(1)
             mismatch = self.target.loss(step.new.logits / temperature, taught)
             loss = loss + self.settings.distill_lambda * temperature**2 * mismatch
         loss.backward()

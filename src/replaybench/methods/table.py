@@ -1,8 +1,10 @@
 """The tables of methods and losses, and a run's parts from their names or from the user's code."""
 
 import copy
+import inspect
 from collections.abc import Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
@@ -10,18 +12,23 @@ from replaybench.families import family_of
 from replaybench.memory.policies import Policy, policy_of
 from replaybench.methods.agem import AveragedGEM
 from replaybench.methods.base import Loss, Method
+from replaybench.methods.bic import BiasCorrection
 from replaybench.methods.der import DarkExperience
 from replaybench.methods.distillation import Distillation
 from replaybench.methods.er_ace import Asymmetric
 from replaybench.methods.ewc import ElasticWeights
+from replaybench.methods.icarl import ICaRL
+from replaybench.methods.mkd import MomentumDistillation
 from replaybench.methods.moments import NearestMean, StreamingLDA
 from replaybench.methods.progressive import Progressive
 from replaybench.methods.scr import Contrastive
+from replaybench.methods.wa import WeightAligning
 from replaybench.models.family import Family
 from replaybench.selection import strategies
 from replaybench.spec import Spec
 
 _Part = TypeVar("_Part", Loss, Method)
+_NO_KEYWORDS: Mapping[str, Any] = MappingProxyType({})
 
 
 def _plain(kind: type[_Part], **declared: Any) -> _Part:
@@ -46,6 +53,10 @@ METHODS = {
     "scr": _replay_defined_by("loss", "Mai et al.: supervised contrastive replay, tested by class means"),
     "mir": _replay_defined_by("select", "Aljundi et al.: replay of the samples that the new batch would harm most"),
     "aser": _replay_defined_by("select", "Shim et al.: replay by adversarial Shapley value"),
+    "mkd": MomentumDistillation(),
+    "icarl": ICaRL(),
+    "bic": BiasCorrection(),
+    "wa": WeightAligning(),
     "generative": _learner(
         "one pass, with samples replayed from a VAE or a GAN",
         "stream",
@@ -99,11 +110,17 @@ class Parts:
         return {"method": self.method, "loss": self.loss, "keep": self.storage.rule, "select": self.strategy.score}
 
 
-def parts_of(spec: Spec, users_parts: Mapping[str, Any]) -> Parts:
-    """`users_parts` holds the user's objects, by the setting that names each."""
+def keywords_of(method: str) -> Mapping[str, inspect.Parameter]:
+    """The hyperparameters of a built-in method, which are settings just as those of a user's part are."""
+    return inspect.signature(type(METHODS[method])).parameters
+
+
+def parts_of(spec: Spec, users_parts: Mapping[str, Any], keywords: Mapping[str, Any] = _NO_KEYWORDS) -> Parts:
+    """`users_parts` holds the user's objects, by the setting that names each. `keywords` are a built-in method's."""
     storage, strategy = policy_of(users_parts.get("keep", spec.keep)), strategy_of(spec.select, users_parts)
     family = family_of(spec.model, is_users="model" in users_parts)
-    return Parts(family, method_of(spec.method, users_parts), loss_of(spec.loss, users_parts), storage, strategy)
+    method = method_of(spec.method, users_parts, keywords)
+    return Parts(family, method, loss_of(spec.loss, users_parts), storage, strategy)
 
 
 def strategy_of(select: str, users_parts: Mapping[str, Any]) -> strategies.Strategy:
@@ -112,9 +129,11 @@ def strategy_of(select: str, users_parts: Mapping[str, Any]) -> strategies.Strat
     )
 
 
-def method_of(name: str, users_parts: Mapping[str, Any]) -> Method:
+def method_of(name: str, users_parts: Mapping[str, Any], keywords: Mapping[str, Any] = _NO_KEYWORDS) -> Method:
     method = _part("method", name, users_parts, METHODS, Method, "gradients")
-    usable = (("stream", "buffer"), ("stream", None), ("epochs", None), ("cumulative", None))
+    if keywords:
+        method = type(method)(**keywords)
+    usable = (("stream", "buffer"), ("mixed", "buffer"), ("stream", None), ("epochs", None), ("cumulative", None))
     if "method" in users_parts and (method.schedule, method.source) not in usable:
         raise ReplayBenchError(f"the schedule and source of method {name} must be one of {', '.join(map(str, usable))}")
     if method.overrides("predict"):

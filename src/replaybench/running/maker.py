@@ -18,7 +18,7 @@ from replaybench.memory.policies import POLICIES
 from replaybench.methods.base import Method, Part
 from replaybench.methods.table import LOSSES, METHODS, method_of, parts_of, strategy_of
 from replaybench.running.user_code import from_callable
-from replaybench.running.user_parts import from_reference, is_reference, with_keywords
+from replaybench.running.user_parts import built_in_keywords, from_reference, is_reference, with_keywords
 from replaybench.selection.strategies import RECIPES, SUFFIXES, name_of_users_part, split_suffixes
 from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
@@ -49,7 +49,7 @@ class RunMaker:
         self._datasets: dict[object, Dataset] = {}
         self._functions: dict[object, UserFunction] = {}
         self._kept_alive: list[object] = []
-        self.keyword_names: set[str] = set()  # Of all the user's parts so far.
+        self.keyword_names: set[str] = set()  # Of all the parts so far.
 
     def make(self, settings: Mapping[str, Any]) -> tuple[Run, dict[str, str]]:
         """The run, and the given settings that it cannot use, each with the reason."""
@@ -86,9 +86,11 @@ class RunMaker:
         used_functions = {name: function for name, function in functions.items() if name not in unused}
         if travelling := parts.family.travelling_builder(spec, dataset):
             used_functions["model"] = UserFunction(pickle.dumps(travelling[0]), checksum=travelling[1])
-        taken = {name for function in used_functions.values() for name in function.keyword_names}
+        keywords = {} if "method" in functions else built_in_keywords(spec.method, settings)
+        self.keyword_names |= keywords.keys()
+        taken = {name for function in used_functions.values() for name in function.keyword_names} | keywords.keys()
         unknown = [name for name in settings.keys() - named.keys() - taken if settings[name] is not None]
-        run = Run(spec, frozenset([*unused, *unknown]), Data(dataset), used_functions)
+        run = Run(spec, frozenset([*unused, *unknown]), Data(dataset), used_functions, keywords)
         refuse_conflicts(spec, dataset, run.parts)
         reasons = {name: reason for name, reason in unused.items() if name in given and name not in taken}
         reasons |= dict.fromkeys(unknown, UNKNOWN)

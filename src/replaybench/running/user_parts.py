@@ -14,6 +14,7 @@ from pydantic import Field, TypeAdapter, ValidationError
 
 from replaybench.errors import ReplayBenchError, one_line, unknown_name
 from replaybench.methods.base import Part
+from replaybench.methods.table import keywords_of
 from replaybench.randomness import Streams
 from replaybench.running.user_code import from_callable, users_path
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
@@ -94,6 +95,14 @@ def with_keywords(function: UserFunction, setting: str, settings: Mapping[str, A
     }
     changed = {name: value for name, value in given.items() if name not in defaults or value != defaults[name]}
     return replace(function, keywords=changed, defaults=defaults, keyword_names=frozenset(parameters))
+
+
+def built_in_keywords(method: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Each hyperparameter of a built-in method, as the settings give it or else at its default."""
+    return {
+        name: parameter.default if settings.get(name) is None else _converted(settings[name], parameter)
+        for name, parameter in keywords_of(method).items()
+    }
 
 
 def _parameters_of(part: Any, setting: str) -> dict[str, inspect.Parameter]:

@@ -53,6 +53,25 @@ def _gdumb(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     return settings
 
 
+def _icarl(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    decays = dataset.kind == "images" and not dataset.is_small_and_grey and spec.optimizer == "sgd"
+    return _shifts_and_flips(spec, dataset) | ({"weight_decay": 1e-5} if decays else {})
+
+
+def _shifts_and_flips(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    return {} if dataset.is_small_and_grey else usual_augmentation(dataset)
+
+
+def _mkd(spec: Spec, dataset: Dataset) -> dict[str, Any]:
+    replay_batch = 64 if spec.memory == "unbounded" else min(64, spec.memory)
+    settings = WHOLE_BUFFER | {"replay_batch": replay_batch, "loss_scale": "mean", "passes": "joint"}
+    if "optimizer" not in spec.model_fields_set:  # Puzzles and pretrained networks bring their own.
+        settings |= {"optimizer": "adam", "lr": 0.0005}
+    if dataset.kind == "images":  # The authors ran colour images only, and their crops would cut a digit apart.
+        settings |= usual_augmentation(dataset) if dataset.is_small_and_grey else {"distort": True, "flip": True}
+    return settings
+
+
 # Each gets the spec as it stands without these settings.
 AUTHORS_SETTINGS: dict[str, Callable[[Spec, Dataset], dict[str, Any]]] = {
     "er-ace": _er_ace,
@@ -61,6 +80,10 @@ AUTHORS_SETTINGS: dict[str, Callable[[Spec, Dataset], dict[str, Any]]] = {
     "scr": _scr,
     "aser": _aser,
     "gdumb": _gdumb,
+    "mkd": _mkd,
+    "icarl": _icarl,
+    "bic": _shifts_and_flips,
+    "wa": _shifts_and_flips,
 }
 
 

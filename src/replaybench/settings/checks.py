@@ -5,6 +5,7 @@ from itertools import chain
 from types import SimpleNamespace
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.scenarios import make_tasks
 from replaybench.errors import Conflict
 from replaybench.methods.base import Loss
 from replaybench.methods.generative import generator_of
@@ -102,6 +103,10 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
     for conflict, reason in chain(_of_target(spec, dataset, parts), _of_stream(spec, parts), conflicts):
         if conflict:
             raise Conflict(reason)
+    if method.overrides("stream_conflict"):
+        classes = [set(task.classes.tolist()) for task in make_tasks(dataset, spec)]
+        if refusal := method.stream_conflict(spec, classes):
+            raise Conflict(refusal)
 
 
 def why_nothing_is_replayed(spec: Spec, parts: Parts) -> str | None:

@@ -31,7 +31,7 @@ class BufferSource(Source):
         spec, inputs, storage = self.spec, self.inputs, parts.storage
         self.usage: Usage = Usage(network.dataset, len(network.tasks))
         self.strategy, self._parts = parts.strategy, parts
-        self.stores_at_task_end = storage.at_task_end
+        self.stores_at_task_end = storage.at_task_end or parts.method.schedule == "mixed"
         self._draws_blind = self.strategy.is_blind
         self._stores_blind = storage.is_blind and not self.strategy.cached_score
 
@@ -120,7 +120,7 @@ class BufferSource(Source):
 
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
         inputs = self.inputs
-        for part in [rows] if self.stores_at_task_end else np.array_split(rows, -(-len(rows) // 32)):
+        for part in [rows] if self._parts.storage.at_task_end else np.array_split(rows, -(-len(rows) // 32)):
             view = self.network.view(part, norm="running")
             slots = self.store(task, part, view, epochs)
             if self.columns.are_wanted:

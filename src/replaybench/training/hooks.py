@@ -69,12 +69,17 @@ def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> No
             f"the model gained {len(untrained)} weights during a step, which nothing would train; "
             "add or unfreeze layers in begin_task or end_task"
         )
+    if hook == "begin_task":
+        learner.progress.held_out = []
+    held_out = np.array(learner.progress.held_out, np.int64)
     view = TaskView(
         number=task,
         is_last=task + 1 == len(network.tasks),
         classes=network.inputs.on_device(np.unique(network.inputs.labels(rows))),
         batches=partial(_in_batches, lambda at: network.inputs.batch(rows[at]), len(rows)),
         stored=partial(_in_batches, learner.source.stored_batch, len(learner.source.stored_rows())),
+        hold_out=partial(_hold_out, learner, hook, rows),
+        held_out=partial(_in_batches, lambda at: network.inputs.batch(held_out[at]), len(held_out)),
     )
     for setting in ("method", "loss"):
         part: Part = getattr(learner.parts, setting)
@@ -88,6 +93,18 @@ def tell_parts(learner: "Learner", hook: str, task: int, rows: np.ndarray) -> No
     if learner.run.has_users_update and _train_new_layers(learner):
         learner.progress.growth.append((hook, task))
     network.clear_gradients()  # Gradients that a hook left, as a Fisher estimate does, must not reach a step.
+
+
+def _hold_out(learner: "Learner", hook: str, task_rows: np.ndarray, rows: np.ndarray) -> None:
+    if hook != "begin_task" or learner.parts.method.replays:
+        raise ReplayBenchError('task.hold_out works in begin_task, and not with replay drawn in each step; use "mixed"')
+    known, rows = np.concatenate([task_rows, learner.source.stored_rows()]), np.asarray(rows)
+    if rows.ndim != 1 or rows.dtype == bool or not np.isin(rows, known).all():
+        raise ReplayBenchError("task.hold_out takes the rows of samples in the task or the buffer, as in batch.rows")
+    held_out = np.union1d(learner.progress.held_out, rows).astype(np.int64)
+    if np.isin(known, held_out).all():
+        raise ReplayBenchError("task.hold_out leaves nothing to train on")
+    learner.progress.held_out = held_out.tolist()
 
 
 def _in_batches(batch_at: Callable[[np.ndarray], Batch], count: int, size: int) -> Iterator[Batch]:

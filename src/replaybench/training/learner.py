@@ -48,6 +48,7 @@ class Progress:
     snapshot_rates: list[list[float]] = field(default_factory=list)
     # Each hook in which the user's parts added layers, with its task. Resuming calls these again to get them back.
     growth: list[tuple[str, int]] = field(default_factory=list)
+    held_out: list[int] = field(default_factory=list)  # The rows that a part keeps out of this task's steps.
 
 
 class Learner:
@@ -97,7 +98,8 @@ class Learner:
         schedule = schedule_for(network, method, progress.task, self.source.stored_rows())
         if is_new and not schedule.is_base:
             seed_global_generators(network.streams.at("task start", schedule.task))
-            tell_parts(self, "begin_task", schedule.task, schedule.rows)
+            tell_parts(self, "begin_task", schedule.task, schedule.new_rows)
+        schedule = schedule.without(progress.held_out)
         # The classes seen so far are worked out again here, so that a checkpoint need not hold them.
         arrived = [schedule.rows] if progress.epoch else schedule.batches(network, 0)[: progress.batch]
         for rows in (*(task.train for task in network.tasks[: progress.task]), *arrived):
@@ -114,8 +116,8 @@ class Learner:
             self.start_training(is_base=False)
         is_known = not schedule.epochs and self.parts.method.replays
         if schedule.is_base or is_known or self.source.stores_at_task_end:
-            self.source.absorb(schedule.task, schedule.rows, schedule.epochs or 1)
-        tell_parts(self, "end_task", schedule.task, schedule.rows)
+            self.source.absorb(schedule.task, schedule.new_rows, schedule.epochs or 1)
+        tell_parts(self, "end_task", schedule.task, schedule.new_rows)
         self.source.end_task(schedule.task)
 
     @property

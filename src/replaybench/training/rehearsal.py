@@ -46,7 +46,7 @@ def in_mid_stream(run: Run, first_steps: int = 0, stored_rows: int = 500) -> tup
     stores_by_step = learner.parts.method.source == "buffer" and not learner.source.stores_at_task_end
     if len(rest) and stores_by_step and not first.is_base:
         learner.source.absorb(0, rest, 1)
-    learner.end_task(replace(first, rows=first.rows[:stored_rows], epochs=1))
+    learner.end_task(replace(first, rows=first.new_rows[:stored_rows], arrived=None, epochs=1))
     learner.progress.task = min(1, len(learner.network.tasks) - 1)
     return learner, learner.begin_task()
 

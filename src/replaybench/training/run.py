@@ -99,6 +99,7 @@ class Run:
     unused: frozenset[str]
     data: Data
     functions: dict[str, UserFunction]  # By the setting that names each.
+    keywords: Mapping[str, Any] = field(default_factory=dict)  # All the hyperparameters of a built-in method.
 
     @property
     def dataset(self) -> Dataset:
@@ -130,10 +131,10 @@ class Run:
 
     def new_parts(self) -> Parts:
         if not self.has_users_update:
-            return parts_of(self.spec, loaded(self.functions))
+            return parts_of(self.spec, loaded(self.functions), self.keywords)
         with kept_random_state():  # A part's constructor may make a layer.
             seed_global_generators(Streams(self.spec.seed).at("parts"))
-            return parts_of(self.spec, loaded(self.functions))
+            return parts_of(self.spec, loaded(self.functions), self.keywords)
 
     @cached_property
     def has_users_update(self) -> bool:
@@ -142,10 +143,10 @@ class Run:
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """Every setting, with None for those that do not apply, and the keywords of the user's parts."""
+        """Every setting, with None for those that do not apply, and the keywords of the parts."""
         settings = {name: None if name in self.unused else value for name, value in self.spec.model_dump().items()}
-        for function in self.functions.values():
-            keywords = {**function.defaults, **function.keywords}
+        of_users = ({**function.defaults, **function.keywords} for function in self.functions.values())
+        for keywords in (self.keywords, *of_users):
             settings |= {name: value for name, value in keywords.items() if settings.get(name) is None}
         return settings
 
@@ -174,7 +175,8 @@ class Run:
     def changed(self, **settings: Any) -> "Run":
         """The new settings are not checked. Changing one that named the user's code drops that code."""
         functions = {name: function for name, function in self.functions.items() if name not in settings}
-        return replace(self, spec=self.spec.model_copy(update=settings), functions=functions)
+        keywords = {} if "method" in settings else self.keywords
+        return replace(self, spec=self.spec.model_copy(update=settings), functions=functions, keywords=keywords)
 
     def first_task_key(self) -> str | None:
         """Runs with the same key can share their first task. None if that task has nothing to share, or may differ."""
@@ -203,6 +205,8 @@ class Run:
             kept["model"] = self.family.name_in_ids(self.spec.model)
         if keywords := {name: self.functions[name].keywords for name in code if self.functions[name].keywords}:
             kept["keywords"] = keywords
+        if self.keywords and "method" not in without:  # Defaults too, so that correcting one gives new ids.
+            kept["method keywords"] = dict(self.keywords)
         if revisions := revisions_for(settings):
             kept["revisions"] = revisions
         identity = json.dumps([1, self.data.checksum, kept, code], sort_keys=True)  # Stored ids depend on the 1.

@@ -1,7 +1,7 @@
 """Which rows a method trains on during each task, and for how long."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,14 @@ class Schedule:
     is_base: bool
     mixes_tasks: bool
     replay_share: float | None = None  # Of each batch, in place of new samples.
+    arrived: np.ndarray | None = None  # The task's rows, if `rows` has stored ones too or lacks held-out ones.
+
+    @property
+    def new_rows(self) -> np.ndarray:
+        return self.rows if self.arrived is None else self.arrived
+
+    def without(self, held_out: list[int]) -> "Schedule":
+        return replace(self, rows=self.rows[~np.isin(self.rows, held_out)], arrived=self.new_rows) if held_out else self
 
     @property
     def usual_rows(self) -> np.ndarray:
@@ -54,6 +62,9 @@ def schedule_for(network: Network, method: Method, task: int, stored_rows: np.nd
         return Schedule(task, rows, 0, spec.batch, is_base=False, mixes_tasks=False)
     if spec.replay_share != "off" and (task or spec.replay_first_task) and len(rows) >= spec.batch:
         return Schedule(task, rows, spec.epochs, spec.batch, False, False, spec.replay_share)
+    if schedule == "mixed":
+        mixed = np.concatenate([rows, stored_rows])
+        return Schedule(task, mixed, spec.epochs, spec.batch, is_base=False, mixes_tasks=True, arrived=rows)
     if schedule == "cumulative":
         rows = np.concatenate([_trained_and_held_out(network, number)[0] for number in range(task + 1)])
     elif schedule == "buffer":
