@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, ReadOptions
 from replaybench.errors import ReplayBenchError
 from replaybench.loading import load
-from replaybench.pretrained import corpora, documents
+from replaybench.pretrained import corpora, documents, records
 from replaybench.pretrained.hub import resolve
 from replaybench.pretrained.loading import tokenizer_of
 
@@ -47,6 +47,12 @@ def test_each_file_is_a_task_of_full_sequences(gpt, tmp_path, monkeypatch):
     assert read(gpt, paths, text_column=("q", "a")).checksum == dataset.checksum
     write(paths[0], LINES.upper())
     assert read(gpt, paths, text_column=("q", "a")).checksum != dataset.checksum
+
+
+def test_a_run_reads_chats_as_plain_text_with_their_answers(gpt, tmp_path):
+    path = write(tmp_path / "a.jsonl", [{"instruction": record["q"], "output": record["a"]} for record in RECORDS])
+    joined = write(tmp_path / "b.jsonl", RECORDS)
+    assert np.array_equal(read(gpt, path).x, read(gpt, joined, text_column=("q", "a")).x)
 
 
 texts = st.text("ab \n\u2028é", min_size=1, max_size=30).filter(str.strip)
@@ -110,11 +116,10 @@ def test_records_as_people_save_them(tmp_path, name, content):
     ("name", "content", "options", "message"),
     [
         ("a.jsonl", RECORDS, {}, "as in --set text_column=q,a"),
-        ("a.jsonl", [{"instruction": "a", "input": "b", "output": "c"}], {}, "text_column=instruction,input,output"),
-        ("a.jsonl", [{"id": "a", "conversations": [{"value": "b"}]}], {}, "if the text is in 'conversations'"),
+        ("a.jsonl", [{"id": "a", "turns": [{"value": "b"}]}], {}, "if the text is in 'turns'"),
         ("a.jsonl", RECORDS, {"text_column": ("q", "answer")}, "names 'answer', which is a field of no"),
-        ("a.jsonl", [{"id": "a", "messages": ["hi"]}], {}, "has the fields 'id', 'messages'"),
-        ("a.jsonl", [{"text": ["hi"]}], {}, "'text' of record 1 is not text"),
+        ("a.jsonl", [{"id": "a", "messages": ["hi"]}], {}, "line 1 should hold text, or messages"),
+        ("a.jsonl", [{"text": ["hi"]}], {}, "line 1 has no text in 'text'"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b\n', {}, "line 2 is not JSON"),
         ("a.jsonl", "[" * 100_000, {}, "nested too deeply"),
         ("a.txt", "a\ncafé".encode("cp1252"), {}, "is not UTF-8 text near .*--set encoding=cp1252"),
@@ -130,7 +135,7 @@ def test_records_as_people_save_them(tmp_path, name, content):
     ids=lambda value: str(value)[:20],
 )
 def test_bad_corpora_get_one_line(gpt, tmp_path, monkeypatch, name, content, options, message):
-    monkeypatch.setattr(documents, "MAX_TABLE_BYTES", 1_000_000)
+    monkeypatch.setattr(records, "MAX_TABLE_BYTES", 1_000_000)
     with pytest.raises(ReplayBenchError, match=message):
         read(gpt, write(tmp_path / name, content), **options)
 

@@ -13,11 +13,11 @@ from replaybench.data.parts import PART_NAMES, PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 from replaybench.pretrained.corpus_parts import Parts, Splitter, near_line_end
-from replaybench.pretrained.documents import files_of, read_documents
+from replaybench.pretrained.documents import Document, files_of, read_documents
 from replaybench.pretrained.hub import Pretrained
 from replaybench.pretrained.loading import refuse_other_input, token_limit, tokenizer_of
 
-_VERSION = 3
+_VERSION = 4
 _DEFAULT_TOKENS = 64
 _PIECE = 1 << 20  # Characters. A tokenizer needs a hundred times their memory.
 _SAY_NOTHING = (*PART_WORDS, "input", "data", "text", "corpus")
@@ -25,8 +25,8 @@ _SAY_NOTHING = (*PART_WORDS, "input", "data", "text", "corpus")
 
 def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, max_tokens: int | None) -> Dataset:
     allow_only(options, "target=next-token", "text_column", "target", "encoding")
-    paths, text_column = _paths(source), options.text_column or ()
-    names = _task_names(paths)
+    paths, text_column = paths_in(source), options.text_column or ()
+    names = task_names(paths)
 
     def build(store: Store) -> Dataset:
         refuse_other_input(pretrained, "next-token")
@@ -34,9 +34,9 @@ def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, m
             raise ReplayBenchError("max_tokens must be 2 or more, since a sequence's first token is not predicted")
         tasks, notes = split_corpora(paths, text_column, options.encoding)
         blocks = {
-            (task, part): _packed(texts, pretrained, length, f"{paths[task]}: its {PART_NAMES[part]} part")
+            (task, part): _packed(documents, pretrained, length, f"{paths[task]}: its {PART_NAMES[part]} part")
             for task, parts in enumerate(tasks)
-            for part, texts in parts.items()
+            for part, documents in parts.items()
         }
         task, part = np.repeat(list(blocks), [len(block) for block in blocks.values()], axis=0).T
         x = store(blocks.values())
@@ -61,7 +61,7 @@ def read_corpora(source: object, options: ReadOptions, pretrained: Pretrained, m
     return dataset
 
 
-def _paths(source: object) -> list[Path]:
+def paths_in(source: object) -> list[Path]:
     if isinstance(source, str) and not os.path.exists(source):  # noqa: PTH110 (Path.exists raises on a long name)
         source = [name.strip() for name in source.split(",") if name.strip()]
     given = [source] if isinstance(source, str | os.PathLike) else source
@@ -78,7 +78,7 @@ def _paths(source: object) -> list[Path]:
     return paths
 
 
-def _task_names(paths: Sequence[Path]) -> tuple[str, ...]:
+def task_names(paths: Sequence[Path]) -> tuple[str, ...]:
     """The shortest that tell the tasks apart. `shakespeare/input.txt` is called shakespeare."""
     whole = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (Path.resolve would follow links)
     stems = [path.name if path.is_dir() else Path(path.name.removesuffix(".gz")).stem for path in whole]
@@ -92,10 +92,10 @@ def _task_names(paths: Sequence[Path]) -> tuple[str, ...]:
 
 
 def split_corpora(
-    paths: Sequence[Path], text_column: tuple[str, ...], encoding: str | None = None
+    paths: Sequence[Path], text_column: tuple[str, ...], encoding: str | None = None, sparing: bool = False
 ) -> tuple[list[Parts], tuple[str, ...]]:
-    """Each task's texts by part, and notes. Neither a seed nor the tokenizer has a say in it."""
-    splitter, notes, fields = Splitter(), [], set()
+    """Each task's documents by part, and notes. Neither a seed nor the tokenizer has a say in it."""
+    splitter, notes, fields = Splitter(sparing), [], set()
     for path in paths:
         found = read_documents(path, text_column, encoding)
         how = splitter.add(path, found.by_file)
@@ -106,14 +106,19 @@ def split_corpora(
     return splitter.tasks(), tuple(notes)
 
 
-def _packed(texts: list[str], pretrained: Pretrained, length: int, origin: str) -> np.ndarray:
-    """Documents follow each other, with the model's own markers between. What fills no sequence is dropped."""
-    tokens = np.concatenate([np.empty(0, np.int32), *_tokens(texts, pretrained)])
+def _packed(documents: list[Document], pretrained: Pretrained, length: int, origin: str) -> np.ndarray:
+    """A chat is plain text here, since a run learns every token. What fills no sequence is dropped."""
+    tokens = joined_tokens(list(map(str, documents)), pretrained)
     if len(tokens) < length:
         raise ReplayBenchError(
             f"{origin} has {len(tokens)} tokens, too few for a sequence of {length}; add text or lower max_tokens"
         )
     return tokens[: len(tokens) // length * length].reshape(-1, length)
+
+
+def joined_tokens(texts: list[str], pretrained: Pretrained) -> np.ndarray:
+    """The texts follow each other, with the model's own markers between."""
+    return np.concatenate([np.empty(0, np.int32), *_tokens(texts, pretrained)])
 
 
 def _tokens(texts: list[str], pretrained: Pretrained) -> Iterator[np.ndarray]:

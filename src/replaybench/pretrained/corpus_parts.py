@@ -8,59 +8,81 @@ from pathlib import Path
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION
 from replaybench.data.parts import PART_NAMES, PART_WORDS, part_in_name
 from replaybench.errors import ReplayBenchError
+from replaybench.pretrained.documents import Document
+from replaybench.pretrained.records import Chat, suffix_of
 
 _HELD_OUT = 0.1  # Of a task's characters, for each of validation and test.
+_ENOUGH_TO_VALIDATE = 50_000  # Characters.
+_FEWEST_TO_SPARE_ONE = 10
 _DATA_SUFFIXES = ("", ".txt", ".json", ".jsonl", ".ndjson", ".raw", ".tokens")
 
-Parts = dict[int, list[str]]
+Parts = dict[int, list[Document]]
+ByFile = dict[Path, list[Document]]
 
 
 class Splitter:
-    """Splits tasks by their documents' content, so that no task trains on a copy of what another holds out."""
+    """Splits tasks by their documents' content, so that no task trains on a copy of what another holds out.
 
-    def __init__(self) -> None:
-        self._tasks: list[list[str]] = []
-        self._part_of: dict[str, int] = {}
-        self._held_out_ends: dict[str, list[int]] = {}  # The parts that a document's last tenths go to.
+    For a model that will be deployed it is `sparing`: it makes no test part, and only a small one for validation.
+    """
 
-    def add(self, path: Path, by_file: dict[Path, list[str]]) -> str:
+    def __init__(self, sparing: bool = False) -> None:
+        self._sparing = sparing
+        self._tasks: list[list[Document]] = []
+        self._part_of: dict[Document, int] = {}
+        self._held_out_ends: dict[Document, list[int]] = {}  # The parts that a text's ends go to.
+        self._end_shares: dict[Document, float] = {}
+
+    def add(self, path: Path, by_file: ByFile) -> str:
         """Adds a task, and says how it is split."""
         named, part_of = _named_parts(path, by_file), self._part_of
-        self._tasks.append([text for texts in by_file.values() for text in texts])
+        self._tasks.append([document for documents in by_file.values() for document in documents])
         given = {
-            part: [text for file in by_file if named[file] == part for text in by_file[file]] for part in PART_NAMES
+            part: [each for file in by_file if named[file] == part for each in by_file[file]] for part in PART_NAMES
         }
-        lacking = [part for part in (TEST, VALIDATION) if not given[part]]
+        lacking = [part for part in ((VALIDATION,) if self._sparing else (TEST, VALIDATION)) if not given[part]]
         for part in (TEST, VALIDATION):
-            for text in given[part]:
-                part_of.setdefault(text, part)
-        by_document = len(set(given[TRAIN])) > len(lacking)
+            for document in given[part]:
+                part_of.setdefault(document, part)
+        size = sum(len(str(document)) for document in given[TRAIN])
+        share = min(_HELD_OUT, _ENOUGH_TO_VALIDATE / size) if self._sparing else _HELD_OUT
+        by_document = self._is_split_by_document(path, set(given[TRAIN]), lacking)
         if by_document:
-            _hold_out_documents(given[TRAIN], lacking, part_of)
-        for text in given[TRAIN]:
-            if part_of.setdefault(text, TRAIN) == TRAIN and not by_document:
-                self._held_out_ends[text] = sorted({*lacking, *self._held_out_ends.get(text, ())})
+            _hold_out_documents(given[TRAIN], lacking, share, part_of)
+        for document in given[TRAIN]:
+            if part_of.setdefault(document, TRAIN) == TRAIN and not by_document:
+                self._held_out_ends[document] = sorted({*lacking, *self._held_out_ends.get(document, ())})
+                self._end_shares[document] = share
         if not lacking:
             return "the parts follow the files' names"
         held = "whole documents are" if by_document else "the end of the text is"
         return f"{held} held out for {' and '.join(PART_NAMES[part] for part in sorted(lacking))}"
 
     def tasks(self) -> list[Parts]:
-        return [self._parts(texts) for texts in self._tasks]
+        return [self._parts(documents) for documents in self._tasks]
 
-    def _parts(self, texts: list[str]) -> Parts:
+    def _is_split_by_document(self, path: Path, distinct: set[Document], lacking: list[int]) -> bool:
+        """If not, the end of each text is held out."""
+        if not any(isinstance(document, Chat) for document in distinct):
+            return len(distinct) >= (_FEWEST_TO_SPARE_ONE if self._sparing and lacking else len(lacking) + 1)
+        if len(distinct) <= len(lacking):
+            raise ReplayBenchError(f"{path}: has too few different chats to hold any out; add more")
+        return True
+
+    def _parts(self, documents: list[Document]) -> Parts:
         parts: Parts = {part: [] for part in PART_NAMES}
-        for text in texts:
-            if text not in self._held_out_ends:
-                parts[self._part_of[text]].append(text)
-        for text in dict.fromkeys(texts):
-            if ends := self._held_out_ends.get(text):
-                for part, block in zip((TRAIN, *ends), _blocks(text, len(ends)), strict=True):
+        for document in documents:
+            if document not in self._held_out_ends:
+                parts[self._part_of[document]].append(document)
+        for document in dict.fromkeys(documents):
+            if ends := self._held_out_ends.get(document):
+                blocks = _blocks(str(document), len(ends), self._end_shares[document])
+                for part, block in zip((TRAIN, *ends), blocks, strict=True):
                     parts[part].append(block)
         return parts
 
 
-def _named_parts(path: Path, by_file: dict[Path, list[str]]) -> dict[Path, int]:
+def _named_parts(path: Path, by_file: ByFile) -> dict[Path, int]:
     """The part that each file's name or folder states. Where they do not state parts, all is for training."""
     stated = {file: [part_in_name(step) for step in file.relative_to(path).parts] for file in by_file}
     named = {file: found[0] for file, parts in stated.items() if (found := [one for one in parts if one is not None])}
@@ -79,38 +101,40 @@ def _named_parts(path: Path, by_file: dict[Path, list[str]]) -> dict[Path, int]:
     return dict.fromkeys(by_file, TRAIN)
 
 
-def _plainly_held_out(path: Path, by_file: dict[Path, list[str]], named: dict[Path, int]) -> Path | None:
+def _plainly_held_out(path: Path, by_file: ByFile, named: dict[Path, int]) -> Path | None:
     """A file that must not be pooled with the others. Among programs and novels, `test` is only a word."""
-    data = [file for file in named if Path(file.name.lower().removesuffix(".gz")).suffix in _DATA_SUFFIXES]
+    data = [file for file in named if suffix_of(file) in _DATA_SUFFIXES]
     held_out = [file for file in data if named[file] != TRAIN]
     for file in held_out:
         if file.parent == path and file.name.lower().partition(".")[0] in PART_WORDS and len(by_file) > 1:
             return file
-    sizes = {file: sum(map(len, texts)) for file, texts in by_file.items()}
+    sizes = {file: sum(len(str(each)) for each in documents) for file, documents in by_file.items()}
     is_much = 3 * sum(sizes[file] for file in data) > sum(sizes.values())
     return held_out[0] if is_much and len({named[file] for file in data}) > 1 else None
 
 
-def _hold_out_documents(texts: list[str], lacking: list[int], part_of: dict[str, int]) -> None:
-    sizes = Counter[str]()
-    for text in texts:
-        sizes[text] += len(text)
-    shuffled = sorted(sizes, key=lambda text: hashlib.sha256(text.encode()).digest())
+def _hold_out_documents(
+    documents: list[Document], lacking: list[int], share: float, part_of: dict[Document, int]
+) -> None:
+    sizes = Counter[Document]()
+    for document in documents:
+        sizes[document] += len(str(document))
+    shuffled = sorted(sizes, key=lambda document: hashlib.sha256(str(document).encode()).digest())
     shuffled.remove(max(shuffled, key=sizes.__getitem__))  # The largest is always trained on.
-    wanted = round(_HELD_OUT * sizes.total())
+    wanted = round(share * sizes.total())
     for part in lacking:
-        size = sum(length for text, length in sizes.items() if part_of.get(text) == part)
-        free = [text for text in shuffled if text not in part_of]
-        for text in free[: len(free) - (part != lacking[-1])]:  # One is left for the other part.
-            if size < wanted and size + sizes[text] <= 2 * wanted:
-                part_of[text], size = part, size + sizes[text]
+        size = sum(length for document, length in sizes.items() if part_of.get(document) == part)
+        free = [document for document in shuffled if document not in part_of]
+        for document in free[: len(free) - (part != lacking[-1])]:  # One is left for the other part.
+            if size < wanted and size + sizes[document] <= 2 * wanted:
+                part_of[document], size = part, size + sizes[document]
         if not size and free:
             part_of[min(free, key=sizes.__getitem__)] = part
 
 
-def _blocks(text: str, count: int) -> list[str]:
-    """The text without its last `count` tenths, and then each of those."""
-    cuts = [near_line_end(text, int(len(text) * (1 - _HELD_OUT * left))) for left in range(count, 0, -1)]
+def _blocks(text: str, count: int, share: float) -> list[str]:
+    """The text without its last `count` pieces, and then each of those. A piece is this share of the text."""
+    cuts = [near_line_end(text, int(len(text) * (1 - share * left))) for left in range(count, 0, -1)]
     return [text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])]
 
 
