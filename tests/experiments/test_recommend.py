@@ -8,6 +8,7 @@ from experiments.commands import TINY_SETTINGS, succeed
 import replaybench
 from replaybench.experiments import race, recommendation
 from replaybench.experiments.choosing import choose
+from replaybench.experiments.classifier_check import checked_against, classifier_takes
 from replaybench.experiments.designer import Designer
 from replaybench.experiments.procedure import seconds_in
 from replaybench.running.runner import Runner
@@ -118,14 +119,38 @@ def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
     assert verdict(0.92 + noise) == ("preset best", False)
 
 
-def test_a_race_on_features_can_choose_no_replay(monkeypatch):
+def test_a_race_on_features_can_choose_no_replay_and_prints_a_classifier(monkeypatch, no_report):
     monkeypatch.setattr(recommendation, "_LR_FACTORS", (1, 0.3))
     monkeypatch.setattr(recommendation, "shortlist", lambda run: ["entropy:hard"])
     classes = np.arange(600) % 20
     points = (np.random.default_rng(0).normal(size=(600, 20)) + 8 * np.eye(20)[classes]).astype(np.float32)
-    advice = replaybench.recommend(data=(points, classes), tasks=2, memory=10, batch=300, lr=0.001, jobs=1)
+    np.savez("it's.npz", x=points, y=classes)
+    settings = {"data": "it's.npz", "tasks": 2, "memory": 10, "batch": 300, "lr": 0.001}
+    advice = replaybench.recommend(**settings, jobs=1, out="out")
     assert advice["choice"] in ("slda", "ncm") and "You do not need replay" in advice["reason"]
+    assert "IncrementalClassifier scores 100.0%" in advice["reason"]
     assert replaybench.run(**advice["settings"])["metrics"]["accuracy"] > 0.95
+
+    flags = [f"--set={name}={value}" for name, value in settings.items()]
+    printed = succeed("recommend", *flags, "--jobs", 1, "--out", "out").out
+    exec(printed[printed.index("from replaybench") :], {})
+    assert replaybench.IncrementalClassifier.load("classifier").score(points, classes.astype(str)) > 0.95
+
+
+def test_the_classifier_is_advised_only_where_it_takes_the_samples_and_keeps_up():
+    from analysis.synthetic import summary
+
+    def raced(data, **more):
+        return Designer().run_for({"data": data, "method": "ncm", "evaluate_on": "validation", **more})
+
+    rows = [f"{a},{b if b > -1 else ''},{'uv'[int(c > 0)]},{d},{y}" for (a, b, c, d), y in zip(X, Y, strict=True)]
+    Path("table.csv").write_text("\n".join(["a,gapped,kind,d,label", *rows]))
+    assert classifier_takes(raced("table.csv", drop_columns="gapped,kind"))
+    assert not classifier_takes(raced("table.csv", drop_columns="kind", missing="fill"))
+    assert not classifier_takes(raced("table.csv", drop_columns="gapped", categories="one-hot"))
+    ncm = summary({"random": [0.5] * 5, "ncm": [0.9] * 5}).arms[1]
+    keeps_up, finding = checked_against(ncm, raced((X - 5 * np.eye(4, dtype=np.float32)[Y], Y)))
+    assert not keeps_up and finding.endswith("ncm 90.0%, so deploy ncm.")
 
 
 def test_regression_races_only_what_needs_no_classes():

@@ -44,7 +44,7 @@ class Race:
     def what_is_lacking(self) -> str:
         if not self.findings.out_of_time:
             return ""
-        more = f"Repeat the command with a budget of about {_as_budget(self.seconds_lacking)}, and it carries on"
+        more = f"Repeat the command with a budget of about {as_budget(self.seconds_lacking)}, and it carries on"
         if self.is_decided:
             return f"The budget ran out before every comparison was settled. {more}."
         found = {arm.label: _measured(arm) for arm in self.section.arms}
@@ -68,7 +68,7 @@ def run_race(design: Design[Run], execution: Execution, command: str, deadline: 
     width = execution.width(design.first_runs())
     whole = sum(seconds[arm.label] * _runs_of(section, arm, FEWEST_SEEDS) for arm in section.arms)
     contenders = ", ".join(sorted(seconds, key=seconds.__getitem__))
-    log.info("racing %s; a first round takes about %s", contenders, _as_budget(whole / width))
+    log.info("racing %s; a first round takes about %s", contenders, as_budget(whole / width))
     design.budget = max(0, deadline - time.monotonic())
     findings = train_design(design, execution, command, watch=watch, opening=partial(_cheapest_first, section, seconds))
     if findings.failures:
@@ -134,7 +134,7 @@ def _measured(arm: ArmSummary) -> str:
     return "diverged" if arm.diverged or any(trial.done for trial in trials) else ""
 
 
-def _as_budget(seconds: float) -> str:
+def as_budget(seconds: float) -> str:
     seconds = _SECONDS_TO_START + _SLOWDOWN * seconds
     if seconds < 120:
         return f"{10 * math.ceil(seconds / 10)}s"
