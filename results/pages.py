@@ -7,6 +7,7 @@ from pathlib import Path
 from replaybench.analysis.measures import RENAMED_IN_FORMAT_3
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import percent, points
+from replaybench.experiments.study_file import named_studies, read_study
 from replaybench.selection.strategies import BOTH_WAYS
 from results import tables
 from results.tables import arm, beside_paper, section
@@ -18,6 +19,7 @@ PAGES = [
     ROOT / "docs" / "raven.md",
     ROOT / "docs" / "recommend.md",
     ROOT / "docs" / "performance.md",
+    ROOT / "docs" / "protocols.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 _HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
@@ -94,6 +96,20 @@ def _bf16() -> str:
     return tables.grid(header, rows)
 
 
+def _published() -> str:
+    """Every row of the study, whether or not the pack has its runs."""
+    packed = tables.sections("published") if tables.pack_of("published").exists() else []
+    measured = {(summary.title, each.label): each for summary in packed for each in summary.arms}
+    streams: dict[str, list[list[str]]] = {}
+    for table in read_study(named_studies()["published"]).section:
+        stream, has_aim = table.title.partition(")")[0] + ")", table.title.endswith("with an aim")
+        for label, figures in table.paper.items():
+            cells = tables.beside_published(figures, measured.get((table.title, label)), has_aim)
+            streams.setdefault(stream, []).append([label, *cells])
+    rows = [[stream * (not at), *row] for stream, of_stream in streams.items() for at, row in enumerate(of_stream)]
+    return tables.grid(["Stream (paper)", "Method, buffer", "Published %", "Ours %", "Seeds", "Gap", "Aim"], rows)
+
+
 def _briefly(name: str, more: Sequence[str] = ()) -> str:
     return "\n\n".join(tables.brief(summary, more) for summary in tables.sections(name))
 
@@ -118,6 +134,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "raven-claims": _raven_claims,
     "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
     "best": _best,
+    "published": _published,
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
     "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),

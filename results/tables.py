@@ -17,6 +17,7 @@ from replaybench.analysis.text import NOTHING, change, counted, level, p_value, 
 from replaybench.experiments.study_file import named_studies, read_study
 
 HERE = Path(__file__).parent
+AIM = 0.02  # How near to a published accuracy ours should be.
 USUAL = ("accuracy", "forgetting")
 
 
@@ -113,6 +114,18 @@ def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim
     """Each difference is tested twice: against none, and against the one that is claimed for its arm."""
     rows = [row for summary, claimed in asked for row in _answers(summary, claimed)]
     return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", claim, "Holm p against it"], rows)
+
+
+def beside_published(figures: Mapping[str, float], measured: ArmSummary | None, has_aim: bool) -> list[str]:
+    """Cells for the published accuracy, ours, its seeds, the gap, and whether that meets the aim."""
+    published = " ± ".join(f"{100 * figures[name]:g}" for name in ("accuracy", "accuracy_spread") if name in figures)
+    if measured is None or not measured.finished:
+        return [published, "diverged" if measured and measured.runs else "not run", "", "", "not run" * has_aim]
+    ours = measured.estimates["accuracy"]
+    gap, lost = ours.mean - figures["accuracy"], lost_runs(measured)
+    seeds = f"{len(measured.finished)} ({lost})" if lost else str(len(measured.finished))
+    outcome = ("met" if abs(gap) <= AIM else "**missed**") + " so far" * bool(measured.missing)
+    return [published, percent(ours), seeds, f"{100 * gap:+.1f}", outcome * has_aim]
 
 
 def controls(summary: SectionSummary) -> str:

@@ -63,3 +63,12 @@ def test_a_difference_is_tested_against_the_papers_and_arms_without_runs_count(u
     _, _, of_mir, of_kmeans = tables.questions([(asked, tables.papers_differences(asked))]).splitlines()
     assert of_mir.endswith(f"| better | +1.5 | {p:.3f} |")
     assert "| undecided | +0.6 |" in of_kmeans
+
+
+def test_a_published_row_shows_its_gap_or_that_it_has_not_run():
+    random = tables.arm(tables.section("mnist-strategies"), "random")
+    mean = random.estimates["accuracy"].mean
+    assert tables.beside_published({"accuracy": mean - 0.019}, random, has_aim=True)[2:] == ["20", "+1.9", "met"]
+    assert tables.beside_published({"accuracy": mean + 0.021}, random, has_aim=True)[3:] == ["-2.1", "**missed**"]
+    figures = {"accuracy": 0.8043, "accuracy_spread": 0.0189}
+    assert tables.beside_published(figures, None, has_aim=False) == ["80.43 ± 1.89", "not run", "", "", ""]

@@ -23,6 +23,13 @@ def _names(value: Any) -> Any:
     return [str(name).strip() for name in value] if isinstance(value, list | tuple) else value
 
 
+def _several(value: Any) -> Any:
+    """Numbers come as a list, as text with commas, or alone."""
+    if isinstance(value, str) and value != "off":
+        return [number.strip() for number in value.split(",")]
+    return [value] if isinstance(value, int | float) else value
+
+
 def _is_one_name(value: Any) -> bool:
     return isinstance(value, int) or (isinstance(value, str) and "," not in value)
 
@@ -37,6 +44,10 @@ Tasks = Annotated[Count | Annotated[list[Count], Field(min_length=2)], BeforeVal
 ClassOrder = Annotated[Literal["fixed", "seeded"] | list[str], BeforeValidator(_names)]
 Names = Annotated[tuple[str, ...], BeforeValidator(lambda value: _names([value] if _is_one_name(value) else value))]
 TaskOrder = Annotated[Literal[1, 2, 3, "by-seed"], BeforeValidator(lambda v: int(v) if v in ("1", "2", "3") else v)]
+Epochs = Annotated[Annotated[list[Count], Field(min_length=1)] | Literal["off"], BeforeValidator(_several)]
+ChannelMeans = Annotated[list[Portion], Field(min_length=3, max_length=3), BeforeValidator(_several)]
+ChannelSpreads = Annotated[list[Rate], Field(min_length=3, max_length=3), BeforeValidator(_several)]
+Scenario = Literal["class", "domain", "instance", "factors", "blurry", "permuted", "rotated", "shared-labels"]
 Control = Literal["placebo", "class-matched", "compute-matched"]
 
 
@@ -91,18 +102,35 @@ _HAS_BASE = Condition(lambda run: run.spec.base_epochs > 0 and not run.method.re
 _A_PART_READS_IT = Condition(
     lambda run: run.setting in (*run.method.reads, *run.loss.reads), "with method {spec.method} and loss {spec.loss}"
 )
-_BLURRED = Condition(lambda run: run.spec.scenario == "blurry", "in the {spec.scenario} scenario")
 _CLASSIFIES = Condition(lambda run: run.dataset.has_classes, "with target {dataset.target}")
 _ITS_MODEL_READS_IT = Condition(lambda run: run.setting in run.family.reads, "with model {spec.model}")
 _STORES_AT_ONCE = Condition(
     lambda run: not run.storage.at_task_end or run.spec.memory == "unbounded",
     "with {spec.keep}, which stores at a task's end",
 )
+_BOUNDED = Condition(lambda run: run.spec.memory != "unbounded", "with an unbounded memory")
+_TAKES_NO_SHARES = Condition(
+    lambda run: (
+        run.spec.storing != "task-share"
+        or not (run.method.replays and _BOUNDED.holds(run) and _STORES_AT_ONCE.holds(run))
+    ),
+    "with storing=task-share, which stores a random share of each task at its end",
+)
+_SCALES_COLOURS = (
+    _on("images"),
+    Condition(lambda run: run.dataset.x.shape[1] == 3, "on grey images"),
+    Condition(lambda run: not run.family.is_pretrained, "with model {spec.model}, which scales its own inputs"),
+)
+
+
+def _in(*scenarios: str) -> Condition:
+    return Condition(lambda run: run.spec.scenario in scenarios, "in the {spec.scenario} scenario")
 
 
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
+    protocol: str | None = _setting(None, "A paper's stream, network, optimiser and values", Scope.PROBLEM)
     data: str = _setting("mnist-5k", "A data set's name, or a path", _SOURCE)
     root: str | None = _setting(None, "Where named data sets are", _SOURCE | Scope.MACHINE)
     image_size: Count | None = _setting(None, "Resize images to this side", _READING)
@@ -138,15 +166,17 @@ class Spec(BaseModel):
         True, "Scale features to mean 0 and variance 1 by the first task", _ALL, _on("features")
     )
 
-    scenario: Literal["class", "domain", "instance", "factors", "blurry"] = _setting(
-        "class", "class, domain, instance, factors or blurry", Scope.PROBLEM
+    scenario: Scenario = _setting(
+        "class", "class, domain, instance, factors, blurry, permuted, rotated or shared-labels", Scope.PROBLEM
     )
     tasks: Tasks = _setting(5, "The number of tasks, or each task's number of classes with commas", Scope.PROBLEM)
     blur: Literal["i-blurry", "si-blurry"] = _setting(
-        "i-blurry", "i-blurry (even tasks) or si-blurry (uneven ones)", Scope.PROBLEM, _BLURRED
+        "i-blurry", "i-blurry (even tasks) or si-blurry (uneven ones)", Scope.PROBLEM, _in("blurry")
     )
-    disjoint_share: Portion = _setting(0.5, "Share of the classes that stay in one task", Scope.PROBLEM, _BLURRED)
-    blurry_share: Portion = _setting(0.1, "Share of the other classes' samples that stray", Scope.PROBLEM, _BLURRED)
+    disjoint_share: Portion = _setting(0.5, "Share of the classes that stay in one task", Scope.PROBLEM, _in("blurry"))
+    blurry_share: Portion = _setting(
+        0.1, "Share of the other classes' samples that stray", Scope.PROBLEM, _in("blurry")
+    )
     pretrained_tasks: Whole = _setting(
         0,
         "The model knows this many first tasks, which are only replayed and tested",
@@ -157,7 +187,13 @@ class Spec(BaseModel):
         "fixed",
         "fixed, seeded, or all the class names with commas",
         Scope.PROBLEM,
-        Condition(lambda run: run.spec.scenario in ("class", "blurry"), "in the {spec.scenario} scenario"),
+        _in("class", "blurry", "shared-labels"),
+    )
+    shuffle_tasks: Literal["none", "all", "later"] = _setting(
+        "none",
+        "The seed reorders none of the tasks, all, or the later ones after the first",
+        Scope.PROBLEM,
+        _in("class", "domain", "factors", "shared-labels"),
     )
     task_order: TaskOrder = _setting(
         "by-seed",
@@ -180,6 +216,9 @@ class Spec(BaseModel):
     test_per_task: Count | Literal["all"] = _setting(
         "all", "Test samples per task, the same for all seeds, or all", _TESTED
     )
+    pooled_test: bool = _setting(
+        False, "Deal the test samples evenly to the tasks, whatever their class", Scope.PROBLEM, _in("class")
+    )
     validation: Share = _setting(
         0.0,
         "Share of each class's training samples held out",
@@ -195,6 +234,11 @@ class Spec(BaseModel):
         "A network's name, hf:NAME, or my_file.py:build",
         Scope.CODE,
     )
+    mlp_width: Count = _setting(400, "Units in each hidden layer of the MLP", _ALL, _ITS_MODEL_READS_IT)
+    mlp_init: Literal["torch", "xavier"] = _setting(
+        "torch", "The MLP's first weights: torch's, or xavier with zero biases", _ALL, _ITS_MODEL_READS_IT
+    )
+    resnet_width: Count = _setting(20, "Channels in the ResNet's first stage; 64 in full", _ALL, _ITS_MODEL_READS_IT)
     adapter: Literal["none", "lora"] = _setting(
         "none", "Train all of an hf: model, or only lora", _ALL, _ITS_MODEL_READS_IT
     )
@@ -216,6 +260,20 @@ class Spec(BaseModel):
     )
     optimizer: Literal["sgd", "adam", "adamw"] = _setting("sgd", "sgd, adam or adamw")
     lr: Rate = _setting(0.1, "Learning rate", _LATER)
+    lr_drops: Epochs = _setting(
+        "off",
+        "In each task, divide lr by 10 after these numbers of epochs, with commas",
+        _ALL,
+        Condition(lambda run: not (run.spec.lr_restarts and "lr_restarts" in run.method.reads), "with lr_restarts"),
+        Condition(
+            lambda run: (
+                run.spec.lr_drops == "off"
+                or run.spec.steps_per_task != "off"
+                or min(run.spec.lr_drops) < run.spec.epochs
+            ),
+            "with epochs={spec.epochs}",
+        ),
+    )
     momentum: Share = _setting(
         0.0,
         "SGD's momentum",
@@ -225,11 +283,28 @@ class Spec(BaseModel):
     weight_decay: Weight = _setting(0.0, "The optimiser's weight decay")
     batch: Count = _setting(10, "New samples per step", _LATER)
     updates: Count = _setting(1, "Updates per batch, each with its own replay and augmentation", _LATER, _STREAMS)
+    pixel_mean: ChannelMeans = _setting(
+        [0.5, 0.5, 0.5], "Subtracted from red, green and blue, which run from 0 to 1", _ALL, *_SCALES_COLOURS
+    )
+    pixel_std: ChannelSpreads = _setting([0.5, 0.5, 0.5], "They are then divided by these", _ALL, *_SCALES_COLOURS)
     crop: Whole = _setting(0, "Shift images at random by up to this many pixels", _ALL, _on("images"))
+    crop_fill: Literal["mean", "black"] = _setting(
+        "mean",
+        "What a shift brings into a colour image: the mean colour, or black",
+        _ALL,
+        *_SCALES_COLOURS[:2],
+        Condition(lambda run: run.spec.crop > 0, "without crop"),
+    )
     flip: bool = _setting(False, "Mirror half of the images", _ALL, _on("images"))
     distort: bool = _setting(False, "Resized crops, colour jitter and greyscale", _ALL, _on("images"))
     freeze_norm: bool = _setting(False, "Freeze batch norm's scale and shift after base initialisation", _LATER)
-    epochs: Count = _setting(1, "Passes over a task", _LATER)
+    epochs: Count = _setting(
+        1,
+        "Passes over a task",
+        _LATER,
+        Condition(lambda run: run.spec.steps_per_task == "off", "with steps_per_task; set that to off"),
+    )
+    steps_per_task: Count | Literal["off"] = _setting("off", "Train on each task for this many batches, not epochs")
     patience: Count | Literal["off"] = _setting(
         "off",
         "Stop offline training after more epochs than this without a new least validation loss",
@@ -253,7 +328,21 @@ class Spec(BaseModel):
         "The storage policy, or my_file.py:rule",
         _LATER | Scope.CODE,
         _STORES,
-        Condition(lambda run: run.spec.memory != "unbounded", "with an unbounded memory"),
+        _BOUNDED,
+        _TAKES_NO_SHARES,
+    )
+    storing: Literal["first-epoch", "every-epoch", "task-share"] = _setting(
+        "first-epoch",
+        "Offer samples to the buffer in the first-epoch, in every-epoch, or as a task-share at each task's end",
+        _ALL,
+        _REPLAYS,
+        _STORES,
+        _BOUNDED,
+        _STORES_AT_ONCE,
+        Condition(
+            lambda run: run.spec.storing != "every-epoch" or run.spec.epochs > 1 or run.spec.steps_per_task != "off",
+            "with one epoch",
+        ),
     )
     select: str = _setting("random", "The strategy", _DRAWS | Scope.CODE, _REPLAYS)
     candidates: Count | Literal["all"] = _setting(50, "Items that a strategy chooses among, or all", _DRAWS, _REPLAYS)
@@ -271,7 +360,7 @@ class Spec(BaseModel):
         "off", "Replay takes this share of each batch, in place of new samples", _DRAWS, _REPLAYS, _STORES
     )
     exclude_current: bool = _setting(
-        True, "From task 2 on, replay earlier tasks only", _LATER, _REPLAYS, _STORES, _STORES_AT_ONCE
+        True, "From task 2 on, replay earlier tasks only", _LATER, _REPLAYS, _STORES, _STORES_AT_ONCE, _TAKES_NO_SHARES
     )
     replay_first_task: bool = _setting(
         False,
@@ -281,6 +370,7 @@ class Spec(BaseModel):
         _STORES,
         Condition(lambda run: not run.spec.base_epochs, "with base_epochs, which trains the first task offline"),
         _STORES_AT_ONCE,
+        _TAKES_NO_SHARES,
     )
     scoring_norm: Literal["running", "batch", "update"] = _setting(
         "running", "Batch-norm statistics in scoring: running, batch or update", _DRAWS, _REPLAYS
@@ -345,6 +435,14 @@ class Spec(BaseModel):
         Condition(lambda run: run.dataset.kind != "puzzles", "on puzzles"),
         _CLASSIFIES,
     )
+    test_within_tasks: bool = _setting(
+        False,
+        "At the end, also test among each task's own classes, for task-incremental accuracy",
+        _ALL,
+        _in("class"),
+        Condition(lambda run: run.spec.test_mask != "task", "with test_mask=task, under which every test does"),
+        Condition(lambda run: not run.spec.pooled_test, "with pooled_test"),
+    )
     eval_every: Whole = _setting(0, "Also test every so many steps; 0 is off", _LATER, _CONTINUES)
 
     seed: Whole = _setting(0, "Fixes weights, order, buffer and candidates")
@@ -402,5 +500,8 @@ def checked(settings: dict[str, Any]) -> dict[str, Any]:
         if len(of_setting) == 1 and of_setting[0]["type"] == "literal_error":
             known = of_setting[0]["ctx"]["expected"].replace(" or ", ", ").replace("'", "").split(", ")
             raise unknown_name(name, given[name], known) from None
+        if name in ("pixel_mean", "pixel_std"):
+            bounds = "from 0 to 1" if name == "pixel_mean" else "above 0"
+            raise ReplayBenchError(f"{name} should be three numbers {bounds}, not {given[name]!r}") from None
         wants = [problem["msg"].split("should be ")[-1].split(", unable")[0] for problem in of_setting]
         raise ReplayBenchError(f"{name} should be {' or '.join(wants)}, not {given[name]!r}") from None

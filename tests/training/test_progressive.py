@@ -15,7 +15,7 @@ PROGRESSIVE = {"method": "progressive", "test_mask": "task"}
 
 
 def test_a_third_column_by_hand():
-    model = Columns(MLP((1,), 1), 1)
+    model = Columns(lambda: MLP((1,), 1), 1)
     model.columns = torch.nn.ModuleList(Column(MLP((1,), 1, width=1), earlier) for earlier in range(3))
     with torch.no_grad():
         for name, weight in model.named_parameters():

@@ -41,6 +41,10 @@ CASES = {
     "authors' mir": NOISY | {"method": "mir", "loss": "er-ace", "memory": 15},
     "authors' aser": NOISY | {"method": "aser", "memory": 25, "candidates": 12},
     "compute-matched": NOISY | {"select": "entropy", "control": "compute-matched", "replay_batch": 2},
+    "permuted, by steps": NOISY | {"scenario": "permuted", "tasks": 3, "steps_per_task": 3, "storing": "task-share"},
+    "rotated, at a falling rate": NOISY
+    | {"scenario": "rotated", "tasks": 3, "epochs": 2, "lr_drops": 1, "storing": "every-epoch", "loss": "der++"},
+    "shared labels": NOISY | {"scenario": "shared-labels", "class_order": "seeded", "shuffle_tasks": "all"},
     "puzzles": PUZZLES | {"select": "min-replays:balanced", "base_epochs": 2, "samples_per_task": 3},
 }
 

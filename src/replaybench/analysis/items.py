@@ -22,6 +22,7 @@ def encode(
     steady: ByTask | None = None,
     anytime: Array | None = None,
     groups: Array | None = None,
+    within_tasks: ByTask | None = None,
 ) -> dict[str, Any]:
     """A result's `items`. `rows[j]` holds the row numbers of task j's test items.
 
@@ -29,6 +30,7 @@ def encode(
     Of the curve only its metrics' item scores are kept, so the size does not grow with the number of evaluations.
     `anytime` holds the item scores for anytime accuracy, where they do not follow from the curve.
     `groups` holds a number for each row of the data set. Rows of one entity, and copies of a row, share a number.
+    `within_tasks` holds the outcomes of a last test among each task's own classes.
     """
     on_losses = matrix[0][0].dtype != bool
 
@@ -49,6 +51,8 @@ def encode(
         for metric in metrics_of(on_losses):
             if metric.scores_of_curve:
                 scores[metric.name] = metric.scores_of_curve(curve)
+    if within_tasks is not None:
+        scores["task_incremental_accuracy"] = np.concatenate(within_tasks)
     if anytime is not None:
         scores["anytime_accuracy"] = anytime
     for name, values in scores.items():

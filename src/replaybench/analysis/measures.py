@@ -71,6 +71,7 @@ class Metric:
     # What a run needs in order to have it.
     needs_two_tasks: bool = False
     needs_offline: bool = False
+    needs_setting: str = ""  # One that must be on.
 
     # How it is shown.
     in_main_table: bool = False
@@ -193,6 +194,14 @@ METRICS = {
             in_main_table=True,
             short_words="steady",
             estimates_final=True,
+        ),
+        Metric(
+            "task_incremental_accuracy",
+            "task-incremental accuracy",
+            meaning="the final accuracy when each task is tested among its own classes alone",
+            needs_setting="test_within_tasks",
+            in_main_table=True,
+            short_words="within tasks",
         ),
         Metric(
             "forgetting",

@@ -271,7 +271,11 @@ def _gigaflops(arms: Sequence[ArmSummary]) -> Column:
 
 def _published(arms: Sequence[ArmSummary], name: str, scale: float, style: str) -> list[Column]:
     cells = [format(arm.paper[name] * scale, style) if name in arm.paper else NOTHING for arm in arms]
-    note = "Paper is the published figure for the column to its left."
+    spreads = [arm.paper.get(f"{name}_spread") for arm in arms]
+    cells = [
+        f"{cell} ± {spread * scale:{style}}" if spread else cell for cell, spread in zip(cells, spreads, strict=True)
+    ]
+    note = "Paper is the published figure for the column to its left" + ", ± its own spread" * any(spreads) + "."
     return [Column("Paper", cells, notes=[note])] if any(name in arm.paper for arm in arms) else []
 
 

@@ -12,6 +12,7 @@ from replaybench.experiments.procedure import MOST_AUTOMATIC_SEEDS, seed_list
 from replaybench.experiments.study import Study
 from replaybench.running.execution import Execution
 from replaybench.running.folder import Folder, Needs
+from replaybench.settings.protocols import with_protocols_data
 from replaybench.spec import checked, without_keywords
 from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.rehearsal import estimated_seconds
@@ -31,7 +32,7 @@ def show_study(study: Study, execution: Execution) -> None:
 
 def _why_no_data(study: Study, outline: Outline) -> str | None:
     """Why a named data set cannot be read, if so. The user's own data is checked later, where a fault is an error."""
-    given = checked(without_keywords(outline.shared))
+    given = checked(without_keywords(with_protocols_data(outline.shared)))
     if (data := given.get("data")) in DATA_SETS:
         try:
             study.designer.maker.dataset(data, given)

@@ -22,11 +22,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("replaybench")
 
+Quick = Annotated[bool, typer.Option("--quick", help="Run the protocol's small form, to try it out on a CPU.")]
+
 
 @with_flags(*SETTINGS, "out", "save_model", "tensorboard", "checkpoint_every")
 def run(
     flags: Flags,
     json: Annotated[bool, typer.Option("--json", help="Print the result as JSON, in place of the tables.")] = False,
+    quick: Quick = False,
 ) -> None:
     """Train and test one learner with one seed."""
     with _resumable():
@@ -39,7 +42,7 @@ def run(
         # Anything that the user's code prints goes to stderr, so that it cannot spoil the JSON.
         with progress("tasks") as advance, redirect_stdout(sys.stderr):
             execution = replace(flags.execution(), jobs=1, on_step=advance)
-            result = train_one(flags.settings, execution, raises=False)
+            result = train_one(_settings(flags, quick), execution, raises=False)
     if json:
         print(as_json(result), end="")
     else:
@@ -61,6 +64,7 @@ def compare(
     omega: Annotated[
         bool | None, typer.Option(help="Also train the offline model that omega needs. Default: on RAVEN only.")
     ] = None,
+    quick: Quick = False,
 ) -> None:
     """Compare strategies with random replay, seed by seed.
 
@@ -72,7 +76,8 @@ def compare(
         from replaybench.experiments.comparison import comparison_study
 
         execution, seeds = flags.execution(), flags.seed_count()
-        built = comparison_study(flags.settings, flags.procedure(), seeds=seeds, controls=controls, omega=omega)
+        settings = _settings(flags, quick)
+        built = comparison_study(settings, flags.procedure(), seeds=seeds, controls=controls, omega=omega)
         _run_study(context, built, execution, flags.dry_run)
 
 
@@ -128,6 +133,16 @@ def recommend(
             show_sections(advice.findings.plan, advice.findings.results)
             _report(advice.findings, execution)
         show_advice(advice)
+
+
+def _settings(flags: Flags, quick: bool) -> dict[str, str]:
+    from replaybench.settings.protocols import QUICK
+
+    if not quick:
+        return flags.settings
+    if "protocol" not in flags.settings:
+        raise ReplayBenchError("--quick is the small form of a --protocol; --samples-per-task shortens any stream")
+    return flags.settings | {"protocol": flags.settings["protocol"].removesuffix(QUICK) + QUICK}
 
 
 def _run_study(context: typer.Context, study: "Study", execution: "Execution", dry_run: bool) -> None:

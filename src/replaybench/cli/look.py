@@ -40,13 +40,14 @@ def list_names(
     from replaybench.methods.table import LOSSES, METHODS
     from replaybench.selection.strategies import RECIPES
     from replaybench.settings.presets import PRESETS
+    from replaybench.settings.protocols import PROTOCOLS
     from replaybench.spec import Spec
     from replaybench.targets import TARGETS
 
     if settings:
         rows = [[name, str(field.default), field.description or ""] for name, field in Spec.model_fields.items()]
         show_table(["Setting", "Default", "Meaning"], rows, wrap_at=64)
-        print("\nData sets, methods and presets change some defaults. Each result file lists the values that it used.")
+        print("\nData sets, methods, protocols and presets change some defaults. A result lists the values it used.")
         return
     groups = {
         "Strategies (--select)": {name: recipe.summary for name, recipe in RECIPES.items()},
@@ -63,6 +64,7 @@ def list_names(
         "Targets (--set target=)": {name: target.summary for name, target in TARGETS.items()},
         "Metrics (--metric)": {name: metric.meaning for name, metric in METRICS.items() if not metric.is_retired},
         "Data sets (--data), or a path to your own": DATA_SETS,
+        "Protocols (--protocol)": {name: protocol.summary for name, protocol in PROTOCOLS.items()},
         "Presets (--preset)": {name: preset.summary for name, preset in PRESETS.items()},
         "Studies (replaybench study NAME)": {name: read_study(path).title for name, path in named_studies().items()},
     }

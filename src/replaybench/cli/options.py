@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 # The settings that have a flag. Their values stay text here, since the spec converts and checks them.
 SETTINGS = {
+    "protocol": ("NAME", "A paper's stream, network, optimiser and hyperparameters, such as buzzega-split-mnist."),
     "data": ("NAME|PATH", "A data set's name, or your own folder or file. Default: mnist-5k."),
     "root": ("DIR", "Where named data sets are found or downloaded. Default: $REPLAYBENCH_DATA, or else your cache."),
     "image_size": ("N", "Resize images to N x N."),
-    "scenario": ("NAME", "How the data is split into tasks: class, domain, instance, factors or blurry."),
+    "scenario": ("NAME", "How the data is split into tasks, such as class, domain, instance, blurry or permuted."),
     "tasks": ("N|A,B,C", "The number of tasks, or each task's number of classes. With domains, N takes the first N."),
     "samples_per_task": ("N|all", "How many training samples each task has."),
     "order": ("NAME", "The order of the samples within a task: shuffled, given, easy-first or hard-first."),

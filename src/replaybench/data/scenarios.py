@@ -1,7 +1,8 @@
 """Cutting a data set into a stream of tasks."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Literal
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.random import Generator
 
 from replaybench.data.dataset import TEST, TRAIN, VALIDATION, Dataset
 from replaybench.data.parts import fixed_draws, held_out
+from replaybench.data.repeats import MOVES, repeated
 from replaybench.errors import ReplayBenchError, check_name
 from replaybench.randomness import Streams
 from replaybench.spec import Spec
@@ -22,7 +24,10 @@ RAVEN_ORDERS = {
 
 @dataclass(frozen=True)
 class Task:
-    """Rows of the data set. `train` is in the order of arrival; `test` is whichever part the run is evaluated on."""
+    """Rows of the data set, `as_streamed`.
+
+    `train` is in the order of arrival, and `test` is whichever part the run is evaluated on.
+    """
 
     name: str
     classes: np.ndarray
@@ -31,20 +36,49 @@ class Task:
     test: np.ndarray
 
 
+_repeated = lru_cache(maxsize=2)(repeated)
+
+
+def as_streamed(dataset: Dataset, settings: Spec) -> Dataset:
+    """The data set as this run's tasks show it. Nothing is copied but labels."""
+    if settings.scenario in MOVES:
+        return _repeated(dataset, settings.scenario, settings.task_count, settings.seed)
+    if settings.scenario != "shared-labels":
+        return dataset
+    order = _class_order(dataset, settings, Streams(settings.seed).at("split"))
+    size, left_over = divmod(len(order), settings.task_count)
+    if left_over or size < 2:
+        raise ReplayBenchError(
+            f"shared-labels needs equally many classes in every task, and two or more; "
+            f"{dataset.name} has {len(order)} for {settings.task_count} tasks"
+        )
+    names = tuple(f"class {place + 1} of its task" for place in range(size))
+    return replace(dataset, y=(np.argsort(order) % size)[dataset.y], class_names=names)
+
+
 def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
-    streams = Streams(settings.seed)
-    part = _with_validation(dataset, settings.validation)
     if isinstance(settings.tasks, list) and settings.scenario != "class":
         raise ReplayBenchError(f"a class count for each task needs the class scenario, not {settings.scenario}")
-    cut = {"class": _by_class, "blurry": _blurred, "instance": _by_instance}.get(settings.scenario, _by_domain)
+    streams, streamed = Streams(settings.seed), as_streamed(dataset, settings)
+    part = _with_validation(dataset, settings.validation)
+    if settings.scenario in MOVES:
+        members = [(name, np.ones(len(part), bool)) for name in streamed.task_names]
+    else:
+        members = _CUTS.get(settings.scenario, _by_domain)(dataset, part, settings, streams.at("split"))
+    if settings.shuffle_tasks != "none":
+        fixed = int(settings.shuffle_tasks == "later")
+        members[fixed:] = [members[fixed + at] for at in streams.at("task order").permutation(len(members) - fixed)]
+    hands = dealt(dataset, part, len(members), Streams(0).at("pooled test")) if settings.pooled_test else None
     tasks, limits = [], {"samples_per_task": settings.samples_per_task, "test_per_task": settings.test_per_task}
     kept = None
     if settings.scenario == "blurry" and settings.blur == "si-blurry" and settings.samples_per_task != "all":
         # Si-Blurry's tasks are meant to differ in size, so each keeps the same share of its samples.
         kept = settings.samples_per_task * settings.task_count / (part == TRAIN).sum()
         limits["samples_per_task"] = "all"
-    for number, (name, member) in enumerate(cut(dataset, part, settings, streams.at("split"))):
-        train, validation, test = (np.flatnonzero(member & (part == which)) for which in (TRAIN, VALIDATION, TEST))
+    for number, (name, member) in enumerate(members):
+        held = member if hands is None else hands == number
+        train = np.flatnonzero(member & (part == TRAIN))
+        validation, test = (np.flatnonzero(held & (part == which)) for which in (VALIDATION, TEST))
         test = test if settings.evaluate_on == "test" else validation
         for rows, which in ((train, "training"), (test, settings.evaluate_on)):
             if not len(rows):
@@ -52,9 +86,14 @@ def make_tasks(dataset: Dataset, settings: Spec) -> list[Task]:
                 raise ReplayBenchError(f"task {number + 1} ({name}) of {dataset.name} has no {which} samples{cause}")
         train = streams.at("order", number).permutation(train)
         train = _at_most(train, math.ceil(kept * len(train)) if kept else settings.samples_per_task)
-        test = np.sort(_at_most(Streams(0).at("test subset").permutation(test), settings.test_per_task))
-        classes = np.unique(dataset.y[member])
-        tasks.append(Task(name, classes, in_order(dataset, train, settings.order), validation, test))
+        test, first_row = Streams(0).at("test subset").permutation(test), 0
+        if settings.scenario in MOVES:
+            first_row = number * len(part)
+            if settings.test_per_task != "all":  # Tasks take the images in turn, so that together they cover more.
+                test = np.roll(test, -number * settings.test_per_task)
+        train, test = in_order(dataset, train, settings.order), np.sort(_at_most(test, settings.test_per_task))
+        classes = np.unique(streamed.y[: len(member)][member])
+        tasks.append(Task(name, classes, train + first_row, validation + first_row, test + first_row))
     for setting, sizes in (
         ("samples_per_task", [len(t.train) for t in tasks]),
         ("test_per_task", [len(t.test) for t in tasks]),
@@ -158,12 +197,18 @@ def _by_instance(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Genera
 def _by_domain(dataset: Dataset, part: np.ndarray, settings: Spec, rng: Generator) -> Members:
     names = dataset.task_names
     if dataset.task is None:
-        raise ReplayBenchError(f"{dataset.name} has no domains or task column; --scenario factors adds four to images")
+        raise ReplayBenchError(
+            f"{dataset.name} has no domains or task column; --scenario factors adds four to images, "
+            "and --scenario shared-labels makes domains of groups of classes"
+        )
     if settings.task_count > len(names):
         raise ReplayBenchError(f"{dataset.name} has {len(names)} tasks, not {settings.tasks}")
     if dataset.is_raven:
         names = RAVEN_ORDERS[settings.seed % 3 + 1 if settings.task_order == "by-seed" else settings.task_order]
     return [(name, dataset.task == dataset.task_names.index(name)) for name in names[: settings.task_count]]
+
+
+_CUTS = {"class": _by_class, "shared-labels": _by_class, "blurry": _blurred, "instance": _by_instance}
 
 
 def placed(

@@ -54,7 +54,8 @@ def _outline(designer: Designer, settings: dict[str, Any], procedure: Procedure,
         raise ReplayBenchError("the setting control has no effect without a strategy other than random")
     if seeds is None:
         seeds = 3 if dataset.kind == "puzzles" else 20
-    return Outline(dataset.name, shared, arms, seeds, procedure, baseline=baseline, first_seed=first_seed, **extras)
+    title = shared.get("protocol") if "protocol" in shared and "data" not in shared else dataset.name
+    return Outline(str(title), shared, arms, seeds, procedure, baseline=baseline, first_seed=first_seed, **extras)
 
 
 def _arms(designer: Designer, shared: dict[str, Any], selects: list[Any], methods: list[Any]) -> Arms:

@@ -197,6 +197,8 @@ def _refuse_unmeasured(metric: Metric, arm: ArmDesign[Run], omega: bool) -> None
     if metric.needs_eval_every and not arm.run.spec.eval_every:
         cause = "has no effect on" if "eval_every" in arm.run.unused else "is not set for"
         raise ReplayBenchError(f"the metric {name} needs --eval-every, which {cause} {arm.label}")
+    if metric.needs_setting and not arm.run.settings[metric.needs_setting]:
+        raise ReplayBenchError(f"the metric {name} needs {metric.needs_setting}=true, which {arm.label} does not have")
     if metric.needs_two_tasks and len(arm.run.tasks) < 2:
         raise ReplayBenchError(f"the metric {name} needs at least two tasks")
     if metric.needs_offline and not omega:

@@ -136,10 +136,12 @@ def _outlines(
             if key := next((key for key in arm.settings if key in _PROBLEM), None):
                 raise ReplayBenchError(f"{path}: {key} changes the problem, so it belongs to a section, not an arm")
             arms[arm.label] = _located(arm.settings, path)
-        data = {**stored, **overrides, **fixed}.get("data", "mnist-5k")
+        data = (every := {**stored, **overrides, **fixed}).get("data", every.get("protocol", "mnist-5k"))
         name = str(data) if isinstance(data, str | os.PathLike) else "data from Python"
         name = table.title if table.title and not isinstance(table, StudyFile) else name
-        words = [f"{key}={value}" for key, value in fixed.items() if (key, value) != ("data", name)]
+        words = [
+            f"{key}={value}" for key, value in fixed.items() if not (key in ("data", "protocol") and value == name)
+        ]
         outline = Outline(
             title=", ".join([name, *words]),
             shared=shared | _located(fixed, path),

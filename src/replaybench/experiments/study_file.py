@@ -16,7 +16,7 @@ from replaybench.experiments.procedure import Procedure, procedure_from, seed_li
 from replaybench.spec import Spec, checked, without_keywords
 
 _NAMED = Path(__file__).with_name("studies")
-_FIGURES = (*METRICS, "train_s", "flops")
+_FIGURES = (*METRICS, "accuracy_spread", "train_s", "flops")
 _MOST_COMBINATIONS = 10_000
 _MOST_RUNS = 100_000
 _MOST_CHARACTERS = 1_000_000
@@ -160,10 +160,8 @@ def _is_keyword(name: str) -> bool:
     """Whether it is a hyperparameter of a built-in method."""
     if name in Spec.model_fields:
         return False
-    from replaybench.methods.table import (
-        METHODS,
-        keywords_of,
-    )  # It loads torch, which reading a study otherwise spares.
+    # This loads torch, which reading a study otherwise spares.
+    from replaybench.methods.table import METHODS, keywords_of
 
     return any(name in keywords_of(method) for method in METHODS)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -47,12 +48,9 @@ class Column(nn.Module):
 class Columns(nn.Module):
     """All are there from the start. Only the task's own gets a gradient, and an optimiser leaves the rest alone."""
 
-    def __init__(self, first: MLP, tasks: int) -> None:
+    def __init__(self, build: Callable[[], Any], tasks: int) -> None:
         super().__init__()
-        later = (MLP((first.first.in_features,), first.head.out_features) for _ in range(1, tasks))
-        self.columns = nn.ModuleList(
-            [Column(first, 0), *(Column(network, n) for n, network in enumerate(later, start=1))]
-        )
+        self.columns = nn.ModuleList(Column(build(), earlier) for earlier in range(tasks))
         self.task = 0  # The one in training.
 
     def forward(self, x: Tensor, task: int | None = None) -> Tensor:
@@ -75,9 +73,7 @@ class Progressive(Method):
     model: Columns
 
     def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
-        first = build()
-        assert isinstance(first, MLP)
-        return Columns(first, settings.task_count)
+        return Columns(build, settings.task_count)
 
     def enter_task(self, task: int) -> bool:
         self.model.task = task

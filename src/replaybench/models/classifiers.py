@@ -1,4 +1,4 @@
-"""The two networks of the image benchmark."""
+"""The networks of the image benchmarks."""
 
 import math
 
@@ -10,14 +10,34 @@ from torch.nn import functional
 class MLP(nn.Module):
     treats_samples_alike = True
 
-    def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400) -> None:
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400, init: str = "torch") -> None:
         super().__init__()
         self.first = nn.Linear(math.prod(input_shape), width)
         self.second = nn.Linear(width, width)
         self.head = nn.Linear(width, n_classes)
+        if init == "xavier":
+            for layer in (self.first, self.second, self.head):
+                nn.init.xavier_uniform_(layer.weight)
+                nn.init.zeros_(layer.bias)
 
     def replay_features(self, x: Tensor) -> Tensor:
         return self.second(self.first(x.flatten(1)).relu_()).relu_()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.replay_features(x))
+
+
+class NormedMLP(nn.Module):
+    """The MLP of GDumb's paper, with batch norm before each ReLU."""
+
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400) -> None:
+        super().__init__()
+        self.first = nn.Sequential(nn.Linear(math.prod(input_shape), width, bias=False), nn.BatchNorm1d(width))
+        self.second = nn.Sequential(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width))
+        self.head = nn.Linear(width, n_classes)
+
+    def replay_features(self, x: Tensor) -> Tensor:
+        return self.second(self.first(x.flatten(1)).relu()).relu()
 
     def forward(self, x: Tensor) -> Tensor:
         return self.head(self.replay_features(x))
@@ -51,17 +71,21 @@ class Block(nn.Module):
         return self.second(self.first(x).relu_()).add_(self.shortcut(x)).relu_()
 
 
-class ResNet18(nn.Module):
-    """ResNet-18 with widths 20 to 160, a 3x3 stem and no max-pool."""
+def _stage(inputs: int, outputs: int, stride: int) -> nn.Module:
+    return nn.Sequential(Block(inputs, outputs, stride), Block(outputs, outputs, 1))
 
-    def __init__(self, input_shape: tuple[int, ...], n_classes: int) -> None:
+
+class ResNet18(nn.Module):
+    """ResNet-18 with a 3x3 stem and no max-pool. Each stage doubles the `width` of the first."""
+
+    def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 20) -> None:
         super().__init__()
-        self.stem = ConvNorm(input_shape[0], 20, 3, 1)
-        self.layer1 = nn.Sequential(Block(20, 20, 1), Block(20, 20, 1))
-        self.layer2 = nn.Sequential(Block(20, 40, 2), Block(40, 40, 1))
-        self.layer3 = nn.Sequential(Block(40, 80, 2), Block(80, 80, 1))
-        self.layer4 = nn.Sequential(Block(80, 160, 2), Block(160, 160, 1))
-        self.head = nn.Linear(160, n_classes)
+        self.stem = ConvNorm(input_shape[0], width, 3, 1)
+        self.layer1 = _stage(width, width, 1)
+        self.layer2 = _stage(width, 2 * width, 2)
+        self.layer3 = _stage(2 * width, 4 * width, 2)
+        self.layer4 = _stage(4 * width, 8 * width, 2)
+        self.head = nn.Linear(8 * width, n_classes)
 
     def use_fast_layout(self) -> None:
         for module in self.modules():

@@ -1,6 +1,7 @@
 """What a family of models declares. `families.py` lists them, and no layer above it tests a model's name."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import torch
@@ -80,10 +81,14 @@ class BuiltIn(Family):
 
 
 class WithChoiceOfHead(BuiltIn):
-    reads = ("head", "scr_head")
+    def __init__(self, summary: str, network: Build, kinds: tuple[str, ...], **keywords: str) -> None:
+        """`keywords` are the network's further arguments, each with the setting that gives it."""
+        super().__init__(summary, network, kinds)
+        self.keywords, self.reads = keywords, ("head", "scr_head", *keywords.values())
 
     def builder(self, spec: Spec, dataset: Dataset) -> Build:
-        build = super().builder(spec, dataset)
+        arguments = {keyword: getattr(spec, setting) for keyword, setting in self.keywords.items()}
+        build = partial(super().builder(spec, dataset), **arguments)
         head = {"cosine": CosineHead, "mlp": TwoLayerHead}.get(
             spec.head if spec.scr_head == "linear" else spec.scr_head
         )

@@ -58,7 +58,7 @@ class Cluster:
         try:
             run, shipped = group[0][0], None  # A group has one data set.
             if isinstance(run, Run) and (any(attempt.sends_data for _, attempt in group) or not run.data.folder):
-                shipped = self._ship(run.dataset)
+                shipped = self._ship(run.data.open())
             return self._executor.submit(_work, group, self._marker, self._scratch, shipped)
         except _DISCONNECTED as error:
             raise ReplayBenchError("lost the Dask scheduler; repeat the command to carry on") from error

@@ -24,6 +24,7 @@ from replaybench.settings import presets
 from replaybench.settings.checks import refuse_conflicts, unused_settings
 from replaybench.settings.defaults import resolve
 from replaybench.settings.limits import refuse_absurd
+from replaybench.settings.protocols import with_protocols_data
 from replaybench.spec import Scope, checked, settings_in, without_keywords
 from replaybench.training.devices import check_device_name
 from replaybench.training.run import Data, Run, UserFunction, loaded
@@ -53,6 +54,7 @@ class RunMaker:
 
     def make(self, settings: Mapping[str, Any]) -> tuple[Run, dict[str, str]]:
         """The run, and the given settings that it cannot use, each with the reason."""
+        settings = with_protocols_data(settings)
         named = without_keywords(settings)
         functions: dict[str, UserFunction] = {}
         for name in settings_in(Scope.CODE):

@@ -16,6 +16,7 @@ from replaybench.models.adapting import allow_lone_samples, emulates_bfloat16
 from replaybench.part_state import UnsavableState
 from replaybench.running.worker import failure
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers
+from replaybench.settings.protocols import borrowed_values
 from replaybench.training.devices import device_of, repeatable_process
 from replaybench.training.evaluation import final_features
 from replaybench.training.inputs import blank_pair
@@ -40,6 +41,8 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
             run.device  # noqa: B018  A device that is not there is refused.
         key = (
             spec.model,
+            spec.mlp_width,
+            spec.resnet_width,
             spec.adapter,
             run.dataset.checksum,
             spec.predict,
@@ -59,6 +62,9 @@ def preflight(runs: Sequence[Run], given: Collection[str], runs_here: bool, labe
         scoring_norm_matters |= has_norm[key] and not (strategy.is_blind and run.parts.storage.is_blind)
     for lines in dict.fromkeys([_described(run) for run in runs]):
         log.info("%s", lines)
+    notes = (borrowed_values(run.spec, run.parts.method.source is not None, run.settings) for run in runs)
+    for note in dict.fromkeys(filter(None, notes)):
+        log.warning("%s", note)
     if runs_here and any(run.spec.precision == "bf16" and emulates_bfloat16(run.device) for run in runs):
         log.warning("this device has no bf16 instructions and only emulates them, which is slower than float32")
     if "scoring_norm" in given and any(run.spec.scoring_norm != "running" for run in runs) and not scoring_norm_matters:
@@ -108,7 +114,8 @@ def _try_users_parts(run: Run) -> None:
 def _described(run: Run) -> str:
     names, spec = run.dataset.class_names, run.spec
     has_classes = run.dataset.kind != "puzzles" and run.target.has_classes
-    varies = spec.class_order == "seeded" or spec.scenario == "blurry" or run.settings["task_order"] == "by-seed"
+    varies = spec.class_order == "seeded" or run.settings["task_order"] == "by-seed"
+    varies |= spec.scenario in ("blurry", "rotated") or spec.shuffle_tasks != "none"
     lines = [f"{run.dataset.name}, {spec.scenario} scenario" + f" (the order of seed {spec.seed})" * varies]
     for number, task in enumerate(run.tasks, start=1):
         classes = ", ".join(names[label] for label in task.classes) if len(task.classes) <= 10 else len(task.classes)

@@ -46,19 +46,22 @@ def output_of(run: Run, checkpoints: Checkpoints, save_model: bool) -> Output:
         steady = train(learner, checkpoints)
     except Diverged:
         return Output(_result(run, learner, "diverged", {}), {})
+    within = learner.test(len(learner.network.tasks), mask="task") if run.spec.test_within_tasks else None
     files = _files(learner, save_model)
     result = _result(run, learner, "finished", files)
     if steady:
         name = "steady_loss" if learner.network.target.is_loss else "steady_accuracy"
         result["metrics"][name] = _mean_of_tasks(steady)
+    if within:
+        result["metrics"]["task_incremental_accuracy"] = _mean_of_tasks(within)
     if len(learner.progress.curve_items) == len(learner.progress.curve):  # A format 1 checkpoint holds no items.
-        result["items"] = _items(learner, steady)
+        result["items"] = _items(learner, steady, within)
     if to_spend is not None:
         result["matched"] = {"replay_batch": trained.spec.replay_batch, "select_flops": to_spend}
     return Output(result, files)
 
 
-def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
+def _items(learner: Learner, steady: list[np.ndarray] | None, within: list[np.ndarray] | None) -> dict[str, Any]:
     rows, target = [task.test for task in learner.network.tasks], learner.network.target
     matrix, curve = (
         [
@@ -68,7 +71,7 @@ def _items(learner: Learner, steady: list[np.ndarray] | None) -> dict[str, Any]:
         for tests in (learner.progress.matrix_items, learner.progress.curve_items)
     )
     anytime = learner.anytime_scores() if learner.spec.eval_every else None
-    return items.encode(rows, matrix, curve, steady, anytime, learner.network.dataset.groups)
+    return items.encode(rows, matrix, curve, steady, anytime, learner.network.dataset.groups, within)
 
 
 def _result(run: Run, learner: Learner, status: str, files: dict[str, bytes]) -> Result:

@@ -15,6 +15,7 @@ from replaybench.spec import ABOUT, Spec
 from replaybench.targets import TARGETS
 
 Conflicts = Iterator[tuple[bool, str]]
+_BY_CLASS = ("class", "blurry", "shared-labels")
 
 
 def unused_settings(spec: Spec, dataset: Dataset, parts: Parts) -> dict[str, str]:
@@ -44,7 +45,7 @@ def refuse_conflicts(spec: Spec, dataset: Dataset, parts: Parts) -> None:
         f"loss={spec.loss}": loss.needs_classes,
         "predict=ncm": spec.predict == "ncm",
         "control=class-matched": spec.control == "class-matched",
-        f"scenario={spec.scenario}": spec.scenario in ("class", "blurry"),
+        f"scenario={spec.scenario}": spec.scenario in _BY_CLASS,
     }
     needing_a_classifier = {
         "it needs predict=ncm": spec.predict != "ncm",
@@ -129,7 +130,7 @@ def _of_target(spec: Spec, dataset: Dataset, parts: Parts) -> Conflicts:
         f"method={spec.method}": parts.method.needs_classes or parts.method.needs_softmax,
         f"loss={spec.loss}": parts.loss.needs_classes or parts.loss.needs_softmax,
         "predict=ncm": spec.predict == "ncm",
-        f"scenario={spec.scenario}": spec.scenario in ("class", "blurry"),
+        f"scenario={spec.scenario}": spec.scenario in _BY_CLASS,
     }
     for name, needed in needing_classes.items():
         yield needed, f"{name} needs classes, which {target} does not have"
@@ -153,6 +154,12 @@ def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
         yield spec.pretrained_tasks >= spec.task_count, f"pretrained_tasks leaves none of {spec.task_count} to train"
         yield spec.base_epochs > 0, "base_epochs trains the first task, which pretrained_tasks says is known"
         yield method.source == "generator", "a generator would never learn the pretrained_tasks"
+    if spec.storing == "task-share" and spec.memory != "unbounded":
+        yield spec.memory < spec.task_count, f"a memory of {spec.memory} has no share for each of the tasks"
+    if spec.steps_per_task != "off":
+        yield spec.generator_steps != "stream", "with steps_per_task, generator_steps must be stream"
+        yield method.keeps_sums, f"method={spec.method} counts each sample once, so it takes no steps_per_task"
+    yield spec.pooled_test and spec.test_mask == "task", "under pooled_test, a test sample has no task for test_mask"
     if spec.replay_share != "off":
         yield spec.largest_draw >= spec.batch, f"replay_share leaves no new sample in a batch of {spec.batch}"
         yield parts.loss.draws > 1, f"loss={spec.loss} draws several batches, which replay_share does not allow for"
@@ -170,6 +177,8 @@ def _of_stream(spec: Spec, parts: Parts) -> Conflicts:
             "loss_scale=tasks": spec.loss_scale == "tasks",
             "test_mask=task": spec.test_mask == "task",
             "epochs": spec.epochs > 1 and not method.restarts,
+            "steps_per_task": spec.steps_per_task != "off" and not method.restarts,
+            "storing=task-share": spec.storing == "task-share",
             "review": spec.review > 0,
             "base_epochs": spec.base_epochs > 0,
             "pretrained_tasks": spec.pretrained_tasks > 0,

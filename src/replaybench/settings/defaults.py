@@ -1,4 +1,4 @@
-"""From what a user gave to a full spec. Later layers win: data and method, preset, user."""
+"""From what a user gave to a full spec. Later layers win: data and method, protocol, preset, user."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,6 +15,7 @@ from replaybench.methods.table import loss_of, method_of, strategy_of
 from replaybench.models.family import Family
 from replaybench.settings.authors import AUTHORS_SETTINGS, usual_augmentation
 from replaybench.settings.presets import PRESETS
+from replaybench.settings.protocols import Protocol, entry_for, learner_of, protocol_of
 from replaybench.spec import Spec, checked
 from replaybench.targets import TARGETS
 
@@ -43,6 +44,7 @@ _BLURRY = {"class_order": "seeded", "exclude_current": False, "replay_first_task
 _AT_A_SHARE = {"loss_scale": "mean", "passes": "joint"}  # Every sample of a batch then weighs the same.
 # On small data an epoch is a few steps, and less patience ends the training on a plateau.
 _UNTIL_IT_STOPS_IMPROVING = {"epochs": 200, "patience": 10}
+_OPTIMISER = ("optimizer", "lr", "lr_drops", "momentum", "weight_decay")
 
 
 def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, Any]) -> Spec:
@@ -57,7 +59,12 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
     if preset and preset.method not in (None, method_name):
         raise ReplayBenchError(f"--preset {name} is a recipe for --method {preset.method}, not {method_name}")
     family, target = family_of(given.get("model", "mlp"), is_users="model" in users_parts), TARGETS[dataset.target]
-    settings = _for_data(dataset, family, given) | _for_method(method, dataset, given)
+    protocol = protocol_of(given.get("protocol"))
+    stated = _usable(protocol.settings, protocol, family, dataset, given)
+    if method.restarts or method.keeps_sums:  # These take as long as they need, and not as long as a task lasts.
+        stated = {name: value for name, value in stated.items() if name not in ("epochs", "steps_per_task")}
+    settings = _for_data(dataset, family, stated | given) | _replay_of(protocol, Spec(**given))
+    settings |= _for_method(method, dataset, given) | stated
     if given.get("encoder") and method.keeps_sums:
         settings["standardize"] = False  # The angles between an encoder's features mean something as they are.
     if "replay_batch" in given:
@@ -67,6 +74,14 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
     settings["method"] = method_name
     if method_name in AUTHORS_SETTINGS:
         settings |= AUTHORS_SETTINGS[method_name](Spec(**settings | given), dataset)
+        settings |= {} if method.restarts else stated
+    entry = entry_for(protocol, Spec(**settings | given), has_source=method.source is not None)
+    # GDumb comes with its authors' optimiser, and has no use for another learner's rate.
+    if entry and (entry.learner == method_name or method.schedule != "buffer"):
+        published = _usable(entry.settings, protocol, family, dataset, given)
+        settings, stated = settings | published, stated | published
+    if "replay_batch" in stated and isinstance(memory := (settings | given)["memory"], int):
+        settings["replay_batch"] = min(settings["replay_batch"], memory)
     of_preset = preset.settings(Spec(**settings | given), dataset) if preset else {}
     settings |= of_preset
     # A method's defaults count as chosen, so they bring the same further defaults as the user's settings do.
@@ -81,7 +96,7 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
         spec.base_lr = spec.lr
     if "weight_decay" not in settings and spec.optimizer == "adamw":
         spec.weight_decay = 0.01
-    has_its_rate = dataset.kind == "puzzles" or family.is_pretrained
+    has_its_rate = dataset.kind == "puzzles" or family.is_pretrained or "lr" in stated
     if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_its_rate:
         spec.lr = 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
@@ -94,10 +109,36 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
     return spec
 
 
+def _usable(
+    table: Mapping[str, Any], protocol: Protocol, family: Family, dataset: Dataset, given: dict[str, Any]
+) -> dict[str, Any]:
+    """A protocol's settings, without those that would defeat something that the user chose."""
+    dropped = {"data", "image_size"}  # The data has been read by now.
+    if family.is_pretrained or given.get("optimizer") not in (None, protocol.settings.get("optimizer")):
+        dropped.update(_OPTIMISER)  # The protocol's rate would ruin the one, and does not suit the other.
+    if dataset.kind != "images":
+        dropped.add("model")
+    if "epochs" in given:
+        dropped.add("steps_per_task")
+    if "keep" in given:
+        dropped.add("storing")
+    return {name: value for name, value in table.items() if name not in dropped}
+
+
+def _replay_of(protocol: Protocol, given: Spec) -> dict[str, Any]:
+    settings = dict(protocol.replay)
+    if learner_of(given) in ("der++", "er-ace") and settings.get("loss_scale") == "mean":
+        del settings["loss_scale"], settings["passes"]  # These losses are defined as sums over separate passes.
+    if "keep" in given.model_fields_set and settings.get("storing") == "task-share":
+        del settings["storing"]
+    return settings
+
+
 def _for_data(dataset: Dataset, family: Family, given: dict[str, Any]) -> dict[str, Any]:
     scenario = given.get("scenario", "class" if dataset.task is None else "domain")
     by_class = min(5, max(2, len(dataset.class_names) // 2))
-    tasks = {"class": by_class, "blurry": by_class, "instance": 5}.get(scenario)
+    tasks = dict.fromkeys(("class", "blurry", "shared-labels"), by_class).get(scenario)
+    tasks = 5 if scenario in ("instance", "permuted", "rotated") else tasks
     settings = {"scenario": scenario, "tasks": tasks or len(dataset.task_names) or 1}
     if dataset.kind == "puzzles":
         return settings | _PUZZLES
@@ -120,7 +161,11 @@ def _for_method(method: Method, dataset: Dataset, given: dict[str, Any]) -> dict
         settings = {"batch": 1, "freeze_norm": not method.replays}
     else:
         settings = {"batch": 32, "epochs": 6}
-    if "patience" in method.reads and "epochs" not in given and given.get("patience") != "off":
+    if (
+        "patience" in method.reads
+        and not given.keys() & {"epochs", "steps_per_task"}
+        and given.get("patience") != "off"
+    ):
         settings |= _UNTIL_IT_STOPS_IMPROVING
     if method.source == "generator":
         settings |= generator_of(Spec(**given).generator).defaults(dataset.is_small_and_grey)

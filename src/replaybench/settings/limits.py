@@ -12,9 +12,11 @@ _LARGEST = {
     "seed": 2**128,  # As much as NumPy's own entropy.
     "threads": 1024,
     **dict.fromkeys(("lora_rank", "generator_batch"), 4096),
+    "mlp_width": 16_384,
+    "resnet_width": 256,
     **dict.fromkeys(("tasks", "vae_latent", "gan_latent"), 10_000),
     **dict.fromkeys(("updates", "epochs", "base_epochs"), 100_000),
-    **dict.fromkeys(("max_tokens", "generator_steps", "air_steps"), 1_000_000),
+    **dict.fromkeys(("max_tokens", "generator_steps", "air_steps", "steps_per_task"), 1_000_000),
 }
 _MOST_REPLAYED = 100_000
 _SMALLEST_AVERAGE = 1e-12

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from replaybench.data.dataset import Dataset
-from replaybench.data.scenarios import make_tasks
+from replaybench.data.scenarios import as_streamed, make_tasks
 from replaybench.methods.table import METHODS
 from replaybench.settings.authors import WHOLE_BUFFER, usual_augmentation
 from replaybench.spec import Spec
@@ -29,7 +29,7 @@ def _training_rows(spec: Spec, dataset: Dataset) -> list[np.ndarray]:
 def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     """Tuned on validation data of MNIST and CIFAR-10; docs/recommend.md has the method."""
     stream = np.concatenate(_training_rows(spec, dataset))
-    counts = np.bincount(dataset.y[stream])
+    counts = np.bincount(as_streamed(dataset, spec.model_copy(update={"seed": 0})).y[stream])
     settings: dict[str, Any]
     if dataset.kind == "puzzles":
         settings = {}  # No policy is shown to beat random replay on puzzles.
@@ -42,7 +42,8 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
     if dataset.kind != "puzzles" and counts.max() > 2 * counts[counts > 0].min():
         settings["keep"] = "class-balanced"
     updates = spec.updates if "updates" in spec.model_fields_set else settings.get("updates", 1)
-    return settings | {"average": averaging_rate(len(stream) / spec.batch * updates)}
+    steps = len(stream) / spec.batch if spec.steps_per_task == "off" else spec.steps_per_task * spec.task_count
+    return settings | {"average": averaging_rate(steps * updates)}
 
 
 def _for_convolutions(spec: Spec) -> dict[str, Any]:

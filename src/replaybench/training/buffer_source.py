@@ -31,7 +31,9 @@ class BufferSource(Source):
         spec, inputs, storage = self.spec, self.inputs, parts.storage
         self.usage: Usage = Usage(network.dataset, len(network.tasks))
         self.strategy, self._parts = parts.strategy, parts
-        self.stores_at_task_end = storage.at_task_end or parts.method.schedule == "mixed"
+        self.stores_at_task_end = (
+            storage.at_task_end or parts.method.schedule == "mixed" or spec.storing == "task-share"
+        )
         self._draws_blind = self.strategy.is_blind
         self._stores_blind = storage.is_blind and not self.strategy.cached_score
 
@@ -43,6 +45,11 @@ class BufferSource(Source):
 
         # A capacity beyond the stream's length changes nothing, and a huge one could not be allocated.
         stream = sum(len(task.train) for task in network.tasks)
+        if spec.storing == "every-epoch":
+            by_steps = (
+                0 if spec.steps_per_task == "off" else spec.steps_per_task * (spec.batch + 1) * len(network.tasks)
+            )
+            stream = stream * spec.epochs + by_steps
         capacity = None if spec.memory == "unbounded" else min(spec.memory, max(stream, _ALWAYS_FITS))
         self.memory = Memory(capacity, self.strategy, spec.seed, spec.candidates, storage, Access(), load, targets)
         self.room = min(capacity or stream, stream)
@@ -120,6 +127,7 @@ class BufferSource(Source):
 
     def absorb(self, task: int, rows: np.ndarray, epochs: int) -> None:
         inputs = self.inputs
+        rows = self._share_of(task, rows) if self.spec.storing == "task-share" else rows
         for part in [rows] if self._parts.storage.at_task_end else np.array_split(rows, -(-len(rows) // 32)):
             view = self.network.view(part, norm="running")
             slots = self.store(task, part, view, epochs)
@@ -129,6 +137,15 @@ class BufferSource(Source):
                 if self._parts.loss.needs_features:
                     batch.features = view.features(inputs.pool(part), final=True).float().to(inputs.device)
                 self.columns.write(last_writes(slots), batch)
+
+    def _share_of(self, task: int, rows: np.ndarray) -> np.ndarray:
+        """The task's equal share of the buffer, chosen at random and as evenly as can be among its classes."""
+        assert self.spec.memory != "unbounded"
+        rows = self.network.streams.at("task share", task).permutation(rows)
+        labels, turns = self.inputs.labels(rows), np.empty(len(rows), np.int64)
+        for label in np.unique(labels):
+            turns[labels == label] = np.arange(np.count_nonzero(labels == label))
+        return rows[np.argsort(turns, kind="stable")[: self.spec.memory // len(self.network.tasks)]]
 
     def end_task(self, task: int) -> None:
         if task + 1 < len(self.network.tasks):

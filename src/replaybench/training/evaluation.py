@@ -32,9 +32,10 @@ class Tester:
     def outputs(self, task: int, rows: np.ndarray) -> Tensor:
         return self._predictor(task)(self._network.inputs.x(rows))
 
-    def outcomes(self, task: int, rows: np.ndarray) -> np.ndarray:
+    def outcomes(self, task: int, rows: np.ndarray, mask: str | None = None) -> np.ndarray:
+        """`mask` replaces the run's `test_mask`."""
         network, parts = self._network, []
-        allowed = {"seen": self._seen, "task": network.tasks[task].classes}.get(network.spec.test_mask)
+        allowed = {"seen": self._seen, "task": network.tasks[task].classes}.get(mask or network.spec.test_mask)
         for scores, wanted in _scored(network, self._predictor(task), rows):
             if not scores.max() < torch.inf:
                 raise Diverged("the model's outputs are NaN or infinite")

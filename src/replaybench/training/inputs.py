@@ -8,8 +8,10 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.nn import functional
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.repeats import Repeated
 from replaybench.methods.base import Batch
 from replaybench.methods.source import Augmentation
 from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
@@ -44,6 +46,9 @@ class Inputs:
         self._learns_labels = np.array_equal(self._labels, self._targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
         self.is_on_device = False
+        self._origins = self.on_device(dataset.origins) if isinstance(dataset, Repeated) else None
+        colours = np.array([spec.pixel_mean, spec.pixel_std], np.float32)
+        self._colour_mean, self._colour_spread = self.on_device(colours[..., None, None])
         # The moments for each task, and those in use. Captured graphs refer to the latter, so they change in place.
         self.feature_moments: Tensor | None = None
         self._moments: Tensor | None = None
@@ -105,7 +110,7 @@ class Inputs:
 
     def x(self, rows: Array) -> Tensor:
         if self._resident is not None:
-            raw = self._resident[self.on_device(rows)]
+            raw = self._from_resident(self._resident, self.on_device(rows))
         elif self.dataset.kind == "images" and self.device.type == "cpu":
             # On small batches, each of torch's calls costs more than NumPy's whole conversion.
             return self.from_pixels(torch.from_numpy(np.divide(self.dataset.take(rows), 255, dtype=np.float32)))
@@ -123,12 +128,20 @@ class Inputs:
             return (255 - raw).float().div_(255)
         return self.from_pixels(raw.float().div_(255))
 
+    def _from_resident(self, samples: Tensor, rows: Tensor) -> Tensor:
+        """What the data set's `take` gives, from the copy on the device."""
+        if self._origins is None:
+            return samples[rows]
+        images, origins = samples[rows % len(samples)], self._origins[rows // len(samples)]
+        planes = functional.pad(images.flatten(2), (0, 1))
+        return planes.gather(2, origins[:, None].expand(-1, images.shape[1], -1)).view(images.shape)
+
     def from_pixels(self, pixels: Tensor) -> Tensor:
-        """Grey images are in [0, 1], and colour ones in [-1, 1]."""
-        return pixels * 2 - 1 if self.is_colour else pixels
+        """Grey images stay in [0, 1]. Colour ones are scaled as the settings say, by default to [-1, 1]."""
+        return (pixels - self._colour_mean) / self._colour_spread if self.is_colour else pixels
 
     def to_pixels(self, x: Tensor) -> Tensor:
-        return (x + 1) / 2 if self.is_colour else x
+        return x * self._colour_spread + self._colour_mean if self.is_colour else x
 
     def samples(self, rows: Array) -> tuple[Tensor, Tensor]:
         return self.x(rows), self.on_device(self.targets(rows))
@@ -173,7 +186,10 @@ class Inputs:
         return replace(batch, x=x, y=y, labels=y, order=order)
 
     def _altered_images(self, batch: Batch, drawn: dict[str, Tensor]) -> Batch:
-        x, y = cropped_and_flipped(batch.x, self.spec.crop, drawn.get("corners"), drawn.get("mirrored")), batch.y
+        fills_black = self.spec.crop_fill == "black"  # A shift brings in zeros, which are black only before scaling.
+        x, y = self.to_pixels(batch.x) if fills_black else batch.x, batch.y
+        x = cropped_and_flipped(x, self.spec.crop, drawn.get("corners"), drawn.get("mirrored"))
+        x = self.from_pixels(x) if fills_black else x
         if "windows" in drawn:
             x = self.from_pixels(distorted(self.to_pixels(x), drawn["windows"], drawn["contrast"], drawn["colours"]))
         if "box" in drawn:
@@ -213,6 +229,7 @@ _COPIES: WeakValueDictionary[tuple[str, torch.device], Tensor] = WeakValueDictio
 
 def resident_copy(dataset: Dataset, device: torch.device) -> Tensor:
     """The data set's samples on the device. All the runs of this process share one copy."""
+    dataset = dataset.source if isinstance(dataset, Repeated) else dataset
     if (resident := _COPIES.get((dataset.checksum, device))) is None:
         resident = torch.empty(dataset.x.shape, dtype=torch.from_numpy(dataset.take(slice(1))).dtype, device=device)
         # These copies block until they are done, so runs on other CUDA streams can read the result at once.

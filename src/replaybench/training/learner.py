@@ -131,10 +131,11 @@ class Learner:
         count = math.ceil(len(stored) / 100)
         return reestimate_norm(model, (self.network.inputs.x(stored[start::count]) for start in range(count)))
 
-    def test(self, n_tasks: int) -> list[np.ndarray]:
+    def test(self, n_tasks: int, mask: str | None = None) -> list[np.ndarray]:
         """Each test item's outcome in the first so many tasks, by task."""
         with self._testing() as tester:
-            return [tester.outcomes(number, task.test) for number, task in enumerate(self.network.tasks[:n_tasks])]
+            tasks = self.network.tasks[:n_tasks]
+            return [tester.outcomes(number, task.test, mask) for number, task in enumerate(tasks)]
 
     def test_items(self, wanted: list[np.ndarray]) -> list[np.ndarray]:
         """`wanted` holds a mask over each task's test items. A task with none is left out."""

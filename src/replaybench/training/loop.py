@@ -9,7 +9,7 @@ from replaybench.training.engine.capturable import why_not_captured
 from replaybench.training.engine.graph import GraphEngine
 from replaybench.training.engine.group import end_turn, off_the_default_stream
 from replaybench.training.learner import Learner
-from replaybench.training.schedule import Schedule, share_under_restarts
+from replaybench.training.schedule import Schedule, scheduled_rate
 from replaybench.training.steady import Snapshots
 from replaybench.training.step import review, step
 
@@ -50,12 +50,10 @@ def _learn(
     eval_every = 0 if schedule.is_base else learner.spec.eval_every
     while progress.epoch < schedule.epochs:
         batches = schedule.batches(network, progress.epoch)
-        if learner.spec.lr_restarts:
-            network.set_rates(
-                [learner.spec.lr * share_under_restarts(progress.epoch)] * len(network.optimizer.param_groups)
-            )
-        snapshot_steps = snapshots.steps_in(schedule.task, schedule.epochs * len(batches))
-        done = progress.epoch * len(batches) + progress.batch
+        if (rate := scheduled_rate(learner.spec, schedule, progress.epoch)) is not None:
+            network.set_rates([rate] * len(network.optimizer.param_groups))
+        snapshot_steps = snapshots.steps_in(schedule.task, schedule.steps)
+        done = progress.epoch * schedule.steps_in_an_epoch + progress.batch
         while progress.batch < len(batches):
             if engine:
                 # A block of planned steps must end wherever the loss or the weights are read.
@@ -70,7 +68,7 @@ def _learn(
                 learner.refuse_non_finite_loss()
             if done in snapshot_steps:
                 snapshots.take([number for number, at in enumerate(snapshot_steps) if at == done])
-            share = (progress.epoch + progress.batch / len(batches)) / schedule.epochs
+            share = done / schedule.steps
             if eval_every and progress.steps % eval_every == 0:
                 _test_along_the_way(learner, share)
             checkpoints.on_step(schedule.task + share, len(network.tasks))

@@ -113,7 +113,7 @@ def estimated_seconds(run: Run) -> float:
             for schedule in (schedules[0], schedules[-1])
         )
         most_epochs = math.inf if spec.patience == "off" else max(spec.min_epochs, 3 * spec.patience)
-        steps = [min(each.epochs, most_epochs) * math.ceil(len(each.rows) / each.batch) for each in schedules]
+        steps = [min(each.steps, most_epochs * each.steps_in_an_epoch) for each in schedules]
         tested = np.resize(second.rows, run.target.samples_in_a_pass or _TEST_ROWS)
         testing = _seconds_of(lambda: loss_and_merit(network, network.model, tested), network.device)
         per_test_sample = testing / len(tested)

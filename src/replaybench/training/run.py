@@ -15,7 +15,7 @@ import torch
 from replaybench.analysis.identity import departures, revisions_for
 from replaybench.data.cache import open_entry
 from replaybench.data.dataset import Dataset
-from replaybench.data.scenarios import Task, make_tasks
+from replaybench.data.scenarios import Task, as_streamed, make_tasks
 from replaybench.errors import ReplayBenchError, one_line
 from replaybench.families import family_of
 from replaybench.methods.table import Parts, parts_of
@@ -103,7 +103,7 @@ class Run:
 
     @property
     def dataset(self) -> Dataset:
-        return self.data.open()
+        return as_streamed(self.data.open(), self.spec)
 
     @property
     def device(self) -> torch.device:
@@ -119,7 +119,7 @@ class Run:
 
     @property
     def tasks(self) -> list[Task]:
-        return make_tasks(self.dataset, self.spec)
+        return make_tasks(self.data.open(), self.spec)
 
     @cached_property
     def parts(self) -> Parts:

@@ -9,6 +9,7 @@ from torch import nn
 
 from replaybench.data.scenarios import in_order
 from replaybench.methods.base import Method
+from replaybench.spec import Spec
 from replaybench.training.evaluation import loss_and_merit
 from replaybench.training.network import Network
 
@@ -23,13 +24,37 @@ class Schedule:
     mixes_tasks: bool
     replay_share: float | None = None  # Of each batch, in place of new samples.
     arrived: np.ndarray | None = None  # The task's rows, if `rows` has stored ones too or lacks held-out ones.
+    step_limit: int | None = None  # The last epoch ends early, once there have been this many steps.
 
     @property
     def new_rows(self) -> np.ndarray:
         return self.rows if self.arrived is None else self.arrived
 
     def without(self, held_out: list[int]) -> "Schedule":
-        return replace(self, rows=self.rows[~np.isin(self.rows, held_out)], arrived=self.new_rows) if held_out else self
+        if not held_out:
+            return self
+        rest = replace(self, rows=self.rows[~np.isin(self.rows, held_out)], arrived=self.new_rows)
+        return rest.lasting(self.step_limit) if self.step_limit else rest
+
+    @property
+    def steps_in_an_epoch(self) -> int:
+        if self.replay_share is not None:
+            return len(self.rows) // self.batch
+        return 1 + len(self._starts)
+
+    @property
+    def steps(self) -> int:
+        return self.step_limit or self.epochs * self.steps_in_an_epoch
+
+    @property
+    def _starts(self) -> range:
+        """Of the batches after the first. A last batch of one joins its neighbour, since batch norm needs two."""
+        return range(self.batch, len(self.rows) - 1 if self.batch > 1 else len(self.rows), self.batch)
+
+    def lasting(self, steps: int) -> "Schedule":
+        """Less than one pass leaves out the rows that never arrive, so that they are not stored either."""
+        rows = self.rows if self.mixes_tasks else self.rows[: steps * self.batch]
+        return replace(self, rows=rows, epochs=math.ceil(steps / self.steps_in_an_epoch), step_limit=steps)
 
     @property
     def usual_rows(self) -> np.ndarray:
@@ -47,14 +72,16 @@ class Schedule:
         if epoch or self.mixes_tasks:
             shuffled = network.streams.at(f"epochs of task {self.task}", epoch).permutation(rows)
             rows = shuffled if self.mixes_tasks else in_order(network.dataset, shuffled, network.spec.order)
-        if ends is not None:
-            return np.split(rows, ends[:-1])
-        # A last batch of one joins its neighbour, since batch norm cannot train on it.
-        last_start = len(rows) - 1 if self.batch > 1 else len(rows)
-        return np.split(rows, range(self.batch, last_start, self.batch))
+        batches = np.split(rows, self._starts if ends is None else ends[:-1])
+        return batches[: self.step_limit - epoch * len(batches)] if self.step_limit else batches
 
 
 def schedule_for(network: Network, method: Method, task: int, stored_rows: np.ndarray) -> Schedule:
+    schedule, steps = _by_epochs(network, method, task, stored_rows), network.spec.steps_per_task
+    return schedule if steps == "off" or schedule.is_base or not schedule.epochs else schedule.lasting(steps)
+
+
+def _by_epochs(network: Network, method: Method, task: int, stored_rows: np.ndarray) -> Schedule:
     spec, schedule, rows = network.spec, method.schedule, _trained_and_held_out(network, task)[0]
     if task == 0 and spec.base_epochs:
         return Schedule(task, rows, spec.base_epochs, spec.base_batch, is_base=True, mixes_tasks=False)
@@ -81,6 +108,15 @@ def _trained_and_held_out(network: Network, number: int) -> tuple[np.ndarray, np
         return task.train, task.validation
     is_held_out = np.isin(task.train, network.rows_for_stopping)
     return task.train[~is_held_out], task.train[is_held_out] if is_held_out.any() else task.train
+
+
+def scheduled_rate(spec: Spec, schedule: Schedule, epoch: int) -> float | None:
+    """None if the settings leave the rate alone."""
+    if spec.lr_restarts:
+        return spec.lr * share_under_restarts(epoch)
+    if spec.lr_drops == "off" or schedule.is_base:
+        return None
+    return spec.lr / 10 ** sum(epoch >= drop for drop in spec.lr_drops)
 
 
 def share_under_restarts(epoch: int) -> float:

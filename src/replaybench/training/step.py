@@ -59,7 +59,7 @@ def plans(learner: Learner, schedule: Schedule, rows: np.ndarray) -> Iterator[St
             augmentation=inputs.draw_augmentation(len(rows), rng),
             rng=rng,
             wanted=spec.replay_batch if schedule.replay_share is None else schedule.batch - len(rows),
-            stores=number == numbers[-1] and not progress.epoch,
+            stores=number == numbers[-1] and (not progress.epoch or spec.storing == "every-epoch"),
             seen_classes=learner.seen_classes,
             average_share=np.array(average.next_share()) if average else None,
         )

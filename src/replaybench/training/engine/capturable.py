@@ -41,6 +41,8 @@ def why_not_captured(run: Run) -> str | None:
             return f"{setting}={getattr(run.spec, setting)} needs the CPU in the middle of a step"
     if run.spec.lr_restarts:
         return "a graph would freeze the learning rate, which lr_restarts changes"
+    if run.spec.lr_drops != "off":
+        return "a graph would freeze the learning rate, which lr_drops changes"
     if run.dataset.kind == "tokens":
         return "a batch of texts is as wide as its longest one"
     if device.type == "mps":
