@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from replaybench.experiments.api import compare, judge, recommend, run, study
     from replaybench.memory.buffer import ReplayBuffer
     from replaybench.methods.base import Loss, Method
+    from replaybench.saved.loading import load_model
 
 __all__ = [
     "IncrementalClassifier",
@@ -23,6 +24,7 @@ __all__ = [
     "ReplayBuffer",
     "compare",
     "judge",
+    "load_model",
     "load_results",
     "metrics",
     "parts",
@@ -38,6 +40,7 @@ _HOMES = {
     "ReplayBenchError": "errors",
     "ReplayBuffer": "memory.buffer",
     **dict.fromkeys(("Loss", "Method"), "methods.base"),
+    "load_model": "saved.loading",
     "load_results": "analysis.packs",
     "write_report": "analysis.report",
     **dict.fromkeys(("compare", "judge", "recommend", "run", "study"), "experiments.api"),

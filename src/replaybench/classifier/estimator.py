@@ -13,8 +13,10 @@ from replaybench.classifier import saving
 from replaybench.classifier.inputs import listed, reader_of
 from replaybench.classifier.labels import joined, labels_of
 from replaybench.classifier.summary import Summary
+from replaybench.data.intake import ModelReference
 from replaybench.errors import ReplayBenchError, check_type, whole
-from replaybench.pretrained.hub import Pretrained, require, resolve
+from replaybench.pretrained.hub import Pretrained, resolve
+from replaybench.pretrained.loading import reopened
 
 _RANDOM_FEATURES = 2000
 _LEARNED = ("_summary", "_pretrained", "_settings", "n_features_in_", "feature_names_in_")
@@ -271,17 +273,4 @@ def _saved_encoder(saved: saving.Description, given: PathLike | None, path: Path
         if given is not None:
             raise ReplayBenchError(f"{path} was fitted without an encoder, so it cannot take one")
         return None
-    if given is None and not saved.is_folder:
-        require("transformers")
-        pretrained = Pretrained(saved.encoder, saved.revision)
-        pretrained.folder()  # If that revision cannot be had, say so now and not at the first prediction.
-        return pretrained
-    if given is None and not Path(saved.encoder).expanduser().is_dir():
-        raise ReplayBenchError(f"{path}: its encoder's folder {saved.encoder} is gone; give its place as `encoder`")
-    pretrained = resolve(saved.encoder if given is None else os.fspath(given))
-    if pretrained.revision != saved.revision:
-        raise ReplayBenchError(
-            f"{path} was fitted with revision {saved.revision[:12]} of {saved.encoder}, but {pretrained.name} is "
-            f"revision {pretrained.revision[:12]}; give the encoder that it was fitted with, or fit it again"
-        )
-    return pretrained
+    return reopened(ModelReference(saved.encoder, saved.revision, saved.is_folder), given, path, "encoder")

@@ -1,7 +1,7 @@
 """From the texts or images that a user passes to their features. No sample's features depend on the others."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from itertools import islice
 from pathlib import Path
@@ -52,12 +52,21 @@ def reader_of(pretrained: Pretrained, device: str) -> "TextReader | ImageReader"
 class TextReader:
     def __init__(self, pretrained: Pretrained, device: str) -> None:
         refuse_other_input(pretrained, "text")
-        recipe = recipe_of(pretrained)
-        self._pretrained, self._lowers_case = pretrained, recipe.lowers_case
-        self._tokenizer, self._limit = tokenizer_of(pretrained), token_limit(pretrained, None, recipe.max_tokens)
+        self._tokenizer = Tokenizer(pretrained, token_limit(pretrained, None, recipe_of(pretrained).max_tokens))
         self._encoder = Encoder(pretrained, None, device)
 
     def features(self, texts: list[Any], is_learning: bool) -> np.ndarray:
+        return in_padded_batches(self._tokenizer.tokens(texts, is_learning), self._encoder, _BATCH)
+
+
+class Tokenizer:
+    """It cuts each text to `limit` tokens."""
+
+    def __init__(self, pretrained: Pretrained, limit: int) -> None:
+        self._pretrained, self._lowers_case = pretrained, recipe_of(pretrained).lowers_case
+        self._tokenizer, self._limit = tokenizer_of(pretrained), limit
+
+    def tokens(self, texts: list[Any], is_learning: bool = False) -> list[list[int]]:
         for row, text in enumerate(texts):
             if not isinstance(text, str):
                 raise ReplayBenchError(f"{self._pretrained.name} takes texts, but X[{row}] is {shown(text)}")
@@ -67,11 +76,7 @@ class TextReader:
         tokens = [row or [self._tokenizer.eos_token_id or 0] for row in tokens]  # An empty row would have no mean.
         if is_learning:
             self._refuse_unreadable(texts, tokens)
-        # Texts of like length go together, since a batch is padded to its longest.
-        order = np.argsort([len(row) for row in tokens], kind="stable")
-        starts = with_progress(range(0, len(order), _BATCH), "Encoding texts")
-        batches = (_padded([tokens[row] for row in order[start : start + _BATCH]]) for start in starts)
-        return np.concatenate([self._encoder(batch) for batch in batches])[np.argsort(order)]
+        return tokens
 
     def _refuse_unreadable(self, texts: list[str], tokens: list[list[int]]) -> None:
         """Texts that all look alike to the encoder would give a classifier that guesses."""
@@ -90,6 +95,14 @@ class TextReader:
             )
 
 
+def in_padded_batches(tokens: list[list[int]], through: Callable[[np.ndarray], np.ndarray], size: int) -> np.ndarray:
+    """Texts of like length go `through` together, since a batch is padded to its longest."""
+    order = np.argsort([len(row) for row in tokens], kind="stable")
+    starts = with_progress(range(0, len(order), size), "Encoding texts")
+    batches = (_padded([tokens[row] for row in order[start : start + size]]) for start in starts)
+    return np.concatenate([through(batch) for batch in batches])[np.argsort(order)]
+
+
 def _padded(rows: list[list[int]]) -> np.ndarray:
     width = max(map(len, rows))
     return np.array([row + [-1] * (width - len(row)) for row in rows])
@@ -101,18 +114,19 @@ class ImageReader:
         self._encoder = Encoder(pretrained, (3, self._frame.height, self._frame.width), device)
 
     def features(self, images: list[Any], is_learning: bool) -> np.ndarray:
-        blocks = (as_block(self._frame.fitted(_decoded(_picture(image, row)))) for row, image in enumerate(images))
+        pictures = (as_picture(image, row, _from_array) for row, image in enumerate(images))
+        blocks = (as_block(self._frame.fitted(_decoded(picture))) for picture in pictures)
         starts = with_progress(range(0, len(images), _BATCH), "Encoding images")
         return np.concatenate([self._encoder(np.concatenate(list(islice(blocks, _BATCH)))) for _ in starts])
 
 
-def _picture(image: Any, row: int) -> Picture:
+def as_picture(image: Any, row: int, from_array: Callable[[np.ndarray, str], Image.Image]) -> Picture:
     name = f"X[{row}]"
     if isinstance(image, str | os.PathLike):
         return Path(image).expanduser()
     if isinstance(image, bytes | Image.Image):
         return name, image
-    return name, _from_array(np.asarray(image), name)
+    return name, from_array(np.asarray(image), name)
 
 
 def _from_array(pixels: np.ndarray, name: str) -> Image.Image:

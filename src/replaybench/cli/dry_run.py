@@ -44,7 +44,7 @@ def _why_no_data(study: Study, outline: Outline) -> str | None:
 def _show_design(design: Design, execution: Execution) -> None:
     share, folder = execution.runs_of_shard([*design.trial_runs(), *design.runs()]), Folder(execution.out)
     metrics = design.metrics_needed()
-    needs = {run.id: Needs(execution.save_model, metrics[run.id]) for run in share}
+    needs = {run.id: Needs.of(run, execution.save_model, metrics[run.id]) for run in share}
     left = {run_id for run_id in needs if not folder.suffices(folder.finished(run_id, only_look=True), needs[run_id])}
     seconds: dict[str, float] = {}
     for section in design.sections:

@@ -50,7 +50,9 @@ def run(
     sys.stdout.flush()
     log.info("Result: %s", Folder(execution.out).result_path(result["id"]))
     for name, path in result["files"].items():
-        if name != "most-replayed.png":
+        if name == "model.json":
+            log.info("Model: replaybench.load_model(%r)", str((execution.out / path).parent))
+        elif name.endswith(".png") and name != "most-replayed.png":
             log.info("%s: %s", name.partition(".")[0].capitalize(), execution.out / path)
 
 

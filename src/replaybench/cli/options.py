@@ -72,7 +72,7 @@ class Flags:
     jobs: int | None = _flag("How many runs to train at once. Default: one for each GPU, or else for each core.", "N")
     dask: str | None = _flag("Train on the cluster of this Dask scheduler.", "ADDRESS")
     shard: str | None = _flag("Divide the runs into n equal shares, and train only the i-th.", "i/n")
-    save_model: bool = _flag("Write the trained weights to OUT/files/.", default=False)
+    save_model: bool = _flag("Keep each trained model in OUT/files/, for replaybench.load_model.", default=False)
     tensorboard: bool = _flag("Write TensorBoard events to OUT/tensorboard/.", default=False)
     checkpoint_every: float = _flag("How often to save progress within a task.", "SECONDS", default=120)
 

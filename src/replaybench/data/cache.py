@@ -6,20 +6,24 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import platformdirs
 from filelock import FileLock
+from pydantic import TypeAdapter
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.intake import Intake
 from replaybench.data.limits import GIB, MAX_UNPACKED_BYTES, check_bytes
 from replaybench.errors import ReplayBenchError, explaining_os_errors
 
-FORMAT = 5
+FORMAT = 6
 _COLUMNS = ("y", "part", "task", "level", "targets", "groups")
 _DESCRIBED = ("name", "kind", "class_names", "task_names", "target", "target_names", "columns", "notes", "checksum")
+_INTAKE = TypeAdapter(Intake)
 
 Store = Callable[[Iterable[np.ndarray]], np.ndarray]
 
@@ -76,7 +80,8 @@ def open_entry(folder: Path) -> Dataset:
     with np.load(folder / "columns.npz") as stored:
         columns = {name: stored[name] for name in stored.files}
     x = np.memmap(folder / meta["samples"], meta["dtype"], "r", shape=tuple(meta["shape"]))
-    return Dataset(x=x, folder=folder, **columns, **{name: _with_tuples(meta[name]) for name in _DESCRIBED})
+    described = {name: _with_tuples(meta[name]) for name in _DESCRIBED}
+    return Dataset(x=x, folder=folder, intake=_INTAKE.validate_python(meta["intake"]), **columns, **described)
 
 
 def _with_tuples(value: Any) -> Any:
@@ -118,7 +123,7 @@ def _rebuild(folder: Path, stamp: str, build: Callable[[Store], Dataset], linked
         np.savez(folder / "columns.npz", **columns)
         meta = {name: getattr(dataset, name) for name in _DESCRIBED}
         meta |= {"format": FORMAT, "stamp": stamp, "samples": samples.name, "written": _sizes_and_times(samples)}
-        meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str}
+        meta |= {"shape": dataset.x.shape, "dtype": dataset.x.dtype.str, "intake": asdict(dataset.intake)}
         meta |= {"linked": [str(path) for path in linked], "linked_stamp": _stamp(linked)}
         # This is written last, so an entry without it is known to be unfinished.
         (folder / "meta.json").write_text(json.dumps(meta), encoding="utf-8")

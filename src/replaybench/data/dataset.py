@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
+from replaybench.data.intake import Intake
 from replaybench.errors import ReplayBenchError, check_name
 
 if TYPE_CHECKING:
@@ -97,6 +98,7 @@ class Dataset:
     notes: tuple[str, ...] = ()  # The choices that the reader made, for the user to see.
     # Rows with the same number belong to one entity, or are copies of each other. None if there are no such rows.
     groups: np.ndarray | None = None
+    intake: Intake = field(default_factory=Intake)
     checksum: str = ""
     folder: Path | None = field(default=None, repr=False)  # The cache entry that maps `x`, if any.
 

@@ -70,7 +70,7 @@ def with_factors(source: Dataset) -> Dataset:
             checksum="",
         )
 
-    return cached(("factors", _VERSION, source.name, source.checksum), [], build)
+    return replace(cached(("factors", _VERSION, source.name, source.checksum), [], build), intake=source.intake)
 
 
 def _altered(source: Dataset, task: np.ndarray, level: np.ndarray) -> Iterator[np.ndarray]:

@@ -10,7 +10,9 @@ import numpy as np
 from replaybench.data.cache import Store, cached, within_room
 from replaybench.data.dataset import TEST, TRAIN, Dataset, ReadOptions
 from replaybench.data.entities import NO_GROUPS, ONLY_COPIES, Identifiers, choose_entity
+from replaybench.data.formats.images import Decoding
 from replaybench.data.groups import Copies, joined_groups
+from replaybench.data.intake import Intake, PixelForm
 from replaybench.data.parts import fixed_draws, held_out
 from replaybench.errors import ReplayBenchError
 
@@ -37,6 +39,7 @@ class Reading:
     targets: np.ndarray | None = None  # Float32 (N, K), or None if the labels are classes.
     target_names: tuple[str, ...] = ()
     columns: tuple[tuple[str, str], ...] = ()
+    intake: Intake = field(default_factory=Intake)
     linked: list[Path] = field(default_factory=list)  # Files that the source points to.
     # If `group_column` names a column, this holds only that one.
     identifiers: Identifiers = field(default_factory=dict)
@@ -101,6 +104,8 @@ def _assemble(name: str, reading: Reading, options: ReadOptions, store: Store) -
         _check_coverage(reading)
     if reading.finish:
         x = store(within_room(reading.finish(x), len(reading.y)))
+    if isinstance(reading.blocks, Decoding):
+        reading.intake = replace(reading.intake, pixels=PixelForm(reading.blocks.crop, reading.blocks.white))
     return Dataset(
         name=name,
         kind="text" if x.ndim == 1 else "features" if x.ndim == 2 else "images",
@@ -117,6 +122,7 @@ def _assemble(name: str, reading: Reading, options: ReadOptions, store: Store) -
         columns=reading.columns,
         notes=tuple(reading.notes),
         groups=groups,
+        intake=reading.intake,
     )
 
 

@@ -14,7 +14,7 @@ from replaybench.data.formats.opening import blaming
 from replaybench.errors import ReplayBenchError, one_line
 
 # No pattern matches code.
-_DESCRIPTIONS = (
+DESCRIPTIONS = (
     *("config.json", "*processor_config.json", "modules.json", "sentence_bert_config.json", "[0-9]_*/config.json"),
     *("tokenizer*.json", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.codes"),
 )
@@ -78,7 +78,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
     is_offline = os.environ.get("REPLAYBENCH_OFFLINE", "0") not in ("", "0")
     try:
         for weights in _WEIGHTS:
-            wanted = [*_DESCRIPTIONS, weights, weights.replace("*", "") + ".index.json"]
+            wanted = [*DESCRIPTIONS, weights, weights.replace("*", "") + ".index.json"]
             options = {"allow_patterns": wanted, "local_files_only": is_offline, "tqdm_class": SlowDownloadBar}
             folder = Path(snapshot_download(name, revision=revision, **options))
             if any(folder.glob(weights)) and (folder / "config.json").exists():
@@ -118,9 +118,7 @@ def _content_hash(folder: Path) -> str:
     with blaming(folder, "a model"):
         # Deeper folders may be a trainer's checkpoints, or this command's own results.
         every = (path.relative_to(folder).as_posix() for path in (*folder.glob("*"), *folder.glob("[0-9]_*/*")))
-        names = sorted(
-            name for name in every if any(fnmatchcase(name, pattern) for pattern in _DESCRIPTIONS + _WEIGHTS)
-        )
+        names = sorted(name for name in every if any(fnmatchcase(name, pattern) for pattern in DESCRIPTIONS + _WEIGHTS))
         stats = [(folder / name).stat() for name in names]
         stamps = ((stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for stat in stats)
         return _hash_of(folder, tuple(names), tuple(stamps))

@@ -1,18 +1,21 @@
 """Loading a model's parts with transformers: quietly, whole, and without running the model's own code."""
 
 import json
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from importlib.util import find_spec
+from pathlib import Path
 from textwrap import shorten
 from typing import Any, Literal
 
 import torch
 
 from replaybench.data.formats.opening import blaming
+from replaybench.data.intake import ModelReference
 from replaybench.errors import ReplayBenchError, one_line
-from replaybench.pretrained.hub import Pretrained
+from replaybench.pretrained.hub import Pretrained, require, resolve
 from replaybench.selection.isolation import kept_random_state
 
 _NO_LIMIT = 1 << 30
@@ -52,6 +55,31 @@ def _loaded(pretrained: Pretrained, auto_class: str, part: str, **options: Any) 
         return getattr(transformers, auto_class).from_pretrained(
             pretrained.folder(), trust_remote_code=False, **options
         )
+
+
+def reference_to(pretrained: Pretrained) -> ModelReference:
+    folder = pretrained.users_folder
+    return ModelReference(str(folder or pretrained.name), pretrained.revision, is_folder=folder is not None)
+
+
+def reopened(saved: ModelReference, given: str | os.PathLike[str] | None, holder: object, argument: str) -> Pretrained:
+    """The very revision that the saved `holder` refers to. The user may have `given` its place as this argument."""
+    if given is None and not saved.is_folder:
+        require("transformers")
+        pretrained = Pretrained(saved.name, saved.revision)
+        pretrained.folder()  # If that revision cannot be had, say so now and not at the first prediction.
+        return pretrained
+    if given is None and not Path(saved.name).expanduser().is_dir():
+        raise ReplayBenchError(
+            f"{holder}: its pretrained model's folder {saved.name} is gone; give its place as `{argument}`"
+        )
+    pretrained = resolve(saved.name if given is None else os.fspath(given))
+    if pretrained.revision != saved.revision:
+        raise ReplayBenchError(
+            f"{holder} was fitted with revision {saved.revision[:12]} of {saved.name}, but {pretrained.name} is "
+            f"revision {pretrained.revision[:12]}; give the model that it was fitted with, or fit it again"
+        )
+    return pretrained
 
 
 def json_of(pretrained: Pretrained, name: str) -> Any:
@@ -147,15 +175,20 @@ def image_processor_of(pretrained: Pretrained) -> Any:
     return _loaded(pretrained, "AutoImageProcessor", "image processor")
 
 
-def model_of(pretrained: Pretrained, auto_class: str = "AutoModel") -> Any:
-    """In float32 and evaluation mode. A pooler or decoder that the files lack is dropped, not made up."""
+def whole_model_of(pretrained: Pretrained, auto_class: str) -> tuple[Any, set[str]]:
+    """In float32 and evaluation mode, and the names of the weights that its files lack."""
     options = {"dtype": torch.float32, "output_loading_info": True, **_NO_HUB_CODE}
     if is_from_timm(pretrained):
         options["config"] = config = config_of(pretrained)
         # timm saves the size of its head among these, and transformers then fails to leave the head out.
         config.model_args = {name: value for name, value in (config.model_args or {}).items() if name != "num_classes"}
     model, report = _loaded(pretrained, auto_class, "weights", **options)
-    missing = set(report["missing_keys"])
+    return model, set(report["missing_keys"])
+
+
+def model_of(pretrained: Pretrained, auto_class: str = "AutoModel") -> Any:
+    """A pooler or decoder that the files lack is dropped, not made up."""
+    model, missing = whole_model_of(pretrained, auto_class)
     if model.config.is_encoder_decoder:
         model, missing = model.get_encoder(), {name for name in missing if not name.startswith("decoder.")}
     if pooler := {name for name in missing if name.startswith("pooler.")}:

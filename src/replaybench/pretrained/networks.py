@@ -38,10 +38,7 @@ class FromHub(Family):
     def travelling_builder(self, spec: Spec, dataset: Dataset) -> tuple[Build, str]:
         if dataset.kind not in ("tokens", "images"):
             raise ReplayBenchError(f"model {spec.model} takes text or images, but {dataset.name} holds {dataset.kind}")
-        kind: Any = "next-token" if dataset.target == "next-token" else "text" if dataset.kind == "tokens" else "images"
-        build = _Build(
-            resolve(spec.model.removeprefix(PREFIX)), kind, spec.lora_rank if spec.adapter == "lora" else None
-        )
+        build = builder_for(resolve(spec.model.removeprefix(PREFIX)), spec, dataset)
         _try_once(build, dataset.x.shape[1:])
         return build, build.pretrained.revision
 
@@ -77,7 +74,7 @@ class FineTuned(PartlyFixed):
 
 
 @dataclass(frozen=True)
-class _Build:
+class HubBuilder:
     pretrained: Pretrained
     kind: Literal["text", "images", "next-token"]
     lora_rank: int | None
@@ -101,6 +98,11 @@ class _Build:
         return FineTuned(backbone, head).train()
 
 
+def builder_for(pretrained: Pretrained, spec: Spec, dataset: Dataset) -> HubBuilder:
+    kind: Any = "next-token" if dataset.target == "next-token" else "text" if dataset.kind == "tokens" else "images"
+    return HubBuilder(pretrained, kind, spec.lora_rank if spec.adapter == "lora" else None)
+
+
 def _add_lora(model: nn.Module, rank: int, name: str) -> None:
     require("peft")
     from peft import LoraConfig, inject_adapter_in_model
@@ -114,7 +116,7 @@ def _add_lora(model: nn.Module, rank: int, name: str) -> None:
 
 
 @cache
-def _try_once(build: _Build, input_shape: tuple[int, ...]) -> None:
+def _try_once(build: HubBuilder, input_shape: tuple[int, ...]) -> None:
     """A model that cannot work is refused before any run starts."""
     refuse_other_input(build.pretrained, build.kind)
     with kept_random_state():

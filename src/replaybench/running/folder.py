@@ -3,24 +3,32 @@
 import json
 import logging
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from replaybench import metrics
 from replaybench.analysis.plan import Plan
 from replaybench.analysis.results import DamagedResult, Result, read_result
+from replaybench.data.intake import Intake
 from replaybench.errors import ReplayBenchError
 from replaybench.files import held_lock, write_atomically
+from replaybench.running.judged_run import AnyRun
 from replaybench.running.result import Output
+from replaybench.saved.description import DESCRIPTION, NewerModel, read_description
 from replaybench.training.files_read import changed
+from replaybench.training.run import Run
 
 
 @dataclass(frozen=True)
 class Needs:
     """What a stored result must have to stand for its run."""
 
-    model: bool = False
+    model: Intake | None = None  # If a saved model is wanted, the inputs that it must take.
     metrics: frozenset[str] = frozenset()
+
+    @classmethod
+    def of(cls, run: AnyRun, save_model: bool, metrics: frozenset[str]) -> "Needs":
+        return cls(run.data.intake if save_model and isinstance(run, Run) else None, metrics)
 
 
 class Folder:
@@ -55,8 +63,18 @@ class Folder:
             return None
         return result
 
-    def has_model(self, result: Result) -> bool:
-        return "model.pt" in result["files"] and (self.path / result["files"]["model.pt"]).is_file()
+    def has_model(self, result: Result, intake: Intake) -> bool:
+        """Runs on equal samples have one id, even if their columns or categories have other names."""
+        paths = {name: self.path / path for name, path in result["files"].items() if not name.endswith(".png")}
+        if DESCRIPTION not in paths or not all(path.is_file() for path in paths.values()):
+            return False
+        try:
+            saved = read_description(paths[DESCRIPTION].parent)
+        except NewerModel:
+            raise
+        except ReplayBenchError:
+            return False
+        return replace(saved.intake, encoder=None) == replace(intake, encoder=None)
 
     def suffices(self, result: Result | None, needs: Needs) -> bool:
         """Whether the result can be reused. If not, its run is repeated, and it stays until the new one replaces it."""
@@ -64,7 +82,7 @@ class Folder:
             return False
         if result["status"] == "diverged":
             return True
-        return (not needs.model or self.has_model(result)) and needs.metrics <= result["metrics"].keys()
+        return needs.metrics <= result["metrics"].keys() and (not needs.model or self.has_model(result, needs.model))
 
     def changed_files(self, result: Result) -> list[str]:
         return changed(result["files_read"], self.path)

@@ -1,8 +1,6 @@
 """One run, from its checkpoint to its result, in whichever process runs it."""
 
-import io
 import platform
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,9 +14,9 @@ from replaybench.analysis.results import FORMAT, Result
 from replaybench.data.dataset import Dataset
 from replaybench.errors import Diverged
 from replaybench.pictures import sheet_png
+from replaybench.saved.writing import files_of_model
 from replaybench.training.checkpoints import Checkpoints
 from replaybench.training.devices import repeatable_process
-from replaybench.training.evaluation import class_means
 from replaybench.training.learner import Learner
 from replaybench.training.loop import train
 from replaybench.training.matching import compute_matched
@@ -161,16 +159,5 @@ def _files(learner: Learner, save_model: bool) -> dict[str, bytes]:
     if usage and dataset.kind in ("images", "puzzles") and len(rows := usage.most_replayed()):
         files["most-replayed.png"] = sheet_png(dataset.take(rows)[None])
     if save_model:
-        model = learner.model_to_test()
-        files["model.pt"] = _saved(model.state_dict())
-        if learner.spec.predict == "ncm" and (
-            means := class_means(learner.network, model, learner.source.stored_rows())
-        ):
-            files["class-means.pt"] = _saved({"classes": means.classes, "means": means.means})
+        files |= files_of_model(learner)
     return files
-
-
-def _saved(tensors: Mapping[str, Any]) -> bytes:
-    on_host = {name: value.cpu().contiguous() if torch.is_tensor(value) else value for name, value in tensors.items()}
-    torch.save(on_host, stored := io.BytesIO())
-    return stored.getvalue()

@@ -75,7 +75,7 @@ class Runner:
         repeated: dict[str, Result] = {}
         for run in {run.id: run for run in runs}.values():
             result = folder.finished(run.id)
-            needs = Needs(execution.save_model, (metrics or {}).get(run.id, frozenset()))
+            needs = Needs.of(run, execution.save_model, (metrics or {}).get(run.id, frozenset()))
             if result and folder.suffices(result, needs):
                 ended.results[run.id] = result
                 continue

@@ -112,7 +112,7 @@ def _attempt(run: AnyRun, attempt: Attempt, should_stop: Callable[[], bool], on_
                     shared = run.first_task_key()
                     paths = folder.checkpoint_path(run.id), folder.checkpoint_path(shared) if shared else None
                     checkpoints = Checkpoints(*paths, should_stop, attempt.checkpoint_every, on_step, files_read)
-                    output = output_of(run, checkpoints, attempt.needs.model)
+                    output = output_of(run, checkpoints, attempt.needs.model is not None)
             output.result["files_read"] = files_read.digests()
             folder.store(output)
             return Reply(output)

@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
-from torch.nn import functional
 
 from replaybench.data.dataset import Dataset
 from replaybench.data.repeats import Repeated
@@ -20,11 +19,10 @@ from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
 from replaybench.targets import Target
 from replaybench.training.distortions import cutmixed, distorted, draw_cutmix, draw_distortions
+from replaybench.training.scaling import Scaling, moved
 
 _CONTEXT_PANELS = 8
 _LARGEST_HOST_COPY = 1 << 30
-
-_USUAL_SPREADS = 4
 
 
 class Inputs:
@@ -38,28 +36,30 @@ class Inputs:
         is_linear: bool,
     ) -> None:
         """`training_rows` holds each task's. For a learner that `is_linear`, outliers are not tamed."""
-        self._is_linear, self._is_sequence = is_linear, target.is_sequence
+        self._is_sequence = target.is_sequence
         self.dataset, self.spec, self.device = dataset, spec, device
-        self.is_colour = dataset.kind == "images" and dataset.x.shape[1] == 3
+        self.scaling = Scaling(dataset.kind, tames=not is_linear)
+        self.from_pixels, self.to_pixels = self.scaling.from_pixels, self.scaling.to_pixels
         self.augments = dataset.kind == "puzzles" or spec.alters_images
         self._labels, self._targets = dataset.y.astype(np.int64), target.of(dataset)
         self._learns_labels = np.array_equal(self._labels, self._targets)
         self._resident = resident_copy(dataset, device) if device.type == "cuda" and fits_on(dataset, device) else None
         self.is_on_device = False
         self._origins = self.on_device(dataset.origins) if isinstance(dataset, Repeated) else None
-        colours = np.array([spec.pixel_mean, spec.pixel_std], np.float32)
-        self._colour_mean, self._colour_spread = self.on_device(colours[..., None, None])
-        # The moments for each task, and those in use. Captured graphs refer to the latter, so they change in place.
+        if dataset.kind == "images" and dataset.x.shape[1] == 3:
+            colours = np.array([spec.pixel_mean, spec.pixel_std], np.float32)
+            self.scaling.colour_mean, self.scaling.colour_spread = self.on_device(colours[..., None, None])
+        # The moments for each task. Captured graphs refer to those in use, so these change in place.
         self.feature_moments: Tensor | None = None
-        self._moments: Tensor | None = None
         fill = gap_values(dataset, training_rows[0]) if dataset.kind == "features" else None
-        self._fill = None if fill is None else self.on_device(fill)
+        self.scaling.fill = None if fill is None else self.on_device(fill)
         if dataset.kind == "features" and spec.standardize:
             by_task = (filled(dataset.take(np.sort(rows)), fill) for rows in training_rows)
             self.feature_moments = self.on_device(moments_so_far(by_task))
-            self._moments = self.feature_moments[0].clone()
+            self.scaling.moments = self.feature_moments[0].clone()
         self._quantities = self._targets
         self._target_moments = None
+        self.target_scale: np.ndarray | None = None  # The targets' means and spreads that are in use.
         self._target_unit: Tensor | None = None
         if target.is_standardized:
             self._target_moments = moments_so_far(self._quantities[rows] for rows in training_rows)
@@ -71,10 +71,10 @@ class Inputs:
 
         A network that carries on must keep the first task's scale, since a new one would pass for forgetting.
         """
-        if self._moments is not None and self.feature_moments is not None:
-            self._moments.copy_(self.feature_moments[task])
+        if self.scaling.moments is not None and self.feature_moments is not None:
+            self.scaling.moments.copy_(self.feature_moments[task])
         if self._target_moments is not None:
-            mean, spread = self._target_moments[task]
+            mean, spread = self.target_scale = self._target_moments[task]
             self._targets = (self._quantities - mean) / spread
             self._target_unit = self.on_device(spread / self._overall_spread)
             if self.is_on_device:
@@ -116,32 +116,13 @@ class Inputs:
             return self.from_pixels(torch.from_numpy(np.divide(self.dataset.take(rows), 255, dtype=np.float32)))
         else:
             raw = self.on_device(self.dataset.take(rows))
-        if self.dataset.kind == "tokens":
-            return raw.long()
-        if self.dataset.kind == "features":
-            raw = raw if self._fill is None else torch.where(raw.isnan(), self._fill, raw)
-            if self._moments is None:
-                return raw
-            standard = (raw - self._moments[0]) / self._moments[1]
-            return standard if self._is_linear else tamed(standard)
-        if self.dataset.kind == "puzzles":
-            return (255 - raw).float().div_(255)
-        return self.from_pixels(raw.float().div_(255))
+        return self.scaling(raw)
 
     def _from_resident(self, samples: Tensor, rows: Tensor) -> Tensor:
         """What the data set's `take` gives, from the copy on the device."""
         if self._origins is None:
             return samples[rows]
-        images, origins = samples[rows % len(samples)], self._origins[rows // len(samples)]
-        planes = functional.pad(images.flatten(2), (0, 1))
-        return planes.gather(2, origins[:, None].expand(-1, images.shape[1], -1)).view(images.shape)
-
-    def from_pixels(self, pixels: Tensor) -> Tensor:
-        """Grey images stay in [0, 1]. Colour ones are scaled as the settings say, by default to [-1, 1]."""
-        return (pixels - self._colour_mean) / self._colour_spread if self.is_colour else pixels
-
-    def to_pixels(self, x: Tensor) -> Tensor:
-        return x * self._colour_spread + self._colour_mean if self.is_colour else x
+        return moved(samples[rows % len(samples)], self._origins[rows // len(samples)])
 
     def samples(self, rows: Array) -> tuple[Tensor, Tensor]:
         return self.x(rows), self.on_device(self.targets(rows))
@@ -254,25 +235,18 @@ def moments_so_far(tasks: Iterable[np.ndarray]) -> np.ndarray:
     return np.array(moments, np.float32)
 
 
-def tamed(standard: Tensor) -> Tensor:
-    """Beyond four spreads, values grow only by their logarithm.
-
-    A column that hardly varied in the first task would otherwise make later ones diverge.
-    """
-    usual = standard.clamp(-_USUAL_SPREADS, _USUAL_SPREADS)
-    return usual + standard.sign() * (standard - usual).abs().log1p()
-
-
 def gap_values(dataset: Dataset, rows: np.ndarray) -> np.ndarray | None:
     """Each column's median over these rows, or 0 where they have no value. None if the data has no gap.
 
     Gaps are stored as NaN, since only a run knows which rows arrive first.
     """
     gapped = np.flatnonzero(np.isnan(np.asarray(dataset.x).min(axis=0)))
-    if not len(gapped):
-        return None
+    return medians(dataset, rows, gapped) if len(gapped) else None
+
+
+def medians(dataset: Dataset, rows: np.ndarray, columns: Iterable[int]) -> np.ndarray:
     samples, values = dataset.take(np.sort(rows)), np.zeros(dataset.x.shape[1], np.float32)
-    for column in gapped:
+    for column in columns:
         known = samples[~np.isnan(samples[:, column]), column]
         values[column] = np.median(known.astype(np.float64)) if len(known) else 0
     return values

@@ -148,17 +148,20 @@ class Learner:
         with self._testing() as tester:
             return torch.cat([tester.outputs(number, tasks[number].test[:2]) for number in (0, len(tasks) - 1)])
 
+    def classes_so_far(self) -> np.ndarray:
+        if self.spec.scenario == "blurry":
+            return np.flatnonzero(self.seen_classes)
+        return np.concatenate([task.classes for task in self.network.tasks[: self.progress.task + 1]])
+
     @contextmanager
     def _testing(self) -> Iterator[evaluation.Tester]:
         network = self.network
-        seen = np.concatenate([task.classes for task in network.tasks[: self.progress.task + 1]])
-        seen = np.flatnonzero(self.seen_classes) if self.spec.scenario == "blurry" else seen
         with network.cost.timing("eval_s"):
             seed_global_generators(network.streams.at("evaluation"))
             model = self.model_to_test()
             method = self.parts.method
             with isolated(model), isolated(method) if isinstance(method, nn.Module) else nullcontext(), torch.no_grad():
-                yield evaluation.Tester(network, model, method, self.source.stored_rows(), seen)
+                yield evaluation.Tester(network, model, method, self.source.stored_rows(), self.classes_so_far())
 
     def add_anytime_point(self, outcomes: list[np.ndarray]) -> None:
         rows, progress = np.concatenate([task.test for task in self.network.tasks]), self.progress

@@ -74,6 +74,7 @@ class Data:
 
     def __init__(self, dataset: Dataset) -> None:
         self.folder, self.checksum = dataset.folder, dataset.checksum
+        self.intake = dataset.intake  # The cache's copy lacks what `loading.load` adds.
         self._dataset: Dataset | None = dataset
 
     def __getstate__(self) -> dict[str, Any]:

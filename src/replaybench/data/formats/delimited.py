@@ -28,7 +28,11 @@ _QUOTED = '"(?:[^"]|"")*"'
 
 
 def read_delimited(
-    path: Path, header_names: Sequence[str], header: bool | None = None, encoding: str | None = None
+    path: Path,
+    header_names: Sequence[str],
+    header: bool | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
 ) -> Table:
     """`header_names` are names that mark a row as the header."""
     content = read_as_utf8(path, encoding)
@@ -38,7 +42,7 @@ def read_delimited(
     if _is_tsv_without_quoting(content):
         content = _replaced(_replaced(content, '"', '""'), '([^\t\n]*"[^\t\n]*)', r'"\1"')
     wanted = {plain_name(name) for name in header_names}
-    delimiter = _find_delimiter(_head(content), wanted)
+    delimiter = delimiter or _find_delimiter(_head(content), wanted)
     if delimiter == " ":
         content = _replaced(_replaced(content, "[ \t]+", " "), "(?m)^ | $", "")
     elif re.search(f'(?:^|[{delimiter}\n]) +"'.encode(), content):

@@ -1,5 +1,6 @@
 """Where a table starts, and whether its first row names the columns."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -69,12 +70,22 @@ def table_below(path: Path, start: Start, columns: list[Texts], lines: np.ndarra
         if not name and (filled := ~column.among([""])).mean() <= (0.5 if index >= start.width else 0):
             overflow += [column] if filled.any() else []
         else:
-            table.names.append(f"column {index + 1}" if name is None else name)
+            table.names.append(unnamed_column(index) if name is None else name)
             table.columns.append(column)
     if overflow:
         rests = ("".join(delimiter + cell for cell in row if cell) for row in zip(*overflow, strict=True))
         table.overflow = Texts.of(pa.array(rests, pa.string()))
     return table
+
+
+def unnamed_column(index: int) -> str:
+    return f"column {index + 1}"
+
+
+def width_without_header(table: Table) -> int | None:
+    """How many columns it has, counting the blank ones that were left out. None if it names its columns."""
+    numbers = [int(found[1]) for name in table.names if (found := re.fullmatch(r"column (\d{1,9})", name))]
+    return max(numbers, default=None) if len(numbers) == len(table.names) else None
 
 
 def mentions(cells: list[str], wanted: set[str]) -> bool:

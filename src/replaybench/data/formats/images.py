@@ -62,7 +62,7 @@ class FullSize:
     white: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Decoding:
     """Blocks of images, squashed to a common size or with `crop` scaled and cut to it. Choices are added to `notes`."""
 
@@ -71,6 +71,7 @@ class Decoding:
     side: int | None
     notes: list[str]
     crop: bool = False
+    white: int = field(default=65535, init=False)  # In 16-bit images. It is known once decoding has begun.
 
     def __iter__(self) -> Iterator[np.ndarray]:
         survey, checked_channels = _Survey(), 0
@@ -82,11 +83,11 @@ class Decoding:
                 checked_channels = survey.channels
                 check_room(self.count * survey.channels * self.side**2)
         size = (self.side, self.side) if self.side else _default_size(survey.sizes, self.notes)
-        white = _white_level(survey, self.notes)
+        self.white = _white_level(survey, self.notes)
         if survey.transparent:
             self.notes.append(f"{survey.transparent:,} images with an alpha channel were laid on white")
         for picture in with_progress(self.pictures(), "Decoding images", self.count):
-            yield as_block(_fit(_decoded(picture, 2 * max(size), survey.colour, white), size, self.crop))
+            yield as_block(fitted(decoded(picture, 2 * max(size), survey.colour, self.white), size, self.crop))
 
     def full_size(self) -> FullSize:
         survey, digest = _Survey(), hashlib.sha256()
@@ -100,7 +101,7 @@ class Decoding:
     def images(self, rows: Container[int], found: FullSize, least_side: int) -> Iterator[Image.Image]:
         for row, picture in enumerate(self.pictures()):
             if row in rows:
-                yield _decoded(picture, least_side, found.colour, found.white)
+                yield decoded(picture, least_side, found.colour, found.white)
 
 
 def decode_files(paths: Sequence[Path], side: int | None, notes: list[str], crop: bool = False) -> Decoding:
@@ -122,7 +123,7 @@ def resized(images: np.ndarray, side: int | None, crop: bool = False) -> Iterato
         return
     for planes in with_progress(images, "Resizing images", len(images)):
         image = Image.fromarray(planes[0] if len(planes) == 1 else planes.transpose(1, 2, 0))
-        yield as_block(_fit(image, (side, side), crop))
+        yield as_block(fitted(image, (side, side), crop))
 
 
 @contextmanager
@@ -147,7 +148,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
             yield image
 
 
-def _decoded(picture: Picture, least_side: int, colour: bool, white: int) -> Image.Image:
+def decoded(picture: Picture, least_side: int, colour: bool, white: int) -> Image.Image:
     """The picture turned upright, with eight bits and without transparency."""
     with _opened(picture) as image:
         image.draft(None, (least_side, least_side))  # Large JPEGs decode much faster at a fraction of their size.
@@ -194,7 +195,8 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
     if image.mode.startswith("I") or image.mode == "F":
         values = np.asarray(image) / (1 if image.mode == "F" else white)
         if not (values.min() >= 0 and values.max() <= 1):
-            raise ValueError("its floating-point values are not between 0 and 1")
+            of_floats = "its floating-point values are not between 0 and 1"
+            raise ValueError(of_floats if image.mode == "F" else f"it is brighter than {white}, which is white here")
         return Image.fromarray(np.rint(values * 255).astype(np.uint8))
     if image.has_transparency_data:
         image = image.convert("RGBA")
@@ -206,7 +208,7 @@ def _eight_bit(image: Image.Image, white: int) -> Image.Image:
     return image
 
 
-def _fit(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
+def fitted(image: Image.Image, size: tuple[int, int], crop: bool) -> Image.Image:
     if image.size == size:
         return image
     bilinear = Image.Resampling.BILINEAR

@@ -35,7 +35,7 @@ def read_json(path: Path, encoding: str | None) -> Table:
     chunks: dict[str, list[Any]] = {}
     batch, batch_start = list[dict[str, Any]](), 0
     for line, end, record in _records(path, text):
-        batch.append(cells := _cells(f"{path}: line {line}", record))
+        batch.append(cells := flat_cells(f"{path}: line {line}", record))
         lines.append(line)
         if not cells.keys() <= chunks.keys():
             chunks |= {key: [pa.nulls(len(lines) - len(batch))] for key in cells if key not in chunks}
@@ -78,7 +78,7 @@ def _records(path: Path, text: str) -> Iterator[Record]:
         raise ReplayBenchError(f"{path}: its array has no comma or closing bracket after the record in line {line}")
 
 
-def _cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
+def flat_cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[str, Any]:
     """A record's values by their columns' names. A list is kept only if it holds plain values, and else is text."""
     if not isinstance(record, dict):
         raise ReplayBenchError(f"{where} is not a JSON object; each sample needs one")
@@ -88,7 +88,7 @@ def _cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[st
     width = len(record)
     for key, value in record.items():
         if type(value) is dict:
-            cells |= _cells(where, value, f"{prefix}{key}.", depth + 1)
+            cells |= flat_cells(where, value, f"{prefix}{key}.", depth + 1)
         elif type(value) is list:
             cells[prefix + key] = value if {dict, list}.isdisjoint(map(type, value)) else str(value)
             width += len(value)
@@ -100,13 +100,16 @@ def _cells(where: str, record: Any, prefix: str = "", depth: int = 0) -> dict[st
 
 
 def _add_batch(chunks: dict[str, list[Any]], batch: list[dict[str, Any]]) -> None:
-    """Values of several types, such as numbers and "n/a", become text, and are then read as a CSV's cells are."""
     for key, column in chunks.items():
-        values = [cells.get(key) for cells in batch]
-        try:
-            column.append(pa.array(values))
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            column.append(_as_strings(values))
+        column.append(arrow_column([cells.get(key) for cells in batch]))
+
+
+def arrow_column(values: list[Any]) -> Any:
+    """Values of several types, such as numbers and "n/a", become text, and are then read as a CSV's cells are."""
+    try:
+        return pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        return _as_strings(values)
 
 
 def _joined(chunks: list[Any]) -> Any:

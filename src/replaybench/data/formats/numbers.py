@@ -88,8 +88,8 @@ def _fault(cell: str, decimal: str) -> str:
     )
 
 
-def find_decimal(table: Table, indices: Sequence[int]) -> str:
-    """The convention of the first cell that fits only one. `1,234` and `1.234` fit both."""
+def find_decimal(table: Table, indices: Sequence[int], usual: str | None = None) -> str:
+    """The convention of the first cell that fits only one, or else the `usual` one. `1,234` and `1.234` fit both."""
     # Points group thousands only in the countries whose spreadsheets write semicolons.
     doubtful, unsure = "[.,]" if table.delimiter == ";" else ",", ""
     for index in indices:
@@ -99,9 +99,9 @@ def find_decimal(table: Table, indices: Sequence[int]) -> str:
                 return "point" if point[(point != comma).argmax()] else "comma"
             if not unsure and (both := column.each(point & _matches(column.values, f".*{doubtful}.*"))).any():
                 unsure = f"{table.cell(int(both.argmax()), index)}: {table.value(int(both.argmax()), index)}"
-    if unsure:
+    if unsure and not usual:
         raise ReplayBenchError(f"{unsure} may have decimals or thousands; say which with --set decimal=point|comma")
-    return "point"
+    return usual or "point"
 
 
 def _plain(column: Texts) -> Any:

@@ -10,6 +10,8 @@ _CHANNEL_COUNTS = (1, 3, 4)
 _ROUNDING = 1e-3  # Resizing floats overshoots their range a little.
 _BLOCK_VALUES = 1 << 21
 
+Level = float | np.ndarray  # One for all channels, or shaped (C, 1, 1).
+
 
 def channels_first(images: np.ndarray, channels: str | None, origin: object) -> np.ndarray:
     if images.ndim == 3:
@@ -26,8 +28,8 @@ def channels_first(images: np.ndarray, channels: str | None, origin: object) -> 
     return images if (channels or fitting[0]) == "first" else images.transpose(0, 3, 1, 2)
 
 
-def as_bytes(parts: list[np.ndarray], origin: object, notes: list[str]) -> Iterator[np.ndarray]:
-    """Blocks of the channels-first `parts`, all on one scale."""
+def levels_of(parts: list[np.ndarray], origin: object, notes: list[str]) -> tuple[Level, Level]:
+    """The values of black and of white in the channels-first `parts`, which must all be on one scale."""
     if len({part.dtype.kind == "f" for part in parts}) > 1 or len({_is_unit(part) for part in parts}) > 1:
         found = ", ".join(f"{part.dtype} up to {part.max():g}" for part in parts)
         raise ReplayBenchError(f"{origin}: the images of its parts are on different scales ({found})")
@@ -35,6 +37,10 @@ def as_bytes(parts: list[np.ndarray], origin: object, notes: list[str]) -> Itera
     if parts[0].shape[1] == 4:
         _check_alpha(parts, black, white, origin)
         notes.append("the fourth channel was taken as alpha, and the images were laid on white")
+    return black, white
+
+
+def as_bytes(parts: list[np.ndarray], black: Level, white: Level) -> Iterator[np.ndarray]:
     for block in _blocks(parts):
         if block.dtype != np.uint8 or block.shape[1] == 4 or np.any(white != 255):
             values = np.clip((block.astype(np.float64) - black) / (white - black), 0, 1)
@@ -44,7 +50,12 @@ def as_bytes(parts: list[np.ndarray], origin: object, notes: list[str]) -> Itera
         yield block
 
 
-def _check_alpha(parts: list[np.ndarray], black: float | np.ndarray, white: float | np.ndarray, origin: object) -> None:
+def lies_between(values: np.ndarray, black: Level, white: Level) -> bool:
+    shares = (values.astype(np.float64) - black) / (white - black)
+    return bool(shares.min() >= -_ROUNDING and shares.max() <= 1 + _ROUNDING)
+
+
+def _check_alpha(parts: list[np.ndarray], black: Level, white: Level, origin: object) -> None:
     """Refuses a fourth channel that is not transparency.
 
     Transparency is mostly fully opaque or clear. Infrared and depth lie in between, and padding is never opaque.
@@ -80,9 +91,7 @@ def _blocks(parts: list[np.ndarray]) -> Iterator[np.ndarray]:
     return (part[start : start + step] for part in parts for start in range(0, len(part), step))
 
 
-def _black_and_white(
-    parts: list[np.ndarray], origin: object, notes: list[str]
-) -> tuple[float | np.ndarray, float | np.ndarray]:
+def _black_and_white(parts: list[np.ndarray], origin: object, notes: list[str]) -> tuple[Level, Level]:
     lows = np.min([part.min(axis=(0, 2, 3)) for part in parts], axis=0).astype(np.float64)[:, None, None]
     highs = np.max([part.max(axis=(0, 2, 3)) for part in parts], axis=0).astype(np.float64)[:, None, None]
     low, high, dtype = lows.min(), highs.max(), parts[0].dtype

@@ -13,8 +13,9 @@ from replaybench.data.entities import (
     names_id,
 )
 from replaybench.data.formats.images import is_image_name, resized
-from replaybench.data.formats.pixels import as_bytes, channels_first
+from replaybench.data.formats.pixels import as_bytes, channels_first, levels_of
 from replaybench.data.formats.table import MISSING
+from replaybench.data.intake import Intake, PixelForm
 from replaybench.data.parts import PART_NAMES, part_column
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
@@ -47,7 +48,11 @@ def read_arrays(origin: object, parts: dict[int | None, Arrays], options: ReadOp
         usable = ("image_size", "channels") if samples[0].ndim == 4 else ("image_size",)
         allow_only(options, f"{origin}, images of shape {samples[0].shape[1:]}", "target", *usable)
         images = [channels_first(x, options.channels, origin) for x in samples]
-        blocks = as_bytes(images, origin, reading.notes)
+        black, white = levels_of(images, origin, reading.notes)
+        levels = tuple(np.ravel(black).tolist()), tuple(np.ravel(white).tolist())
+        are_floats = images[0].dtype.kind == "f"
+        reading.intake = Intake(pixels=PixelForm(levels=levels, are_floats=are_floats, channels=options.channels))
+        blocks = as_bytes(images, black, white)
         reading.blocks = (piece for block in blocks for piece in resized(block, options.image_size))
     return reading
 

@@ -40,6 +40,7 @@ def read_parquet(origin: Path, files: PartFiles, options: ReadOptions) -> Readin
     )
     if images:
         reading.columns = ((images[0], "image"), *reading.columns)
+        reading.intake = replace(reading.intake, fields=(images[0],))
         reading.blocks = Decoding(
             lambda: _pictures(table, images[0]), len(reading.y), options.image_size, reading.notes
         )
@@ -53,6 +54,13 @@ def read_parquet(origin: Path, files: PartFiles, options: ReadOptions) -> Readin
         known = {str(position): name for position, name in enumerate(stated.pop())}
         reading.target_names = tuple(known.get(name, name) for name in reading.target_names)
     return reading
+
+
+def read_whole_parquet(path: Path) -> Any:
+    """As an Arrow table."""
+    _checked_schema(path)
+    with open_data(path, _EXPECTED) as stream:
+        return ParquetFile(stream).read(use_threads=False)
 
 
 def _checked_schema(path: Path) -> Any:

@@ -10,6 +10,7 @@ from PIL import Image
 
 from replaybench.data.dataset import TRAIN, Dataset, ReadOptions, allow_only
 from replaybench.data.formats.images import Decoding, Picture, content_digest
+from replaybench.data.intake import FeatureColumn, occurrences
 from replaybench.data.parts import PART_WORDS
 from replaybench.data.progress import with_progress
 from replaybench.data.reading import Reading, cached_reading
@@ -88,6 +89,8 @@ def _identity_and_reader(source: object, options: ReadOptions) -> tuple[object, 
     classes = _agreed([getattr(part.data, "classes", None) for part in parts.values()], "`classes`")
     label_names = _agreed([part.names("label") or None for part in parts.values()], "label names")
     task_names = _agreed([part.names("task") or None for part in parts.values()], "task names")
+    columns = _columns_of_frames(list(parts.values()))
+    keys = tuple(map(str, by_fields[0].sample)) if by_fields else ()
 
     def read() -> Reading:
         rest = replace(options, label_column=None, text_column=None, task_column=None) if by_fields else options
@@ -105,9 +108,23 @@ def _identity_and_reader(source: object, options: ReadOptions) -> tuple[object, 
         known = {str(position): name for position, name in enumerate(task_names)}
         reading.task_names = tuple(known.get(name, name) for name in reading.task_names)
         reading.notes += notes
+        if columns and any(part.arrays["x"].dtype.kind not in "biuf" for part in parts.values()):
+            reading.intake = replace(reading.intake, fields=(columns[0].name,))  # A frame of one column of texts.
+        else:
+            reading.intake = replace(reading.intake, columns=columns, fields=keys)
         return reading
 
-    return (digest.hexdigest(), classes, label_names, task_names, notes), read
+    return (digest.hexdigest(), classes, label_names, task_names, notes, columns, keys), read
+
+
+def _columns_of_frames(parts: list[_Part]) -> tuple[FeatureColumn, ...]:
+    """Where the samples are a data frame, its columns."""
+    frames = [part.data[0] for part in parts if isinstance(part.data, tuple | list)]
+    stated = [list(map(str, getattr(frame, "column_names", getattr(frame, "columns", ())))) for frame in frames]
+    names = stated[0] if stated else []
+    if any(other != names and sorted(other) == sorted(names) for other in stated):
+        raise ReplayBenchError(f"{_ORIGIN}: its parts have their columns in different orders; make them alike")
+    return tuple(map(FeatureColumn, names, occurrences(names)))
 
 
 def _given_parts(source: object, notes: list[str]) -> dict[int | None, Any]:

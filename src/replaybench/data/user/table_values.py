@@ -4,12 +4,14 @@ import ast
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 
 from replaybench.data.dataset import TRAIN, ReadOptions
 from replaybench.data.formats.numbers import as_numbers, holds_numbers, read_numbers
 from replaybench.data.formats.table import MISSING, Table, Texts, is_missing
+from replaybench.data.intake import FeatureColumn, occurrences
 from replaybench.data.limits import MAX_ARRAY_BYTES, check_bytes
 from replaybench.data.reading import Reading
 from replaybench.data.user.columns import FEATURE, ONE_HOT, Roles
@@ -99,38 +101,50 @@ def add_features(reading: Reading, table: Table, roles: Roles, decimal: str) -> 
     indices = sorted(roles.columns(FEATURE, ONE_HOT))
     check_bytes(reading.origin, 4 * len(table.lines) * len(indices), MAX_ARRAY_BYTES)
     cells = np.empty((len(table.lines), len(indices)), np.float32)
-    categories = [place for place, index in enumerate(indices) if roles.given[index] == ONE_HOT]
+    spellings: dict[int, tuple[str, ...]] = {}  # Of each column of categories.
     for place, index in enumerate(indices):
         column = table.columns[index]
         if roles.given[index] == ONE_HOT:
-            cells[:, place] = np.where(is_missing(column), -1, numbered(list(map(str, column)))[0])
+            codes, spellings[place] = numbered(list(map(str, column)))
+            cells[:, place] = np.where(is_missing(column), -1, codes)
         else:
             cells[:, place] = read_numbers(table, index, decimal)
 
     def finish(cells: np.ndarray) -> Iterator[np.ndarray]:
-        train, gaps = reading.part == TRAIN, dict[int, int]()
+        train, gaps, blank = reading.part == TRAIN, dict[int, int](), set[int]()
         for place in np.flatnonzero(np.isnan(cells.min(axis=0))).tolist():
             is_gap = np.isnan(cells[:, place])
             gaps[place] = int(is_gap.sum())
             if is_gap[train].all():
                 # The model learns nothing about this column, so its values could only disturb the test.
                 cells[:, place] = 0
+                blank.add(place)
         if gaps:
             reading.notes.append(
                 f"{sum(gaps.values()):,} missing cells of {roles.listed([indices[place] for place in gaps])} are "
                 "filled with the median of the first task's training rows; --set missing=drop leaves such rows out"
             )
-        yield from _with_one_hot(cells, categories, train)
+        values = {place: np.unique(cells[train, place]) for place in spellings}
+        categories = {
+            place: tuple(None if code < 0 else spellings[place][int(code)] for code in codes)
+            for place, codes in values.items()
+        }
+        earlier = occurrences(table.names)
+        columns = (
+            FeatureColumn(table.names[index], earlier[index], categories.get(place), place in blank)
+            for place, index in enumerate(indices)
+        )
+        reading.intake = replace(reading.intake, columns=tuple(columns))
+        yield from with_one_hot(cells, values)
 
     reading.blocks, reading.finish = [cells], finish
 
 
-def _with_one_hot(cells: np.ndarray, categories: list[int], train: np.ndarray) -> Iterator[np.ndarray]:
-    """A category that training lacks is all zeros. A missing one counts as a category."""
-    if not categories:
+def with_one_hot(cells: np.ndarray, values: dict[int, np.ndarray]) -> Iterator[np.ndarray]:
+    """`values` has the codes that training saw in each column of categories. Any other code gives all zeros."""
+    if not values:
         yield cells
         return
-    values = {place: np.unique(cells[train, place]) for place in categories}
     step = max(1, _BLOCK_VALUES // (cells.shape[1] + sum(map(len, values.values()))))
     for start in range(0, len(cells), step):
         columns = enumerate(cells[start : start + step].T[:, :, None])

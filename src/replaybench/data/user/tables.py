@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from replaybench.data.dataset import TRAIN, ReadOptions, allow_only
 from replaybench.data.formats.delimited import read_delimited
+from replaybench.data.formats.header import width_without_header
 from replaybench.data.formats.images import decode_files
 from replaybench.data.formats.json_records import read_json
 from replaybench.data.formats.numbers import as_numbers, compacted, find_decimal
@@ -15,6 +16,7 @@ from replaybench.data.formats.opening import open_data
 from replaybench.data.formats.plain_columns import with_written_vectors
 from replaybench.data.formats.table import Table, Texts, is_missing, joined
 from replaybench.data.formats.workbooks import read_workbook
+from replaybench.data.intake import Intake, TableForm
 from replaybench.data.parts import PartFiles
 from replaybench.data.reading import Reading
 from replaybench.data.texts import text_blocks
@@ -37,19 +39,20 @@ _NOTES = {
 
 
 def read_text_tables(origin: Path, files: PartFiles, options: ReadOptions) -> Reading:
-    return read_tables(origin, [_read_file(path, options) for path in files], files, options)[0]
+    tables = [read_table_file(path, _header_names(options), options) for path in files]
+    return read_tables(origin, tables, files, options)[0]
 
 
-def _read_file(path: Path, options: ReadOptions) -> Table:
+def read_table_file(path: Path, names: list[str], options: ReadOptions, delimiter: str | None = None) -> Table:
+    """`names` mark a row as the header."""
     if path.name.lower().removesuffix(".gz").endswith((".jsonl", ".ndjson", ".json")):
         return read_json(path, options.encoding)
-    names = _header_names(options)
     if path.suffix.lower() == ".xlsx":
         return read_workbook(path, names, options.header, options.worksheet)
     with open_data(path, "a table") as stream:
         if stream.read(4) in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise ReplayBenchError(f"{path}: is a workbook or an archive, not text; save it as CSV or xlsx")
-    return read_delimited(path, names, options.header, options.encoding)
+    return read_delimited(path, names, options.header, options.encoding, delimiter)
 
 
 def _header_names(options: ReadOptions) -> list[str]:
@@ -96,15 +99,28 @@ def read_tables(
 
     reading = _labelled(origin, table, files, roles, decimal)
     reading.identifiers = identifiers
+    form = TableForm(
+        decimal=decimal,
+        delimiter=table.delimiter,
+        encoding=options.encoding,
+        worksheet=options.worksheet,
+        width_without_header=width_without_header(table),
+        fills_gaps=options.missing != "drop",
+    )
+    reading.intake = Intake(fields=tuple(table.names[index] for index in roles.columns("text", "image")), table=form)
     if features:
         add_features(reading, table, roles, decimal)
     elif texts:
-        rows = zip(*(as_texts(table.columns[index], origin) for index in texts), strict=True)
-        reading.blocks = text_blocks(["\n".join(filter(None, row)) for row in rows], origin, reading.notes)
+        reading.blocks = text_blocks(joined_texts(table, texts), origin, reading.notes)
     elif not holds_images:
         reading.linked = _linked_images(table, roles.columns("image")[0], reading.part)
         reading.blocks = decode_files(reading.linked, options.image_size, reading.notes)
     return reading, table, labels
+
+
+def joined_texts(table: Table, columns: list[int]) -> list[str]:
+    rows = zip(*(as_texts(table.columns[index], table.paths[0]) for index in columns), strict=True)
+    return ["\n".join(filter(None, row)) for row in rows]
 
 
 def _labels_have_decimals(options: ReadOptions) -> bool:
