@@ -46,6 +46,15 @@ def test_no_budget_says_that_nothing_was_measured_and_gives_python_that_runs():
     assert "Nothing was measured on your data" in " ".join(printed.split()) and not Path("out").exists()
     exec(printed[printed.index("import replaybench") :], namespace)
     assert namespace["result"]["spec"].items() >= {"samples_per_task": 10, "preset": "best"}.items()
+    assert "'trained-model-2'" in succeed("recommend", "--budget", 0).out
+
+
+def test_the_printed_network_predicts_from_the_users_raw_rows():
+    rows = [",".join(map(str, [*(100 * x + 1000), "abcd"[y]])) for x, y in zip(X, Y, strict=True)]
+    Path("it's \\n.csv").write_text("\n".join(["p,q,r,s,label", *rows]))
+    printed = succeed("recommend", "--data", "it's \\n.csv", "--budget", 0).out
+    exec(printed[printed.index("import replaybench") :], {})
+    assert np.mean(replaybench.load_model("trained-model").predict("it's \\n.csv") == np.array(list("abcd"))[Y]) > 0.9
 
 
 def test_a_race_never_touches_test_data_and_its_settings_run():

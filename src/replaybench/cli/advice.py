@@ -76,6 +76,7 @@ def _running(run: Run, settings: Mapping[str, Any]) -> list[str]:
         "",
         *_on_less_data(settings),
         _call("result = replaybench.run", {**settings, "out": out, "save_model": True}),
+        *_loading(run, out),
     ]
     if run.parts.method.replays:
         lines += ["", *(_in_a_trainer(run) if run.family.is_pretrained else _in_a_loop(run))]
@@ -86,6 +87,15 @@ def _running(run: Run, settings: Mapping[str, Any]) -> list[str]:
         lines.append("# The preset's other parts are in replaybench.parts. For a loop with them, see")
         lines.append("# examples/best_recipe.py in replaybench's repository.")
     return lines
+
+
+def _loading(run: Run, out: str) -> list[str]:
+    if "model" in run.functions and not run.family.is_pretrained:
+        return [f"# Code is not saved, so import your builder: replaybench.load_model({out!r}, model=build)"]
+    return [
+        f"model = replaybench.load_model({out!r}, result)",
+        "# model.predict(samples) takes them raw, as your data has them.",
+    ]
 
 
 def _call(function: str, keywords: Mapping[str, Any]) -> str:

@@ -15,19 +15,18 @@ class Forgetting:
     metric: str
     tolerated: float
     words: str  # With a place for the figure.
-    digits: int
 
     def of(self, arm: ArmSummary) -> float:
         return arm.estimates[self.metric].mean
 
     def said_of(self, arm: ArmSummary) -> str:
-        return self.words.format(f"{self.of(arm):z.{self.digits}f}")
+        return self.words.format(self.of(arm))
 
 
-CHANGED_ANSWERS = Forgetting("percent_changed", 5, "{}% of the held-out answers changed in kind", 1)
+CHANGED_ANSWERS = Forgetting("percent_changed", 5, "{:.1f}% of the held-out answers changed in kind")
 # A model without a chat template only continues texts, and they seldom change in kind even when it has moved far.
-DIVERGENCE = Forgetting("drift_kl", 0.05, "the model moved by a KL divergence of {}", 3)
-RISE_IN_LOSS = Forgetting("old_loss_rise", 0.01, "the old loss changed by {}", 3)
+DIVERGENCE = Forgetting("drift_kl", 0.05, "the model moved by a KL divergence of {:.3f}")
+RISE_IN_LOSS = Forgetting("old_loss_rise", 0.01, "the old loss changed by {:+z.3f}")
 
 
 def choose_share(section: SectionSummary, shares: Mapping[str, float], forgetting: Forgetting) -> tuple[str, str]:
