@@ -17,6 +17,7 @@ from replaybench.running.folder import Folder, Needs
 from replaybench.running.judged_run import AnyRun
 from replaybench.running.signals import stop_signals_handled
 from replaybench.running.worker import Attempt, Group, Reply, group_key
+from replaybench.saved.description import WEIGHTS
 from replaybench.training.devices import repeatable_process
 from replaybench.training.engine.group import LARGEST_GROUP
 from replaybench.training.run import Run
@@ -81,7 +82,7 @@ class Runner:
                 continue
             if result:  # If it had saved its model, it must save it again.
                 repeated[run.id] = result
-                needs = replace(needs, model=needs.model or folder.has_model(result))
+                needs = Needs.of(run, execution.save_model or WEIGHTS in result.get("files", {}), needs.metrics)
             queue.append((run, Attempt(folder.path, needs, execution.checkpoint_every)))
         waiting = [run for run, _ in queue]
         if ended.results and not self._has_trained:
