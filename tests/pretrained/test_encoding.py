@@ -147,7 +147,7 @@ def test_texts_become_the_models_tokens(bert, gpt, load_texts):
     long = texts_as_dataset(["a " * 300, "", "b", "c"])
     assert load_texts(long, model=f"hf:{bert}").x.shape == (4, 200)
     assert (load_texts(long, model=f"hf:{gpt}").x >= 0).sum(1).tolist() == [64, 1, 1, 1]
-    assert load_texts(long, model="mlp") is long
+    assert load_texts(long, model="mlp").x is long.x
 
 
 @pytest.mark.parametrize(
