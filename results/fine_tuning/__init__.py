@@ -1,0 +1,1 @@
+"""The study of self-replay and its rivals in docs/fine-tuning.md."""
