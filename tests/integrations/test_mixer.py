@@ -128,6 +128,14 @@ def test_a_removed_sample_stays_out_when_its_data_set_grows_or_is_reordered(has_
         removed.add(draw.samples[1].item())
 
 
+def test_an_edited_row_of_a_large_data_set_is_stored_once():
+    buffer, numbers = ReplayBuffer(100), list(range(96))
+    for edits in ((1, 4), (500, 4), (500, 501), (500, 4)):
+        numbers[1], numbers[4] = edits  # The fingerprint reads neither row.
+        buffer = trained_on(numbered(numbers), buffer)
+    assert held(buffer) == [*range(96), 500, 501]
+
+
 def test_a_sample_is_removed_by_its_id_in_any_data_set_even_before_that_is_trained_on():
     buffer = trained_on(numbered([3, 2, 1, 0]), trained_on(numbered([0, 1, 2]), ReplayBuffer(100)))
     older = buffer.state_dict()

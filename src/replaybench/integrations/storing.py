@@ -84,6 +84,8 @@ class Storer:
         contents, name = self._buffer._memory.contents, self._fingerprint()
         if name in contents.datasets and not contents.takes_ids:
             return
+        while name in contents.datasets and self._has_edited_rows(contents.datasets[name], trained):
+            name += "+"  # The fingerprint reads only some rows. An edited data set counts as another, with new ids.
         buffer = copy.copy(self._buffer)
         buffer._checks_lists = False  # A list from the collator is always one batch.
         if contents.folder:
@@ -92,6 +94,13 @@ class Storer:
             _add_data_set(buffer, name, self._new_samples(trained))
         if contents.folder:
             buffer.save()
+
+    def _has_edited_rows(self, block: int, trained: int) -> bool:
+        digests = self._buffer._memory.contents.digests
+        known = dict(zip(digests.ids.tolist(), digests.values.tolist(), strict=True))
+        with self._seeded():
+            rows = (row for part in self._new_samples(trained) for row in part)
+            return any(known.get((block << _ID_BITS) + row, digest) != digest for row, digest, _ in rows)
 
     def _new_samples(self, trained: int) -> Iterator[list[tuple[int, int, Any]]]:
         """The row, digest and batch of each sample, and of no more of them than were trained on."""
