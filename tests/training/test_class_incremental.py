@@ -107,9 +107,9 @@ def test_aligning_scales_only_the_new_classes_rows():
     assert torch.equal(head.bias, bias) and torch.equal(learner.parts.method.teacher.head.weight, head.weight)
 
 
-@pytest.mark.parametrize(("may_lengthen", "length"), [(False, 1), (True, 2)])
-def test_aligning_lengthens_the_new_rows_only_on_request(may_lengthen, length):
-    learner, schedule = in_second_task(method="wa", may_lengthen=may_lengthen)
+@pytest.mark.parametrize(("more", "length"), [({"may_lengthen": False}, 1), ({}, 2)])
+def test_aligning_also_lengthens_the_new_rows_unless_that_is_turned_off(more, length):
+    learner, schedule = in_second_task(method="wa", **more)
     weight = learner.network.model.head.weight
     with torch.no_grad():
         weight.zero_()[:, 0] = torch.tensor([1.0, 2, 7, 7, 2, 1])
@@ -117,9 +117,9 @@ def test_aligning_lengthens_the_new_rows_only_on_request(may_lengthen, length):
     assert weight[:, 0].tolist() == [length, 2, 7, 7, 2, length]
 
 
-@pytest.mark.parametrize(("method", "more"), [("bic", {}), ("wa", {"may_lengthen": True})])
-def test_tasks_that_the_model_knew_already_are_not_corrected(method, more):
-    learner, schedule = in_second_task(method=method, model=noisy_net, pretrained_tasks=2, **more)
+@pytest.mark.parametrize("method", ["bic", "wa"])
+def test_tasks_that_the_model_knew_already_are_not_corrected(method):
+    learner, schedule = in_second_task(method=method, model=noisy_net, pretrained_tasks=2)
     x = learner.network.inputs.x(np.arange(4))
     before = copy.deepcopy(learner.network.model).eval()(x)
     learner.end_task(schedule)

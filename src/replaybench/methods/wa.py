@@ -1,4 +1,4 @@
-"""Weight aligning (Zhao et al., 2020): after each task, new classes' weights are cut to the old ones' mean length."""
+"""Weight aligning (Zhao et al., 2020): after each task, new classes' weights get the old ones' mean length."""
 
 import torch
 
@@ -9,9 +9,9 @@ from replaybench.spec import Spec
 
 
 class WeightAligning(Rebalanced):
-    summary = "Zhao et al.: distillation on the task and the buffer, then new classes' weights cut to the old length"
+    summary = "Zhao et al.: distillation on the task and the buffer, then new classes' weights scaled to the old length"
 
-    def __init__(self, temperature: float = 2.0, may_lengthen: bool = False) -> None:
+    def __init__(self, temperature: float = 2.0, may_lengthen: bool = True) -> None:
         super().__init__(temperature)
         self.may_lengthen = may_lengthen
 
@@ -27,6 +27,6 @@ class WeightAligning(Rebalanced):
         if self.is_biased_by(task):
             lengths = weight.norm(dim=1)
             factor = lengths[self.old].mean() / lengths[self.new].mean()
-            # After short training the new rows are the shorter ones, though their classes are favoured already.
+            # After short training the new rows are the shorter ones, and lengthening them adds to their lead.
             weight[self.new] *= factor if self.may_lengthen else factor.clamp(max=1)
         super().end_task(task)
