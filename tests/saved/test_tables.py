@@ -90,6 +90,8 @@ def test_cells_that_training_never_met(run, caplog):
     [
         (NEW.drop(columns="width"), "no column 'width'"),
         (NEW.assign(width="wide"), "row 0, column 'width': 'wide' is not a finite number"),
+        (pd.concat([NEW, NEW.width], axis=1), "has 2 columns called 'width'"),
+        ([], "holds no samples"),
         (NEW.iloc[:0], "holds no samples"),
         (NEW.iloc[0].to_dict(), "put a single row in a list"),
         (np.zeros((3, 5)), "5 columns without names, but the model takes 4"),

@@ -249,6 +249,14 @@ def test_data_that_is_too_large_to_keep_there(monkeypatch):
     check_run(**REPLAY, select="mir")
 
 
+@pytest.mark.parametrize("settings", [{"method": "mkd"}, {"model": noisy_net, "predict": "ncm"}], ids=named)
+def test_a_saved_model_predicts_alike_on_both_devices(settings, tmp_path):
+    given = {"data": COLOUR, "model": "mlp", "tasks": 2, "device": NAME} | settings
+    replaybench.run(out=tmp_path, save_model=True, **given)
+    models = [replaybench.load_model(tmp_path, model=settings.get("model"), device=name) for name in (NAME, "cpu")]
+    np.testing.assert_allclose(*(model.scores(COLOUR["test"][0]) for model in models), atol=1e-5)
+
+
 def test_bfloat16():
     check_run(**REPLAY, precision="bf16", select="entropy")
 

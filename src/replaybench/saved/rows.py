@@ -113,6 +113,8 @@ def _as_arrow(name: str, cells: Any) -> list[tuple[str, Any]]:
 def _from_array(X: Any) -> Table:
     X = X.detach().cpu().numpy() if hasattr(X, "detach") else X
     cells = X if isinstance(X, np.ndarray) else np.array(X, object)
+    if cells.shape == (0,):
+        raise ReplayBenchError("X holds no samples")
     if cells.ndim != 2:
         raise ReplayBenchError(
             f"X must be a table: a file's path, a data frame, a list of dicts or a 2-D array, not {shown(X)}; "
@@ -140,7 +142,7 @@ def _places(table: Table, wanted: Sequence[FeatureColumn]) -> list[int]:
     for index, name in enumerate(table.names):
         exact.setdefault(name, []).append(index)
         loose.setdefault(plain_name(name), []).append(index)
-    taken, places = {column.name for column in wanted}, []
+    taken, places = {column.name: column.occurrence + 1 for column in wanted}, []
     for column in wanted:
         alike = [index for index in loose.get(plain_name(column.name), []) if table.names[index] not in taken]
         found = exact.get(column.name, alike)
@@ -148,6 +150,8 @@ def _places(table: Table, wanted: Sequence[FeatureColumn]) -> list[int]:
             raise ReplayBenchError(
                 f"{table.paths[0]}: has no column {column.name!r}, which the model needs, among {shown(table.names)}"
             )
+        if len(found) > taken[column.name]:
+            raise ReplayBenchError(f"{table.paths[0]}: has {len(found)} columns called {column.name!r}; leave one out")
         places.append(found[column.occurrence])
     return places
 
