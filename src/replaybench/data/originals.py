@@ -68,7 +68,7 @@ class Originals(ExitStack):
             from replaybench.data.named.openloris import read_openloris
 
             return read_openloris(options)
-        if source in DATA_SETS:  # The other named sets are small, so the cache holds them at full size.
+        if source in DATA_SETS:  # The cache holds the other named sets at full size.
             return None
         from replaybench.data.user.paths import opened_path
 

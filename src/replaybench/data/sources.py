@@ -22,6 +22,8 @@ DATA_SETS: dict[str, str] = {
     "cifar10": "60,000 photos in 10 classes, 32x32 colour; found under --root or downloaded",
     "cifar100": "60,000 photos in 100 classes, 32x32 colour; found under --root or downloaded",
     "miniimagenet": "60,000 ImageNet photos in 100 classes, 84x84 colour; your copy under --root",
+    "tiny-imagenet": "110,000 ImageNet photos in 200 classes, 64x64 colour; your copy under --root",
+    "core50": "50 household objects in eleven recordings, 128x128 colour; your copy under --root",
     "openloris": "69 or 121 household objects under four factors, 50x50 colour; your copy under --root",
     "banking77": "13,083 customer questions in 77 classes, as text; found under --root or downloaded",
     "raven": "RAVEN, I-RAVEN or RAVEN-FAIR matrices in seven configurations; your copy under --root",
@@ -103,7 +105,7 @@ def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dat
         allow_only(options, name)
         return load_banking77(options)
 
-    from replaybench.data.named import cifar, mnist, openloris
+    from replaybench.data.named import cifar, core50, mnist, openloris, tiny_imagenet
 
     allow_only(options, name, "image_size")
     if name in ("mnist", "fashion-mnist"):
@@ -114,6 +116,10 @@ def _load_named(name: str, options: ReadOptions, puzzle_readers: Readers) -> Dat
         from replaybench.data.named import miniimagenet  # It loads Arrow, which takes a while.
 
         return miniimagenet.load_miniimagenet(options)
+    if name == "tiny-imagenet":
+        return tiny_imagenet.load_tiny_imagenet(options)
+    if name == "core50":
+        return core50.load_core50(options)
     if name == "openloris":
         return openloris.load_openloris(options)
     return mnist.load_mnist_5k(options)

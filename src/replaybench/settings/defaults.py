@@ -27,6 +27,7 @@ _BY_NAME: dict[str, dict[str, Any]] = {
     "cifar100": {"tasks": 20, "memory": 5000},
     "banking77": {"tasks": 7},
     "miniimagenet": {"tasks": 20, "memory": 10000},
+    "tiny-imagenet": {"tasks": 10},
 }
 # Hayes and Kanan's protocol, with the network and the epochs cut down to suit a CPU.
 _PUZZLES = {
