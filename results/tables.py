@@ -118,7 +118,7 @@ def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim
 
 def beside_published(figures: Mapping[str, float], measured: ArmSummary | None, has_aim: bool) -> list[str]:
     """Cells for the published accuracy, ours, its seeds, the gap, and whether that meets the aim."""
-    published = " ± ".join(f"{100 * figures[name]:g}" for name in ("accuracy", "accuracy_spread") if name in figures)
+    published = " ± ".join(f"{100 * figures[name]:.1f}" for name in ("accuracy", "accuracy_spread") if name in figures)
     if measured is None or not measured.finished:
         return [published, "diverged" if measured and measured.runs else "not run", "", "", "not run" * has_aim]
     ours = measured.estimates["accuracy"]

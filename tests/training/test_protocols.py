@@ -39,6 +39,7 @@ def test_a_method_gets_its_papers_values_for_its_buffer():
     assert values(names, **SPLIT, loss="der++") == (0.03, 1.0, 0.5, 10, "sum", 100)
     assert values("lr batch", **SPLIT, keep="gss") == (0.1, 128)
     assert values("lr head replay_first_task epochs", **CIFAR, method="er-ace") == (0.03, "linear", False, 50)
+    assert values("lr replay_first_task", **CIFAR, loss="er-ace") == (0.03, False)
     assert values("epochs keep momentum lr_drops", **CIFAR, method="gdumb", memory=2000) == (250, "reservoir", 0, None)
     assert values("epochs lr batch", **SPLIT, method="gdumb") == (128, 0.05, 16)
 

@@ -154,7 +154,7 @@ class Designer:
         """A learner without replay, on the shared problem."""
         settings = {**shared, "method": method, "select": None, "average": None}
         if method == "offline":  # The upper bound trains until it stops improving, whatever the others get.
-            settings["epochs"] = None
+            settings |= {"epochs": None, "steps_per_task": None}
         if (preset := PRESETS.get(str(settings.get("preset")))) and preset.method:
             settings["preset"] = None
             if method == "offline":  # Without the recipe's augmentation, the bound could fall below it.

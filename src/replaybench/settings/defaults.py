@@ -88,7 +88,8 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
     # A method's defaults count as chosen, so they bring the same further defaults as the user's settings do.
     chosen = {name: value for name, value in checked(dict(method.defaults)).items() if settings[name] == value} | given
     if chosen.get("loss") not in (None, of_preset.get("loss")) and method.replays and method.source == "buffer":
-        chosen |= _for_loss(loss_of(chosen["loss"], users_parts), dataset) | given
+        of_loss = _for_loss(loss_of(chosen["loss"], users_parts), dataset)
+        chosen |= {name: value for name, value in of_loss.items() if name not in stated} | given
     settings |= chosen
     spec = Spec(**settings)
     if spec.evaluate_on == "validation":
