@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -73,6 +74,8 @@ def repeated(source: Dataset, scenario: str, tasks: int, seed: int) -> Repeated:
     # An image's forms in all tasks are one group, so that an interval counts them as one test item.
     by_row = {name: getattr(source, name) for name in ("y", "part", "level", "targets")}
     by_row["groups"] = np.arange(count) if source.groups is None else source.groups
-    columns = {name: np.concatenate([values] * tasks) for name, values in by_row.items() if values is not None}
+    columns: dict[str, Any] = {
+        name: np.concatenate([values] * tasks) for name, values in by_row.items() if values is not None
+    }
     columns |= {"task": np.arange(tasks).repeat(count), "task_names": names}
-    return Repeated(**vars(source) | columns, source=source, origins=np.array(origins))
+    return Repeated(**{**vars(source), **columns}, source=source, origins=np.array(origins))
