@@ -4,9 +4,10 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from replaybench.analysis.measures import RENAMED_IN_FORMAT_3
+from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3
+from replaybench.analysis.packs import read_pack
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.text import percent, points
+from replaybench.analysis.text import change, level, percent, points
 from replaybench.experiments.study_file import named_studies, read_study
 from replaybench.selection.strategies import BOTH_WAYS
 from results import tables
@@ -110,6 +111,19 @@ def _published() -> str:
     return tables.grid(["Stream (paper)", "Method, buffer", "Published %", "Ours %", "Seeds", "Gap", "Aim"], rows)
 
 
+def _language() -> str:
+    summary = section("language")
+    metric, rows = summary.metric, []
+    for each in sorted(summary.arms, key=lambda each: each.runs[0]["spec"]["replay_share"]):
+        levels = (level(each.estimates[name], METRICS["loss"]) for name in (metric.name, "new_loss"))
+        difference = change(each.comparison.difference, METRICS["loss"]) if each.comparison else ""
+        rows.append([f"`{each.label}`", *levels, difference, tables.verdict(each)])
+    header = ["Arm", "Rise in old loss", "New loss", "Difference in the rise", "Verdict"]
+    plan = read_pack(tables.pack_of("language")).plan
+    assert plan is not None
+    return f"```sh\n{plan.command}\n```\n\n{tables.grid(header, rows)}"
+
+
 def _briefly(name: str, more: Sequence[str] = ()) -> str:
     return "\n\n".join(tables.brief(summary, more) for summary in tables.sections(name))
 
@@ -138,7 +152,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
     "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),
-    "language": lambda: _briefly("language", ["old_loss", "new_loss"]),
+    "language": _language,
     "streams": lambda: _briefly("streams"),
     "authors": lambda: _study("authors", ["accuracy", "steady_accuracy"], "Method"),
 }

@@ -4,7 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import transformers
-from experiments.commands import here, no_report, succeed  # noqa: F401
+from experiments.commands import here, no_report, stored, succeed  # noqa: F401
 from PIL import Image
 from pretrained.chatting import ANSWERS, REQUESTS, chat_model, new_tokenizer
 
@@ -52,6 +52,7 @@ def test_one_file_of_chats_needs_no_target_and_the_printed_call_is_the_one_that_
     runs = {record["arm"]: record for record in replaybench.load_results("out")}
     assert runs["no replay"]["percent_changed"] == 100 > 2 * runs["self-replay at 50%"]["percent_changed"]
     assert "Use self-replay at 50%." in words and "Without replay, 100.0% of the held-out answers changed" in words
+    assert all(result["files_read"] == {} for result in stored("out").values())
     assert "How much to replay" in Path("out/report.html").read_text(encoding="utf-8")
 
     trainer = executed(code.replace("    lr=", "    seed=3000, lr="))["trainer"]

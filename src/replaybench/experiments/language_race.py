@@ -10,7 +10,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Mapping
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
@@ -53,6 +53,14 @@ log = logging.getLogger("replaybench")
 Arms = dict[str, dict[str, Any]]
 
 
+class _Unwatched(JudgedRun):
+    """The fingerprint covers its data and its model, so its result need not list the files that it opens."""
+
+    @property
+    def named_paths(self) -> Any:
+        return None
+
+
 def is_for_language_model(settings: Mapping[str, Any]) -> bool:
     """Without a target, it is if a model that writes text is given chats."""
     target, model = settings.get("target"), settings.get("model")
@@ -60,10 +68,11 @@ def is_for_language_model(settings: Mapping[str, Any]) -> bool:
         return isinstance(target, str) and target == "next-token"
     if not isinstance(model, str) or not model.startswith(PREFIX) or settings.keys() & {"label_column", "text_column"}:
         return False
-    with suppress(ReplayBenchError):  # Other data has other readers, which say what is wrong with it.
-        if any(starts_with_chat(path, settings.get("encoding")) for path in paths_in(settings.get("data"))):
-            return _writes_text(model.removeprefix(PREFIX))
-    return False
+    try:
+        has_chats = any(starts_with_chat(path, settings.get("encoding")) for path in paths_in(settings.get("data")))
+    except ReplayBenchError:  # Other data has other readers, which say what is wrong with it.
+        return False
+    return has_chats and _writes_text(model.removeprefix(PREFIX))
 
 
 def _writes_text(name: str) -> bool:
@@ -172,6 +181,9 @@ def _design(calls: Arms, name: str, forgetting: Forgetting, threads: Any) -> Des
         procedure=Procedure(within=forgetting.tolerated),
     )
     design.title, design.sections[0].title = f"How much to replay on {name}", name
+    for arm in design.sections[0].arms:
+        if "select" not in calls[arm.label]:  # A strategy may be the user's code, whose files have to be watched.
+            arm.run = _Unwatched(arm.label, arm.run.arguments, arm.run.function, arm.run.spec)
     return design
 
 
