@@ -192,6 +192,7 @@ PROTOCOLS = {
             "data": "mnist",
             "scenario": "class",
             "tasks": 5,
+            "class_order": "seeded",
             "model": "mlp",
             "mlp_width": 400,
             "optimizer": "adam",
