@@ -20,6 +20,10 @@ def take_in(source: Path, target: Path) -> None:
         planned = new.plan.run_ids() | new.plan.trial_ids()
         planned |= {results[run].get("omega_reference", run) for run in planned & results.keys()}
         results = {run: result for run, result in results.items() if run in planned}
+    # The files that a run read are paths on the machine that ran it.
+    results = {
+        run: result | {"files_read": {}} if "files_read" in result else result for run, result in results.items()
+    }
     write_pack(target, Pack(new.plan, results))
 
 

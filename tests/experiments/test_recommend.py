@@ -76,7 +76,7 @@ def test_the_winner_is_the_arm_furthest_ahead_of_those_that_beat_random():
     random, noise = np.array([0.6, 0.7, 0.65, 0.6, 0.7]), np.array([1, -1, 0, 1, -1]) / 1000
     gains = {"random": 0, "ahead": 0.03 + noise, "furthest": 0.05 + noise, "lucky": 0.08 + 200 * noise}
     section = summary({label: (random + gain).tolist() for label, gain in gains.items()})
-    best, reason = choose(section, shares={}, is_decided=True)
+    best, reason = choose(section, is_decided=True)
     assert best.label == "furthest" and "by 5.00 ± 0.12 points" in reason and "not tested against them" in reason
 
 
@@ -120,7 +120,7 @@ def test_replay_is_called_needless_only_if_no_arm_with_replay_may_be_ahead():
 
     def verdict(preset):
         arms = {"random": random.tolist(), "slda": [0.9] * 5, "ncm": [0.8] * 5, "preset best": preset.tolist()}
-        best, reason = choose(summary(arms), shares={}, is_decided=True)
+        best, reason = choose(summary(arms), is_decided=True)
         return best.label, "You do not need replay" in reason
 
     assert verdict(0.85 + noise) == verdict(0.902 + noise) == ("slda", True)

@@ -120,8 +120,8 @@ def recommend(
     """Find out what to replay on your data.
 
     It tries several recipes on validation data, and judges them by steady accuracy or loss unless --metric names
-    another. --select takes a list of strategies to try in place of the usual ones. With --set target=next-token, it
-    finds how much a language model should replay.
+    another. --select takes a list of strategies to try in place of the usual ones. Given chats, or text with
+    --set target=next-token, it finds how much a language model should replay. It prints Python that saves the model.
     """
     with _resumable():
         from replaybench.cli.advice import show_advice

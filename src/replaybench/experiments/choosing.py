@@ -1,46 +1,25 @@
 """The rules by which `recommend` chooses an arm from a race, and the reasons that it gives."""
 
-from collections.abc import Mapping
-
 from replaybench.analysis.arms import difference, shared_seeds
 from replaybench.analysis.statistics import ALPHA
 from replaybench.analysis.summary import ArmSummary, SectionSummary
-from replaybench.analysis.text import change, counted, size
+from replaybench.analysis.text import change, size
 from replaybench.errors import ReplayBenchError
 
 WITHOUT_REPLAY = ("slda", "ncm")
 
 
-def choose(section: SectionSummary, shares: Mapping[str, float], is_decided: bool) -> tuple[ArmSummary, str]:
-    """The arm to use, and why. `shares` holds each arm's replay share, or is empty if the race does not vary it."""
-    baseline = section.baseline
+def choose(section: SectionSummary, is_decided: bool) -> tuple[ArmSummary, str]:
+    """The arm to use, and why."""
+    baseline, metric = section.baseline, section.metric
     assert baseline
     if baseline.search and baseline.search.is_complete and not baseline.search.chosen:
         raise ReplayBenchError("random replay diverged at every learning rate tried; give a lower one as lr")
-    if shares and not is_decided:
-        return baseline, ""
-    if shares and baseline.diverged and not baseline.finished:
-        raise ReplayBenchError("random replay diverged; give a lower lr")
     if is_decided and (found := _without_replay(section)):
         return found
-
-    # An arm that replays as much as the baseline must be shown to beat it. One that replays less need only finish.
-    compared = [arm for arm in section.arms if arm.comparison]
-    strategies = [arm for arm in compared if shares.get(arm.label) == shares.get(baseline.label)]
-    eligible = [arm for arm in compared if shares.get(arm.label) != shares.get(baseline.label) and not arm.diverged]
-    eligible += [arm for arm in strategies if arm.comparison and arm.comparison.outcome == "better"]
-    # Of the arms within the margin of the best, the one that replays least wins. Among equal shares, the best does.
-    assert compared[0].comparison
-    metric, within = section.metric, compared[0].comparison.within
-    gains = {baseline.label: 0.0} | {arm.label: metric.sign * section.differences[arm.label].mean for arm in eligible}
-    close = [arm for arm in (baseline, *eligible) if gains[arm.label] >= max(gains.values()) - within / metric.scale]
-    choice = min(close, key=lambda arm: (shares.get(arm.label, 0), -gains[arm.label]))
-
-    if shares:
-        findings = [_on_selection(arm, section) for arm in strategies]
-        return choice, " ".join([_on_share(section, eligible, within), *findings])
-    if choice is not baseline:
-        return choice, _on_gain(choice, section, has_rivals=len(eligible) > 1)
+    if better := [arm for arm in section.arms if arm.comparison and arm.comparison.outcome == "better"]:
+        choice = max(better, key=lambda arm: metric.sign * section.differences[arm.label].mean)
+        return choice, _on_gain(choice, section, has_rivals=len(better) > 1)
     return baseline, f"Nothing is shown to beat it in {metric.words} on validation data." if is_decided else ""
 
 
@@ -78,25 +57,4 @@ def _on_gain(arm: ArmSummary, section: SectionSummary, has_rivals: bool) -> str:
         f"It beat random by {change(gain, metric).removeprefix('+')} {metric.unit} on validation data "
         f"({gain.n} seeds), for {time:.1f} times its time and {flops:.1f} times its FLOPs."
         + (" It leads the others that beat random, but was not tested against them." if has_rivals else "")
-    )
-
-
-def _on_share(section: SectionSummary, eligible: list[ArmSummary], within: float) -> str:
-    assert section.baseline
-    seeds = min((section.differences[arm.label].n for arm in eligible), default=len(section.baseline.finished))
-    return (
-        f"It is the smallest share whose mean {section.metric.words} is within {within:g} of the least, on validation "
-        f"data ({counted(seeds, 'seed')}); the rule goes by means, and the table says which differences are "
-        "established."
-    )
-
-
-def _on_selection(arm: ArmSummary, section: SectionSummary) -> str:
-    assert arm.comparison
-    if not (found := arm.comparison.difference):
-        return f"Selection was not measured: {arm.label} has no paired runs."
-    finding = {"better": "beats", "undecided": "is not shown to beat"}.get(arm.comparison.outcome, "does not beat")
-    return (
-        f"Selection {finding} random: {arm.label} changes {section.metric.words} by "
-        f"{change(found, section.metric)} over {counted(found.n, 'seed')} ({arm.comparison.short_verdict})."
     )

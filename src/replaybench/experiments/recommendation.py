@@ -54,7 +54,7 @@ def recommend(
     outline = _outline(designer, shared, selects, procedure, plain)
     design = Study(f"What to replay on {outline.title}", [outline], designer=designer).checked_design(execution)
     race = run_race(design, execution, command, deadline=start + budget, watch=watch)
-    best, reason = choose(race.section, {}, is_decided=race.is_decided)
+    best, reason = choose(race.section, is_decided=race.is_decided)
     tuned = best.search.chosen.settings if best.search and best.search.chosen else {}
     chosen = shared | outline.arms[best.label] | tuned
     run = designer.run_for(chosen)

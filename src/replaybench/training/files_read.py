@@ -95,7 +95,7 @@ class FilesRead:
         """Notes the path if it is a file or folder of the user's, and returns whether it is."""
         if (key := self._key(path) + suffix) not in self._first_seen:
             whole = Path(path).absolute()
-            if is_installed(whole) or any(map(whole.is_relative_to, self._ignored)):
+            if is_installed(whole) or _is_hub_token(whole) or any(map(whole.is_relative_to, self._ignored)):
                 return False
             # A file that is missing counts too, since the code may do something else once it is there.
             if (stamp := _stamp(key, self._out)) is None and (suffix or whole.exists()):
@@ -105,6 +105,12 @@ class FilesRead:
 
     def _key(self, path: str) -> str:
         return os.path.normpath(path if Path.cwd() == self._start else Path(path).absolute())
+
+
+def _is_hub_token(path: Path) -> bool:
+    """Loading a model reads the user's login. Nothing of it belongs in a result, which may be shared."""
+    constants = sys.modules.get("huggingface_hub.constants")
+    return any(path == Path(getattr(constants, name, "")) for name in ("HF_TOKEN_PATH", "HF_STORED_TOKENS_PATH"))
 
 
 def changed(digests: Mapping[str, str], out: Path | None) -> list[str]:
