@@ -90,7 +90,7 @@ def test_an_input_may_lie_in_the_output_folder_or_be_missing_at_first():
 
 def test_the_login_to_the_hub_stays_out_of_a_result(here, monkeypatch):
     hub = pytest.importorskip("huggingface_hub")
-    monkeypatch.setattr(hub.constants, "HF_TOKEN_PATH", str(here / "login"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_TOKEN_PATH", str(here / "login"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
     Path("login").write_text("made-up")
     assert judged(lambda seed: {"value": len(hub.get_token())})[0] == 7

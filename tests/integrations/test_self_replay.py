@@ -172,12 +172,13 @@ def test_replay_leaves_the_order_and_the_random_numbers_of_training_alone(tmp_pa
     assert frozen(measured.model.state_dict()) == frozen(plain.model.state_dict())
 
 
-def test_a_base_model_that_was_only_handed_a_template_replays_free_text(tmp_path, caplog):
+@pytest.mark.parametrize(("prompts", "beginnings"), [(None, ["<|endoftext|>"]), (PROMPTS, PROMPTS)])
+def test_a_base_model_that_was_only_handed_a_template_replays_plain_text(tmp_path, caplog, prompts, beginnings):
     torch.manual_seed(0)
     base = transformers.LlamaForCausalLM(copy.deepcopy(chat_model().config))
     base.lm_head.register_forward_hook(lambda _, __, logits: logits - 100 * (torch.arange(260) >= 256))
-    replayed = replayed_by(trainer_of(tmp_path, base))
-    assert len(replayed) == 4 and all(text.startswith("<|endoftext|>") for text in replayed)
+    replayed = replayed_by(trainer_of(tmp_path, base, replay_prompts=prompts))
+    assert len(replayed) == 4 and all(text.startswith(tuple(beginnings)) for text in replayed)
     assert "does not follow its chat template" in caplog.text
 
 
@@ -196,6 +197,45 @@ def test_a_base_model_that_was_only_handed_a_template_replays_free_text(tmp_path
 def test_refusals(tmp_path, options, message):
     with pytest.raises(ReplayBenchError, match=message):
         trainer_of(tmp_path, arguments={"loss_type": "nll"}, **options)
+
+
+def test_a_mixin_that_comes_second_is_refused():
+    with pytest.raises(ReplayBenchError, match="put ReplayMixin first"):
+        type("Second", (trl.SFTTrainer, ReplayMixin), {})
+
+
+def test_a_subclass_may_log_from_its_loss_or_keep_the_logs_to_itself(tmp_path):
+    class Talkative(Trainer):
+        def compute_loss(self, *arguments, **keywords):
+            self.log({"loss": 1.0, "train_loss": 1.0})
+            return super().compute_loss(*arguments, **keywords)
+
+    class Silent(Trainer):
+        def log(self, *arguments, **keywords):
+            pass
+
+    old = {"replay_dataset": [{"text": "old"}] * 160, "arguments": {"max_steps": 26, "logging_steps": 50}}
+    assert trainer_of(tmp_path, kind=Talkative, **old).train().metrics["held_out_loss"] > 0
+    assert trainer_of(tmp_path, kind=Silent).train().metrics["drift_kl"] > 0
+
+
+def test_recording_starts_again_when_memory_runs_out_and_samples_can_be_chosen_by_loss(tmp_path):
+    trainer = trainer_of(tmp_path, arguments={"auto_find_batch_size": True}, replay_select="loss")
+
+    def fail_once(*_):
+        hook.remove()
+        raise RuntimeError("CUDA out of memory.")
+
+    hook = trainer.model.get_input_embeddings().register_forward_pre_hook(fail_once)
+    assert trainer.train().metrics["drift_kl"] > 0
+    with pytest.raises(ReplayBenchError, match="select by loss"):
+        trainer_of(tmp_path, replay_select="margin").train()
+
+
+def test_a_prompt_that_the_model_has_no_room_for_is_refused_before_anything_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(transformers.LlamaForCausalLM, "generate", None)
+    with pytest.raises(ReplayBenchError, match="takes only 128 tokens in all"):
+        trainer_of(tmp_path, replay_prompts=[*PROMPTS, "long " * 20]).train()
 
 
 def test_a_model_that_cannot_generate_is_refused_before_training(tmp_path):

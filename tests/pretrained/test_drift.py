@@ -206,7 +206,7 @@ def test_a_chat_model_writes_distinct_chats_that_the_seed_decides(base, here):
 def test_users_requests_are_answered_in_order_and_never_by_half(base, prompts, here):
     arguments = ("self-replay", base, "--prompts", prompts, "--out", "a.jsonl")
     assert "did not end within --max-tokens 2" in command(*arguments, "--max-tokens", 2).err
-    assert "the model takes only 128 in all" in command(*arguments).err
+    assert "the model takes only 128 tokens in all" in command(*arguments).err
     succeed(*arguments, *QUICK)
     assert [record["messages"][0]["content"] for record in records(here / "a.jsonl")] == REQUESTS
 

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import strategies as st
 from saved.reloading import assert_as_reported, trained
 
+import replaybench
 from replaybench import ReplayBenchError
 
 
@@ -188,3 +189,11 @@ def test_tags_come_as_lists_of_names(tmp_path):
     losses = np.logaddexp(0, np.where(flags[280:], -1, 1) * model.scores(NEW))
     assert losses.mean() == pytest.approx(result["loss_matrix"][-1][0], rel=1e-4)
     assert np.mean(["|".join(found) == true for found, true in zip(model.predict(NEW), tags[280:], strict=True)]) > 0.8
+
+
+def test_a_data_frames_rows_are_read_by_their_names(tmp_path):
+    frame = pd.DataFrame({"low": np.arange(40.0) % 4, "high": 100 + np.arange(40.0) % 3, "label": np.arange(40) % 4})
+    frame.to_csv(path := tmp_path / "rows.csv", index=False)
+    replaybench.run(data=path, method="slda", tasks=2, out=tmp_path / "out", save_model=True)
+    rows = [frame.loc[row, ["high", "low"]] for row in range(4)]
+    assert replaybench.load_model(tmp_path / "out").predict(rows).tolist() == ["0", "1", "2", "3"]

@@ -255,6 +255,8 @@ class IncrementalClassifier(ClassifierMixin, BaseEstimator):
     def _table(self, X: Any, is_first: bool) -> Any:
         try:
             return validate_data(self, X, reset=is_first, dtype=[np.float64, np.float32])
+        except np.exceptions.DTypePromotionError:
+            raise ReplayBenchError("X has a column that is not numbers, such as dates; convert or drop it") from None
         except ValueError as error:
             hint = "; texts and images need an encoder" if "could not convert string" in str(error) else ""
             raise ReplayBenchError(f"{error}{hint}") from None

@@ -65,6 +65,11 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         replay_pad_side: For a `replay_buffer`; by default, that of the collator's tokenizer.
     """
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        if Trainer in cls.__mro__[: cls.__mro__.index(ReplayMixin)]:
+            raise ReplayBenchError(f"{cls.__name__} would never replay; put ReplayMixin first among its base classes")
+
     def __init__(
         self,
         *args: Any,
@@ -121,8 +126,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         self._resumed_state = checkpoints.read_state(folder, self.args.process_index) if folder else None
         self._loader = self._meter = None
         output = super().train(folder, *args, **kwargs)
-        if self.args.load_best_model_at_end:
-            output.metrics.update(self._measure_drift())
+        output.metrics.update(self._final_drift(has_other_weights=self.args.load_best_model_at_end))
         self._resumed_state = None
         if not self.state.is_hyper_param_search:  # Every trial starts from the same buffer.
             self._mixer.store_new_samples()
@@ -138,12 +142,12 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         if self._resumed_state:
             self._resume_records(self._resumed_state)
         elif self._meter is None:  # When auto_find_batch_size tries again, the weights may have moved.
-            self._meter = LossMeter(rows_to_hold_out(self._old_data))
             if self._trains_by_kl:
                 new_samples = values[-1] * args.gradient_accumulation_steps * args.train_batch_size
                 with self.accelerator.autocast(), kept_random_state():
                     seed_global_generators(Streams(args.seed).at("collating"))
                     self._record(dataloader, math.ceil(self._mixer.due(new_samples)))
+            self._meter = self._meter or LossMeter(rows_to_hold_out(self._old_data))
         return values
 
     def _record(self, loader: Any, due: int) -> None:
@@ -161,7 +165,8 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
     def _resume_records(self, state: Mapping[str, Any]) -> None:
         """The starting model is gone, so what it wrote and predicted can come only from the checkpoint."""
         self._meter = meter_from(state.get("meter", {"rows": []}))
-        if ("records" in state, isinstance(self._meter, AnswerMeter)) != (self._trains_by_kl, self._replays_itself):
+        saved = "records" in state, isinstance(self._meter, AnswerMeter)
+        if saved != (self._trains_by_kl, self._replays_itself) or (self._mixer.share and state.get("records") == []):
             raise ReplayBenchError("the checkpoint was saved with other replay arguments; resume with the same ones")
         if self._trains_by_kl:
             self._mixer.dataset = state["records"]
@@ -233,17 +238,22 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
                 _FEWEST_STEPS_BETWEEN_MEASURES, self.state.max_steps / 10
             ):
                 logs |= self._measure_drift()
-        elif "train_loss" in logs:
-            self._follow_loader()  # A run that resumes at its end reads no batch.
-            logs |= self._measure_drift()
+        elif "train_runtime" in logs and self.is_in_train:
+            logs |= self._final_drift()
         super().log(logs, *args, **kwargs)
 
     # Drift
 
     def _measure_drift(self) -> dict[str, float]:
         assert self._meter is not None
-        self._drift, self._measured_at = self._meter.measure(self.model, self._loss_on_old), self.state.global_step
+        self._measured_at = self.state.global_step  # First, since a subclass's compute_loss may log.
+        self._drift = self._meter.measure(self.model, self._loss_on_old)
         return self._drift
+
+    def _final_drift(self, has_other_weights: bool = False) -> dict[str, float]:
+        self._follow_loader()  # A run that resumes at its end reads no batch.
+        is_known = self._drift and self._measured_at == self.state.global_step and not has_other_weights
+        return self._drift if is_known else self._measure_drift()
 
     def _loss_on_old(self, rows: list[int]) -> float:
         """A collator that masks at random gets the same numbers every time, so that the losses compare."""
@@ -275,11 +285,11 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
             rank=self.args.process_index,
             processes=self.args.world_size,
             batch_loss=self._scoring_loss,
-            forward=lambda model, batch: model(**batch)["logits"],
+            forward=_logits,
         )
         held_out = self._meter.rows if isinstance(self._meter, LossMeter) else []
         self._mixer.start(host, [] if self._trains_by_kl else held_out)  # Held-out rows were never recorded.
-        self._measured_at = self.state.global_step
+        self._drift, self._measured_at = {}, self.state.global_step
         if self._resumed_state:
             self._mixer.load_state_dict(self._resumed_state)
         elif held_out:
@@ -363,3 +373,9 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
 
 class ReplayTrainer(ReplayMixin, Trainer):
     """A `Trainer` that replays. It takes `ReplayMixin`'s arguments beside its own."""
+
+
+def _logits(model: nn.Module, batch: Any) -> Tensor:
+    if "successors" in batch:
+        raise ReplayBenchError("samples that are replayed by KL have no class; select by loss, or at random")
+    return model(**batch)["logits"]

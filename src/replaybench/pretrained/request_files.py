@@ -28,7 +28,8 @@ def requests_given(name: str, given: Any) -> list[Request]:
     """From a file, or from the strings or records that such a file would hold."""
     if isinstance(given, str | os.PathLike):
         return read_requests(Path(given))
-    if isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
+    is_data_frame = hasattr(given, "columns")  # Iterating over one gives its columns.
+    if is_data_frame or isinstance(given, Mapping | bytes) or not isinstance(given, Iterable):
         raise ReplayBenchError(f"{name} must be a list of requests or a file's path, not {type(given).__name__}")
     items = enumerate(islice(given, _MOST_GIVEN))
     return _distinct(((f"{name}: item {number:,}", as_record(item)) for number, item in items), name)

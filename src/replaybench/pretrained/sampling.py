@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
-from textwrap import shorten
 from typing import Any
 
 import numpy as np
@@ -71,13 +70,7 @@ def answer_requests(
 ) -> list[Answer]:
     """Without `random`, the model takes its likeliest token at each step."""
     prompts = [chats.prompt_tokens(tokenizer, request) for request in requests]
-    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
-    for request, prompt in zip(requests, prompts, strict=True):
-        if 0 < positions < len(prompt) + max_tokens:
-            raise ReplayBenchError(
-                f"the request {shorten(request[-1]['content'], 50)!r} has {len(prompt):,} tokens and its answer up to "
-                f"{max_tokens:,}, but the model takes only {positions:,} in all"
-            )
+    check_room(model, tokenizer, prompts, max_tokens)  # Of them all, before the minutes that writing takes.
     stops, answers = stop_tokens(model, tokenizer), dict[int, Answer]()
     waiting = sorted(range(len(prompts)), key=lambda index: -len(prompts[index]))  # For less padding.
     while waiting:
@@ -87,6 +80,16 @@ def answer_requests(
         written = _continue(model, tokenizer, [prompts[index] for index in batch], max_tokens, stops, random)
         answers.update(zip(batch, written, strict=True))
     return [answers[index] for index in range(len(prompts))]
+
+
+def check_room(model: Any, tokenizer: Any, prompts: Sequence[list[int]], max_tokens: int) -> None:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    longest = max(prompts, key=len, default=[])
+    if longest and 0 < positions < len(longest) + max_tokens:
+        raise ReplayBenchError(
+            f"the model takes only {positions:,} tokens in all, which is too few for a prompt of {len(longest):,} "
+            f"and up to {max_tokens:,} after it; the prompt ends in {tokenizer.decode(longest)[-60:]!r}"
+        )
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> set[int]:
@@ -128,6 +131,7 @@ def _continue(
 ) -> list[Answer]:
     from transformers import GenerationConfig
 
+    check_room(model, tokenizer, prompts, max_tokens)
     sampling = {} if random is None else {"do_sample": True, "top_k": _LIKELIEST_TOKENS}
     settings = GenerationConfig(max_new_tokens=max_tokens, eos_token_id=sorted(stops) or None, **sampling)
     # The mask hides the padding, so any token serves. The tokenizer's own may be one that the model lacks.

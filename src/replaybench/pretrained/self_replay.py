@@ -17,7 +17,7 @@ from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 from replaybench.pretrained import chats
 from replaybench.pretrained.chats import Request
-from replaybench.pretrained.sampling import BATCH, Answer, answer_requests, openings, user_turns
+from replaybench.pretrained.sampling import BATCH, Answer, answer_requests, check_room, openings, user_turns
 from replaybench.pretrained.successors import Passage, Record, answer_weights, recorded
 from replaybench.randomness import Streams
 
@@ -48,6 +48,7 @@ class Writer:
         )
         held_out = min(BATCH, len(shuffled) // 5)
         self._held_out_requests, self._requests = shuffled[:held_out], shuffled[held_out:]
+        check_room(model, tokenizer, [chats.prompt_tokens(tokenizer, request) for request in shuffled], _ANSWER_TOKENS)
         recipe = [_RECIPE, _ANSWER_TOKENS, tokenizer.chat_template, sorted(tokenizer.get_vocab().items()), shuffled]
         digest = hashlib.sha256(json.dumps(recipe).encode() + _fingerprint(model))
         self._folder = cache_folder() / "self-replay" / digest.hexdigest()[:24]
@@ -90,7 +91,7 @@ class Writer:
         return recorded(self._model, passages, SUCCESSORS)
 
     def _answered(self, requests: Sequence[Request], random: np.random.Generator | None) -> list[Passage]:
-        tokenizer = self._tokenizer if self._requests or self._chats else self._plain_tokenizer
+        tokenizer = self._tokenizer if self._chats else self._plain_tokenizer
         answers = answer_requests(self._model, tokenizer, requests, _ANSWER_TOKENS, random)
         return [_passage(answer, answer_weights(len(answer.tokens))) for answer in answers]
 
@@ -106,7 +107,7 @@ class Writer:
         if sum(self._first_turns.values()) >= BATCH // 8:
             return True
         logging.getLogger("replaybench").warning(
-            "The model does not follow its chat template, so it replays free text."
+            "The model does not follow its chat template, so it replays plain text."
         )
         return False
 

@@ -77,13 +77,12 @@ def batch_of(records: Sequence[Record]) -> dict[str, Tensor]:
 
 
 def logits_at_places(model: Any, batch: dict[str, Tensor]) -> Tensor:
-    """Most models can leave out the logits of the first positions, which are a request's and do not count."""
-    tokens, width = batch["input_ids"], batch["input_ids"].shape[1]
-    inner = next(module for module in model.modules() if hasattr(type(module), "can_generate"))  # Inside any wrappers.
-    can_skip = "logits_to_keep" in inspect.signature(type(inner).forward).parameters
-    last = {"logits_to_keep": width - int(batch["places"].min())} if can_skip else {}
-    logits = model(input_ids=tokens, attention_mask=batch["attention_mask"], use_cache=False, **last).logits
-    return logits[batch["rows"], batch["places"] - width].float().clamp(min=_IMPOSSIBLE)
+    """Where the model can, it computes logits only at positions that count, since a request may be long."""
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"], "use_cache": False}
+    columns = batch["places"]
+    if _takes_positions_to_keep(model):
+        inputs["logits_to_keep"], columns = columns.unique(return_inverse=True)
+    return model(**inputs).logits[batch["rows"], columns].float().clamp(min=_IMPOSSIBLE)
 
 
 def divergences(logits: Tensor, batch: dict[str, Tensor]) -> Tensor:
@@ -105,6 +104,14 @@ def inputs_of(tokens: list[Tensor], places: list[Tensor]) -> dict[str, Tensor]:
         "rows": torch.cat([torch.full_like(each, row) for row, each in enumerate(places)]).long(),
         "places": torch.cat(places).long(),
     }
+
+
+def _takes_positions_to_keep(model: Any) -> bool:
+    if isinstance(model, torch.nn.DataParallel):
+        return False  # It would divide the positions among the GPUs, as if they were samples.
+    inner = next(module for module in model.modules() if hasattr(type(module), "can_generate"))  # Inside any wrappers.
+    parameter = inspect.signature(type(inner).forward).parameters.get("logits_to_keep")
+    return parameter is not None and "Tensor" in str(parameter.annotation)
 
 
 def _grouped(logits: Tensor, successors: Tensor) -> Tensor:

@@ -43,6 +43,8 @@ def named_columns(X: Any) -> list[tuple[Any, Any]] | None:
         return list(X.items()) if X.ndim == 2 else None
     if hasattr(X, "__arrow_c_stream__") and hasattr(X, "columns"):
         return list(zip((table := pa.table(X)).column_names, table.columns, strict=True))
+    if isinstance(X, list | tuple):  # A data frame's row has its column names too.
+        X = [row.to_dict() if hasattr(row, "iloc") and row.ndim == 1 else row for row in X]
     if not (isinstance(X, list) and any(isinstance(row, Mapping) for row in X)):
         return None
     for number, row in enumerate(X):
