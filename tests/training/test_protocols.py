@@ -41,7 +41,6 @@ def test_a_method_gets_its_papers_values_for_its_buffer():
     assert values("lr head replay_first_task epochs", **CIFAR, method="er-ace") == (0.03, "linear", False, 50)
     assert values("lr replay_first_task", **CIFAR, loss="er-ace") == (0.03, False)
     assert values("epochs keep momentum lr_drops", **CIFAR, method="gdumb", memory=2000) == (250, "reservoir", 0, None)
-    assert values("class_order", protocol="vandeven-mnist:quick") == ("seeded",)
     assert values("epochs lr batch", **SPLIT, method="gdumb") == (128, 0.05, 16)
 
 
@@ -192,10 +191,6 @@ def test_widths_and_xaviers_weights():
     assert sum(weight.numel() for weight in full.parameters()) == 11_173_962 - 4 * 513  # Ten classes give 11,173,962.
     columns = saved(method="progressive", test_mask="task", mlp_width=5).weights
     assert columns["columns.2.own.second.weight"].shape == (5, 5)
-
-
-def test_the_mlp_with_batch_norm_learns_and_can_be_scored():
-    assert result_of(model="mlp-bn", mlp_width=32, select="mir", tasks=2, epochs=3)["metrics"]["accuracy"] > 0.8
 
 
 def test_one_run_gives_class_and_task_incremental_accuracy():

@@ -28,20 +28,19 @@ class MLP(nn.Module):
 
 
 class NormedMLP(nn.Module):
-    """The MLP of GDumb's paper, with batch norm after every layer, the last included."""
+    """The MLP of GDumb's paper, with batch norm before each ReLU."""
 
     def __init__(self, input_shape: tuple[int, ...], n_classes: int, width: int = 400) -> None:
         super().__init__()
         self.first = nn.Sequential(nn.Linear(math.prod(input_shape), width, bias=False), nn.BatchNorm1d(width))
         self.second = nn.Sequential(nn.Linear(width, width, bias=False), nn.BatchNorm1d(width))
-        self.head = nn.Linear(width, n_classes, bias=False)
-        self.last_norm = nn.BatchNorm1d(n_classes)
+        self.head = nn.Linear(width, n_classes)
 
     def replay_features(self, x: Tensor) -> Tensor:
         return self.second(self.first(x.flatten(1)).relu()).relu()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.last_norm(self.head(self.replay_features(x)))
+        return self.head(self.replay_features(x))
 
 
 class ConvNorm(nn.Module):

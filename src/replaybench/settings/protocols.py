@@ -192,7 +192,6 @@ PROTOCOLS = {
             "data": "mnist",
             "scenario": "class",
             "tasks": 5,
-            "class_order": "seeded",
             "model": "mlp",
             "mlp_width": 400,
             "optimizer": "adam",
