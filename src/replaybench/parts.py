@@ -87,9 +87,11 @@ class AveragedWeights:
         return self._rate / (1 - (1 - self._rate) ** self._updates)
 
     def state_dict(self) -> dict[str, Any]:
+        """The average and the number of updates, as plain data for a checkpoint."""
         return {"format": 1, "updates": self._updates, "model": self.model.state_dict()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores what `state_dict` gave."""
         check_type("state", state, Mapping, "a dict")
         if state.get("format") != 1:
             raise ReplayBenchError(f"these averaged weights have format {state.get('format')}; this release reads 1")

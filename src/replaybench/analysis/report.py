@@ -34,11 +34,20 @@ def write_report(
     export: bool = False,
     sd: bool = False,
 ) -> Path:
-    """Writes the report, tables and figures of an output folder or a pack, and returns the page's path.
+    """Writes the report, tables and figures of finished runs, without training.
 
-    It covers the last command's runs or, with `every_run`, all of them. `baseline`, `metric` and `within` change how
-    arms are judged, and `labels` renames arms. `export` adds the figures as PDF, and `sd` puts standard deviations in
-    place of intervals in the LaTeX tables.
+    Args:
+        folder: An output folder, or a pack of results.
+        baseline: The arm that every other arm is compared with, in place of the original baseline.
+        metric: What the arms are judged by, in place of the original metric.
+        within: A smaller difference counts as equal.
+        labels: The names under which arms are shown, as in `{"entropy:hard": "Entropy"}`.
+        every_run: Cover every run in the folder, and not only the last command's.
+        export: Also write the figures as PDF.
+        sd: In the LaTeX tables, give standard deviations in place of intervals.
+
+    Returns:
+        The path of the report's page.
     """
     check_type("folder", folder, str | os.PathLike, "a folder's path")
     check_type("baseline", baseline, str | None, "a name")

@@ -26,7 +26,7 @@ def labelled_batches(data: Any, *, test: bool = False, **settings: Any) -> Itera
     Args:
         data: As for `replaybench.run`.
         test: Give the test part, in place of all the other samples.
-        settings: Those that say how to read the data, such as `root` and `label_column`.
+        **settings: Those that say how to read the data, such as `root` and `label_column`.
     """
     check_type("test", test, bool, "True or False")
     for name in settings:

@@ -53,7 +53,7 @@ def trainer_for(
         select: The strategy that draws from the old files.
         replay_prompts: With one file, general requests for the model to answer, in place of ones that it writes.
         arguments: More keywords for `TrainingArguments`. They win over the settings.
-        settings: Those of `replaybench.run` that docs/recommend.md lists, such as `replay_share`, `lr` and `adapter`.
+        **settings: Those of `replaybench.run` that docs/recommend.md lists, such as `replay_share`, `lr` and `adapter`.
     """
     check_type("out", out, str | os.PathLike, "a folder's path")
     check_type("arguments", arguments, Mapping | None, "a dict")

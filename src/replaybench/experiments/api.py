@@ -29,7 +29,16 @@ Grid = Mapping[str, Sequence[Any]]
 
 
 def run(*, out: Out = None, save_model: bool = False, **settings: Any) -> Result:
-    """One run, as the dictionary that its JSON file holds. Without `out`, nothing is kept."""
+    """Trains and tests one learner on one stream, with one seed.
+
+    Args:
+        out: A folder for the result. A run that is already there is not repeated. Without it, nothing is kept.
+        save_model: Also keep the trained model in `out`, for `load_model`.
+        **settings: Any settings, such as `data="mnist"`, `select="mir"` or `seed=1`.
+
+    Returns:
+        The result, as the dictionary that its JSON file holds. The figures are under `"metrics"`.
+    """
     with _execution(out, jobs=1, save_model=save_model) as execution:
         return train_one(settings, execution, raises=True)
 
@@ -54,7 +63,33 @@ def compare(
     save_model: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """Strategies beside random replay, as a flat record per run for `pandas.DataFrame`. `out` gets the report."""
+    """Runs each strategy and random replay with the same seeds. Each of these contenders is called an arm.
+
+    Args:
+        select: A strategy's name or your own score function, or a list of them.
+        seeds: How many seeds each arm gets, a list of seeds, or "auto" to add seeds until each arm is decided.
+        controls: Also make the control runs that show where a strategy's gain comes from.
+        omega: Whether to add the offline run that the metric omega needs. By default it is added on puzzles.
+        metric: What the arms are judged by, such as "accuracy", "steady" or "forgetting".
+        within: A smaller difference counts as equal. By default it is 1 point, or 0.01 of a loss.
+        budget: With automatic seeds, when to stop: a number of seconds, or a text such as "10m".
+        tune: Values to try, as in `{"lr": [0.01, 0.1]}`. Each arm gets the one that is best on validation data.
+        sweep: Values of one setting, as in `{"memory": [100, 500]}`. The comparison is repeated for each.
+        bounds: For scale, also train without replay, and on all the data so far.
+        labels: The names under which the report shows arms, as in `{"entropy:hard": "Entropy"}`.
+        out: A folder for the results and the report. Without it, nothing is kept.
+        jobs: How many runs to train at once. By default, one for each GPU, or else for each core.
+        dask: A Dask client or a scheduler's address, to train on its cluster.
+        shard: "i/n" divides the runs into n shares, and trains only the i-th.
+        save_model: Also keep each trained model in `out`, for `load_model`.
+        **settings: Any settings. Each goes to the arms that can use it.
+
+    Returns:
+        A flat record for each run, ready for `pandas.DataFrame`. The verdicts are in the report.
+
+    Raises:
+        ReplayBenchError: If the input is bad, or if a run failed. The other runs finish first.
+    """
     check_type("preset", settings.get("preset"), str | None, "a name")
     _check_flags(controls=controls, omega=omega, bounds=bounds)
     how: dict[str, Any] = {"metric": metric, "within": within, "budget": budget, "bounds": bounds}
@@ -87,7 +122,19 @@ def study(
     save_model: bool = False,
     **settings: Any,
 ) -> list[dict[str, Any]]:
-    """A named study or a study file, as a flat record per run. What is given here wins over the file."""
+    """Runs a whole design of comparisons. What you give here wins over the study's file.
+
+    The arguments from `seeds` to `save_model` are those of `compare`.
+
+    Args:
+        name_or_file: A study that `replaybench list` names, or the path of a TOML file.
+        quick: Run the study's small form.
+        only: Run only the sections that this text names by their title.
+        **settings: Any settings, for every run.
+
+    Returns:
+        A flat record for each run, ready for `pandas.DataFrame`.
+    """
     check_type("name_or_file", name_or_file, str | os.PathLike, "a study's name or a path")
     check_type("only", only, str | None, "a section's title")
     _check_flags(quick=quick, bounds=bounds)
@@ -117,9 +164,24 @@ def judge(
     dask: Any = None,
     shard: str | None = None,
 ) -> list[dict[str, Any]]:
-    """Calls `train(seed, **arm)`, which returns a dict of numbers, and judges each arm against the baseline.
+    """Runs your own training code for each arm and seed, and judges each arm against the baseline.
 
-    Returns a flat record per run. `out` gets the report, and lets a repeated call skip finished runs.
+    The arguments `jobs`, `dask` and `shard` are those of `compare`.
+
+    Args:
+        train: It is called as `train(seed, **arm)`, and returns a dict of numbers.
+        arms: Each arm's name, with the keywords that `train` gets for it.
+        baseline: The name of the arm that the others are compared with. By default it is the first.
+        seeds: How many seeds each arm gets, a list of seeds, or "auto" to add seeds until each arm is decided.
+        metric: The key of the number that the arms are judged by.
+        higher_is_better: Set this to False for a loss or an error.
+        within: A smaller difference counts as equal, in the metric's units. Without it, no arm is called equal.
+        budget: With automatic seeds, when to stop: a number of seconds, or a text such as "10m".
+        threads: How many CPU threads each call uses.
+        out: A folder for the results and the report. A repeated call skips the runs that have finished there.
+
+    Returns:
+        A flat record for each run, ready for `pandas.DataFrame`. The verdicts are in the report.
     """
 
     def refuse_other_metrics(findings: Findings) -> None:
@@ -147,7 +209,21 @@ def recommend(
     dask: Any = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """What to replay, by a race on validation data. If it is not `decided`, the `choice` is only where to start."""
+    """Finds out what to replay on your data, by trying the likely choices and testing them on validation data.
+
+    The arguments `out`, `jobs` and `dask` are those of `compare`.
+
+    Args:
+        select: The strategies to try. By default, those that suit the problem.
+        budget: When to stop: a number of seconds, or a text such as "10m".
+        metric: What the contenders are judged by. A language model is always judged by its forgetting first.
+        within: A smaller difference counts as equal. For a language model, the most forgetting that you accept.
+        **settings: Any settings, such as `data` and `encoder`.
+
+    Returns:
+        A dict with the `choice`, whether that is `decided`, its `reason`, the `settings` that give it, and a record
+            for each contender in `arms`. If it is not decided, the choice is only a place to start.
+    """
     settings = settings | {"select": select}
     procedure = procedure_from(metric=metric, within=within, budget=seconds_in(budget))
     call = _call("recommend", settings | {"budget": budget, "metric": metric, "within": within})

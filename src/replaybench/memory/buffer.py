@@ -140,9 +140,18 @@ class ReplayBuffer:
         ids: Any = None,
         scores: Any = None,
     ) -> None:
-        """Offer a batch. A sample whose id has been offered before is skipped.
+        """Offers a batch to the buffer, whose storage policy decides which samples stay.
 
         A cached strategy takes `scores`, or scores the batch from `logits` or `model`, or else at the next `sample`.
+
+        Args:
+            batch: A tensor, or nested tuples, lists and dicts of tensors, with a row for each sample.
+            task: The number of the task that the samples belong to.
+            model: The model, for a cached strategy or for a storage policy that needs it.
+            logits: The batch's logits from your own pass, for a cached strategy.
+            uses: How often the samples have been trained on. `min-replays` counts from here.
+            ids: An integer for each sample. A sample whose id has been offered before is skipped.
+            scores: A number for each sample, such as its loss, for a cached strategy.
         """
         memory, task, uses, given = self._memory, whole("task", task, 0), whole("uses", uses, 0), {}
         if memory.contents.seen and (ids is not None) != memory.contents.takes_ids:
@@ -189,7 +198,18 @@ class ReplayBuffer:
         optimizer: Optimizer | None = None,
         exclude_task: int | None = None,
     ) -> Any:
-        """Up to k samples, in the structure in which they were added."""
+        """Chooses samples to replay. The buffer must not be empty.
+
+        Args:
+            k: How many samples to choose.
+            model: The model, for a strategy that scores with it.
+            incoming: The new batch. Only the forms of `mir` and `aser` need it.
+            optimizer: The model's optimiser. Only the forms of `mir` need it.
+            exclude_task: Leave out this task's samples.
+
+        Returns:
+            Up to k samples, in the structure in which they were added.
+        """
         return self.draw(k, model, incoming=incoming, optimizer=optimizer, exclude_task=exclude_task).samples
 
     @all_or_nothing

@@ -98,13 +98,13 @@ class Part:
     needs_host = True  # It may read a tensor's value or count in Python during a step, so no graph can capture it.
 
     def begin_task(self, task: TaskView) -> None:
-        pass
+        """Called before each task. By default it does nothing."""
 
     def end_task(self, task: TaskView) -> None:
-        pass
+        """Called after each task. By default it does nothing."""
 
     def conflict(self, settings: Spec) -> str | None:
-        """Why it cannot work with these settings."""
+        """A reason to refuse a run with these settings, or None."""
         return None
 
     def hook(self, name: str) -> Callable[..., Any]:
@@ -122,13 +122,17 @@ class Part:
 
 
 class Loss(Part):
-    """The target's loss on the new batch and on a replayed one."""
+    """What a run minimises. Subclass it, override what differs, and give your class as the setting `loss`.
+
+    By default it is the target's loss, such as cross-entropy, on the new batch and on a replayed one.
+    """
 
     draws = 1
     outputs: int | None = None  # The model's width, for a loss that trains no classifier.
     needs_augmentation = False
 
     def total(self, step: Step) -> Tensor:
+        """The whole loss of an update. The default combines `new` and `old` as the setting `loss_scale` says."""
         if step.one_pass:
             step.forward(step.new, *step.replay())
         new_loss, old = step.new_loss(), step.replay()
@@ -141,9 +145,11 @@ class Loss(Part):
         )
 
     def new(self, step: Step, batch: Batch) -> Tensor:
+        """The loss of the new batch, as one number."""
         return self.target.loss(batch.logits, batch.y)
 
     def old(self, step: Step, *batches: Batch) -> Tensor:
+        """The loss of the replayed batches, as one number. It is not called while there is nothing to replay."""
         first, *others = (self.target.loss(batch.logits, batch.y) for batch in batches)
         return sum(others, first)
 
@@ -153,7 +159,10 @@ class Loss(Part):
 
 
 class Method(Part):
-    """One step of the optimiser down the run's loss."""
+    """How a run moves its weights. Subclass it, override what differs, and give your class as the setting `method`.
+
+    By default it takes one step of the optimiser down the run's loss.
+    """
 
     # stream: one pass. epochs: several over the new task. cumulative: over all tasks so far. buffer: over the buffer.
     # mixed: over the new task and the buffer, shuffled together. The task is stored at its end.
@@ -172,7 +181,7 @@ class Method(Part):
         return self.replays and "select" not in self.defined_by
 
     def stream_conflict(self, settings: Spec, classes: list[set[int]]) -> str | None:
-        """Why it cannot learn a stream whose tasks have these classes."""
+        """A reason to refuse a stream whose tasks have these sets of labels, or None."""
         return None
 
     def network(self, build: Callable[[], nn.Module], settings: Spec, dataset: Dataset) -> nn.Module:
@@ -197,6 +206,7 @@ class Method(Part):
         return loss
 
     def apply(self, step: Step) -> None:
+        """Moves the weights. The default steps the optimiser."""
         step.optimizer.step()
 
     def predict(self, model: nn.Module, x: Tensor) -> Tensor:

@@ -50,11 +50,18 @@ def load_model(
     pretrained: PathLike | None = None,
     device: str = "cpu",
 ) -> SavedModel:
-    """The model that a run with `save_model` kept, ready to predict on raw inputs.
+    """Opens the model that a run with `save_model` kept, ready to predict on raw inputs.
 
-    `out` is the run's output folder, or its own folder under `files`. Among several runs, `run` chooses one by its
-    result, its id, or the start of that. No code is saved, so give `model` and `method` again if they were your own.
-    `pretrained` is the new place of an encoder's or base model's folder.
+    Args:
+        out: The run's output folder, or the model's folder under `files` in it.
+        run: Which of several runs to open: its result, its id, or the start of its id.
+        model: The function that builds the network, if it was yours. No code is saved with a model.
+        method: Your method, if it has a `predict`.
+        pretrained: Where the folder of an encoder or a base model is now, if it has moved.
+        device: Where the model runs.
+
+    Returns:
+        The model, with the methods `predict` and `scores`.
     """
     check_type("out", out, str | os.PathLike, "a folder's path")
     check_type("model", model, Callable | None, "the function that built the run's network")

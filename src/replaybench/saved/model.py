@@ -23,7 +23,17 @@ _PRETRAINED_BATCH = 32
 
 
 class SavedModel:
-    """A run's model as it was last tested, behind the preparation that its inputs had in the run."""
+    """A run's model as it was last tested, behind the preparation that its inputs had in the run.
+
+    Get one from `load_model`.
+
+    Attributes:
+        names: What each column of `scores` stands for, such as the classes.
+        columns: The columns that the run read from its table, in their order.
+        tasks: The names of the run's tasks.
+        network: The torch module, which takes prepared inputs.
+        folder: The folder that holds the model's files.
+    """
 
     def __init__(
         self,

@@ -44,6 +44,7 @@ def computed_tensors(model: nn.Module) -> Iterator[tuple[nn.Module, str, torch.T
 
 
 def evaluation_copy(model: nn.Module) -> nn.Module:
+    """A copy of the model in evaluation mode, to use as a teacher."""
     computed = {id(tensor): tensor.detach().clone() for _, _, tensor in computed_tensors(model)}
     # New parameters around the same values, so that moving the copy to another device leaves the model in place.
     fixed = [
