@@ -129,7 +129,7 @@ def study(
     Args:
         name_or_file: A study that `replaybench list` names, or the path of a TOML file.
         quick: Run the study's small form.
-        only: Run only the sections that this text names by their title.
+        only: Run only the sections whose title matches this text, wholly or else in part.
         **settings: Any settings, for every run.
 
     Returns:
