@@ -34,7 +34,6 @@ plugins:
           paths: [src]
           options:
             filters: ["!^_"]
-            inherited_members: true
             members_order: source
             merge_init_into_class: true
             separate_signature: true

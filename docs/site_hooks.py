@@ -46,9 +46,10 @@ API_PAGES = {
     "parts": ("Losses and methods", ["Loss", "Method"]),
     "metrics": ("Metrics and errors", ["metrics", "ReplayBenchError"]),
 }
-# These classes also have members without an underscore that only the library or its host framework calls.
+# These also have members without an underscore that only the library or its host framework calls.
 _SHARED_HOOKS = ["begin_task", "end_task", "conflict"]
 PUBLIC_MEMBERS = {
+    "parts": replaybench.parts.__all__,
     "Loss": ["new", "old", "total", "store", *_SHARED_HOOKS],
     "Method": ["gradients", "apply", "predict", "stream_conflict", *_SHARED_HOOKS],
     "integrations.transformers.ReplayTrainer": [],
@@ -115,7 +116,8 @@ def _api_page(title: str, names: Iterable[str]) -> str:
     for name in names:
         block = f"::: replaybench.{name}"
         if name in PUBLIC_MEMBERS:
-            block += f"\n    options:\n      members: {PUBLIC_MEMBERS[name]}"
+            members = PUBLIC_MEMBERS[name]
+            block += f"\n    options:\n      members: {members}\n      inherited_members: {members}"
         blocks.append(block)
     return "\n\n".join(blocks)
 
