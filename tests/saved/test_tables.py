@@ -192,7 +192,13 @@ def test_tags_come_as_lists_of_names(tmp_path):
 
 
 def test_a_data_frames_rows_are_read_by_their_names(tmp_path):
-    frame = pd.DataFrame({"low": np.arange(40) % 4 + np.linspace(0, 0.1, 40), "high": 100 + np.arange(40.0) % 3, "label": np.arange(40) % 4})
+    frame = pd.DataFrame(
+        {
+            "low": np.arange(40) % 4 + np.linspace(0, 0.1, 40),
+            "high": 100 + np.arange(40.0) % 3,
+            "label": np.arange(40) % 4,
+        }
+    )
     frame.to_csv(path := tmp_path / "rows.csv", index=False)
     replaybench.run(data=path, method="slda", tasks=2, out=tmp_path / "out", save_model=True)
     rows = [frame.loc[row, ["high", "low"]] for row in range(4)]
