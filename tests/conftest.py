@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,8 @@ settings.load_profile("seeded")
 
 # Tests run in parallel processes, and exact results need the product's own default of one thread.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Many tests start a process, and without bytecode files each would compile the whole source again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 SHARED_DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
 
@@ -20,6 +23,13 @@ def private_cache(tmp_path_factory):
     os.environ["REPLAYBENCH_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["REPLAYBENCH_OFFLINE"] = "1"
     os.environ.pop("REPLAYBENCH_DATA", None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def quick_garbage_collection():
+    """The imported libraries leave millions of objects, which every full collection would otherwise visit."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
