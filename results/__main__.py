@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables, and the README's picture, from the packs in results/."""
+"""Rewrites the manual's tables, and its pictures, from the packs in results/."""
 
 import argparse
 from pathlib import Path
@@ -9,6 +9,7 @@ from replaybench.analysis.packs import SUFFIX
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
 from results.archive import take_in, unpack
+from results.fine_tuning import shown as fine_tuning
 from results.pages import PAGES, ROOT, rebuilt
 from results.tables import HERE, pack_of, section
 
@@ -30,3 +31,4 @@ with house_style():
     figure = differences_figure(section("mnist-strategies"))
     assert figure is not None
     write_atomically(ROOT / "docs" / "mnist-differences.svg", rendered(figure, "svg", "differences"))
+    write_atomically(ROOT / "docs" / "old-against-new.svg", rendered(fine_tuning.figure(), "svg", "tuning"))

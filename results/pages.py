@@ -11,6 +11,7 @@ from replaybench.analysis.text import change, level, percent, points
 from replaybench.experiments.study_file import named_studies, read_study
 from replaybench.selection.strategies import BOTH_WAYS
 from results import tables
+from results.fine_tuning import shown as fine_tuning
 from results.tables import arm, beside_paper, section
 
 ROOT = tables.HERE.parent
@@ -19,6 +20,7 @@ PAGES = [
     ROOT / "docs" / "results.md",
     ROOT / "docs" / "raven.md",
     ROOT / "docs" / "recommend.md",
+    ROOT / "docs" / "fine-tuning.md",
     ROOT / "docs" / "performance.md",
     ROOT / "docs" / "protocols.md",
 ]
@@ -148,6 +150,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "raven-claims": _raven_claims,
     "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
     "best": _best,
+    "tuning": lambda: "\n\n".join(map(fine_tuning.table, fine_tuning.TITLES)),
     "published": _published,
     "bf16": _bf16,
     "frozen": lambda: _briefly("frozen"),
