@@ -19,13 +19,13 @@ from replaybench.data.parts import PART_NAMES
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
 from replaybench.pretrained import chats
+from replaybench.pretrained.chats import IGNORED
 from replaybench.pretrained.corpora import joined_tokens, split_corpora
 from replaybench.pretrained.documents import Document, files_of
 from replaybench.pretrained.hub import Pretrained
 from replaybench.pretrained.loading import quietly, token_limit, tokenizer_of
 from replaybench.pretrained.records import Chat, Turn
 
-IGNORED = -100
 _TEXT_TOKENS = 256
 _CHAT_TOKENS = 1024
 

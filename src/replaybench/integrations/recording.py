@@ -11,12 +11,12 @@ from transformers.utils.logging import tqdm
 from replaybench.errors import ReplayBenchError
 from replaybench.integrations.host import is_stream
 from replaybench.pretrained import chats
+from replaybench.pretrained.chats import IGNORED
 from replaybench.pretrained.sampling import BATCH
 from replaybench.pretrained.self_replay import SUCCESSORS, Writer
 from replaybench.pretrained.successors import Passage, Record, recorded
 from replaybench.randomness import Streams
 
-IGNORED = -100
 # All processes together record no more than this, so that the wait and the checkpoints stay bounded.
 _MOST_SAMPLES = 4096
 _MOST_TOKENS = 1 << 18

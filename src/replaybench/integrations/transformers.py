@@ -23,6 +23,7 @@ from replaybench.integrations.storing import Storer
 from replaybench.memory.buffer import ReplayBuffer
 from replaybench.memory.padding import Padding, Side
 from replaybench.pretrained import successors
+from replaybench.pretrained.chats import IGNORED
 from replaybench.pretrained.request_files import requests_given
 from replaybench.pretrained.self_replay import Writer, checked_requests
 from replaybench.randomness import Streams
@@ -42,7 +43,7 @@ __all__ = ["ReplayMixin", "ReplayTrainer"]
 KL_WEIGHT = 3  # Beside the replay share. docs/fine-tuning.md says how it was chosen.
 _FEWEST_STEPS_BETWEEN_MEASURES = 25
 _FILLS = {
-    **dict.fromkeys(("labels", "shift_labels"), recording.IGNORED),
+    **dict.fromkeys(("labels", "shift_labels"), IGNORED),
     **dict.fromkeys(("attention_mask", "decoder_attention_mask", "token_type_ids", "position_ids"), 0),
 }
 _Base = Trainer if TYPE_CHECKING else object
@@ -324,7 +325,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
         if "successors" in batch:
             return successors.mean_divergence(model, dict(batch)).reshape(1)
         labels = batch.get("labels")
-        if isinstance(labels, Tensor) and (labels == recording.IGNORED).all():
+        if isinstance(labels, Tensor) and (labels == IGNORED).all():
             return torch.zeros(1, device=self.args.device)  # The mean over no tokens would be NaN.
         # Each process scores other samples, so none may wait for another's figures.
         alone = patch.multiple(self.accelerator, gather=lambda value: value, gather_for_metrics=lambda value: value)

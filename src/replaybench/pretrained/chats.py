@@ -6,6 +6,7 @@ from replaybench.errors import ReplayBenchError
 
 Request = list[dict[str, str]]  # Messages, of which the last is the user's.
 
+IGNORED = -100  # The label of a token that transformers leaves out of the loss.
 _MARK = "\ue000"  # A character for private use, which no template holds.
 
 
