@@ -104,6 +104,8 @@ ORIGINAL: dict[str, Any] = {
     "steps_per_task": "off",
     "storing": "first-epoch",
     "test_within_tasks": False,
+    "gss_batches": 10,
+    "gss_batch": 10,
 }
 
 

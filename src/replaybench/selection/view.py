@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 from torch.optim import Optimizer
 
 from replaybench.errors import Diverged, ReplayBenchError
-from replaybench.selection import layers
+from replaybench.selection import item_gradients, layers
 from replaybench.selection.access import Access, recurrent_gradients, usual_target
 from replaybench.selection.isolation import Norm, isolated
 from replaybench.selection.lookahead import Stepped, as_vector, stepped_weights, trained_parameters, weights_replaced
@@ -122,6 +123,20 @@ class ModelView:
         weights = [weight for weight in self._network.parameters() if weight.requires_grad]
         with isolated(self._network):
             return as_vector(self._gradients(pool, weights), weights)
+
+    def gradient_cosines(self, pool: Pool, gradients: Tensor) -> Tensor:
+        """Shaped (items, gradients): the cosine between each item's own gradient and each row of `gradients`."""
+        directions = normalize(gradients)
+        if not (self._is_stateless and (linear := item_gradients.linear_layers(self._network))):
+            units = (normalize(self.gradient(pool[[item]]), dim=0) for item in range(len(pool)))
+            return torch.stack([directions @ unit for unit in units])
+
+        def losses() -> Tensor:
+            logits = self._forward(pool.samples)
+            return self._target.losses(logits, self._target.beside(logits, pool.targets))
+
+        self._count("training", len(pool))
+        return item_gradients.cosines(linear, losses, directions)
 
     def refuse_other_targets(self, pool: Pool, classes: int) -> None:
         """Refuses to score by a softmax where the targets are not classes, as in regression or multi-label learning."""
