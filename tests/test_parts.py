@@ -6,6 +6,7 @@ import torch
 from selection.toys import batch, frozen, network, rng, surroundings
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
 from replaybench import ReplayBenchError, parts
 
@@ -26,6 +27,43 @@ def test_crop_and_flip_gives_every_shift_and_mirror_image_and_nothing_else(crop,
     expected += [shifted.flip(2) for shifted in expected if flip]
     found = parts.crop_and_flip(image.expand(300, 2, 3, 4), rng(), crop, flip)
     assert torch.equal(found.unique(dim=0), torch.stack(expected).unique(dim=0))
+
+
+def test_a_warp_moves_a_point_by_up_to_its_strength_and_leaves_the_centre():
+    ramp = torch.arange(-10.0, 11).expand(500, 1, 21, 21)  # Each pixel holds its distance right of the centre.
+    found = parts.warp(ramp, rng(), 0.2)[:, 0]
+    assert_close(found[:, 10, 10], torch.zeros(500), atol=1e-5, rtol=0)
+    for values, unwarped in ((found[:, 10, 15], 5), (found[:, 15, 10], 0)):
+        assert [values.min(), values.max()] == pytest.approx([unwarped - 1, unwarped + 1], abs=0.02)
+
+
+def test_muon_moves_a_kernel_every_fourth_step_as_torchs_moves_a_matrix():
+    torch.manual_seed(0)
+    kernel, bias = nn.Parameter(torch.randn(4, 2, 3, 3)), nn.Parameter(torch.zeros(4))
+    matrix = nn.Parameter(kernel.detach().flatten(1).clone())
+    ours = parts.Muon([kernel, bias], lr=0.5, weight_decay=0.2)
+    torchs = torch.optim.Muon([matrix], lr=0.5, weight_decay=0.2, momentum=0.8, ns_steps=3)
+    for gradients in torch.randn(3, 4, *kernel.shape):
+        before = kernel.detach().clone()
+        for gradient in gradients:
+            assert torch.equal(kernel, before)
+            kernel.grad, bias.grad = gradient, torch.ones(4)
+            ours.step()
+        matrix.grad = gradients.sum(0).flatten(1)
+        torchs.step()
+        assert_close(kernel.flatten(1), matrix, atol=0.02, rtol=0)  # Torch's works in bf16.
+    assert bias.tolist() == [-6] * 4
+
+
+@pytest.mark.parametrize("shape", [(4, 2, 3, 3), (9, 2, 1, 1)])
+def test_muon_counts_its_arithmetic(shape):
+    kernel = nn.Parameter(torch.zeros(shape))
+    optimizer, kernel.grad = parts.Muon([kernel]), torch.ones(shape)
+    for number in range(1, 9):
+        with FlopCounterMode(display=False) as counter:
+            optimizer.step()
+        assert optimizer.flops_of_last_step == counter.get_total_flops()
+        assert bool(optimizer.flops_of_last_step) == (number % 4 == 0)
 
 
 def test_averaged_weights_by_hand_across_a_restore():

@@ -59,6 +59,10 @@ CALLS = {
         given(parts.crop_and_flip, images=torch.zeros(2, 1, 5, 5), rng=rng()),
         dict.fromkeys(("images", "rng", "crop"), "") | {"flip": "none"},
     ),
+    "warp": (
+        given(parts.warp, images=torch.zeros(2, 1, 5, 5), rng=rng()),
+        dict.fromkeys(("images", "rng", "strength"), ""),
+    ),
     "AveragedWeights": (given(parts.AveragedWeights, model=MODEL, rate=0.1), dict.fromkeys(("model", "rate"), "")),
     "AveragedWeights.load_state_dict": (
         given((average := parts.AveragedWeights(MODEL, 0.1)).load_state_dict, state=average.state_dict()),

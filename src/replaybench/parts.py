@@ -11,18 +11,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from replaybench.errors import ReplayBenchError, check_type, shown, whole
+from replaybench.muon import Muon
 from replaybench.selection.isolation import evaluation_copy, isolated, norm_layers, tensors_in
 from replaybench.selection.layers import through_head
 from replaybench.targets import CLASSIFICATION
 
 __all__ = [
     "AveragedWeights",
+    "Muon",
     "NearestClassMean",
     "crop_and_flip",
     "evaluation_copy",
     "output_layer",
     "reestimate_norm",
     "restricted_cross_entropy",
+    "warp",
 ]
 
 
@@ -41,9 +44,7 @@ def restricted_cross_entropy(logits: Tensor, labels: Tensor, classes: Tensor) ->
 
 def crop_and_flip(images: Tensor, rng: np.random.Generator, crop: int = 4, flip: bool = True) -> Tensor:
     """Shift each (C, H, W) image by up to `crop` pixels, filling with zeros, and mirror half of them."""
-    _check_tensors(images=images)
-    if images.ndim != 4:
-        raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")
+    _check_images(images)
     crop = whole("crop", crop, 0)
     check_type("flip", flip, int | np.bool_ | None, "True or False")
     if (crop and not hasattr(rng, "integers")) or (flip and not hasattr(rng, "random")):
@@ -66,6 +67,30 @@ def cropped_and_flipped(
         windows = functional.pad(images, (crop,) * 4).unfold(2, height, 1).unfold(3, width, 1)
         images = windows[torch.arange(n, device=images.device), :, corners[0], corners[1]]
     return images if mirrored is None else torch.where(mirrored, images.flip(3), images)
+
+
+def warp(images: Tensor, rng: np.random.Generator, strength: float = 0.3) -> Tensor:
+    """Turn, stretch and shear each (C, H, W) image about its centre, filling with zeros.
+
+    Each entry of the image's 2x2 matrix differs from the identity's by a uniform amount of up to `strength`.
+    """
+    _check_images(images)
+    check_type("rng", rng, np.random.Generator, "a generator from numpy.random.default_rng")
+    if not images.is_floating_point():
+        raise ReplayBenchError(f"images must be floats to be warped, not {images.dtype}")
+    if not (isinstance(strength, Real) and 0 <= strength < 1):
+        raise ReplayBenchError(f"strength must be at least 0 and below 1, not {shown(strength)}")
+    return warped(images, torch.from_numpy(draw_warps(rng, len(images), strength)).to(images))
+
+
+def draw_warps(rng: np.random.Generator, n: int, strength: float) -> np.ndarray:
+    matrices = np.eye(2) + rng.uniform(-strength, strength, (n, 2, 2))
+    return np.concatenate([matrices, np.zeros((n, 2, 1))], 2).astype(np.float32)
+
+
+def warped(images: Tensor, matrices: Tensor) -> Tensor:
+    grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, align_corners=False)
 
 
 class AveragedWeights:
@@ -217,3 +242,9 @@ def output_layer(model: nn.Module, x: Tensor) -> nn.Linear:
 def _check_tensors(**values: Any) -> None:
     for name, value in values.items():
         check_type(name, value, Tensor, "a tensor")
+
+
+def _check_images(images: Any) -> None:
+    _check_tensors(images=images)
+    if images.ndim != 4:
+        raise ReplayBenchError(f"images must be shaped (samples, C, H, W), not {tuple(images.shape)}")

@@ -260,7 +260,7 @@ class Spec(BaseModel):
     head: Literal["linear", "cosine"] = _setting(
         "linear", "The last layer: linear, or cosine with scale 10", _ALL, _ITS_MODEL_READS_IT
     )
-    optimizer: Literal["sgd", "adam", "adamw"] = _setting("sgd", "sgd, adam or adamw")
+    optimizer: Literal["sgd", "adam", "adamw", "muon"] = _setting("sgd", "sgd, adam, adamw, or for the ResNet muon")
     lr: Rate = _setting(0.1, "Learning rate", _LATER)
     lr_drops: Epochs = _setting(
         "off",
@@ -298,6 +298,7 @@ class Spec(BaseModel):
         Condition(lambda run: run.spec.crop > 0, "without crop"),
     )
     flip: bool = _setting(False, "Mirror half of the images", _ALL, _on("images"))
+    warp: Share = _setting(0.0, "Turn, stretch and shear images at random, by up to this much", _ALL, _on("images"))
     distort: bool = _setting(False, "Resized crops, colour jitter and greyscale", _ALL, _on("images"))
     freeze_norm: bool = _setting(False, "Freeze batch norm's scale and shift after base initialisation", _LATER)
     epochs: Count = _setting(
@@ -457,7 +458,7 @@ class Spec(BaseModel):
 
     @property
     def alters_images(self) -> bool:
-        return bool(self.crop or self.flip or self.distort or self.cutmix)
+        return bool(self.crop or self.flip or self.warp or self.distort or self.cutmix)
 
     @property
     def largest_draw(self) -> int:

@@ -84,11 +84,11 @@ def test_the_offline_bound_trains_until_it_stops_improving():
 
 def test_the_bound_has_the_augmentation_of_the_recipe_that_it_bounds():
     records = replaybench.compare(preset="best", bounds=True, samples_per_task=10, tasks=2, test_per_task=5, **ONE_SEED)
-    assert [(record["method"], record["crop"]) for record in records] == [
-        ("replay", 0),
-        ("replay", 2),
-        ("finetune", 0),
-        ("offline", 2),
+    assert [(record["method"], record["crop"], record["warp"]) for record in records] == [
+        ("replay", 0, 0),
+        ("replay", 1, 0.3),
+        ("finetune", 0, 0),
+        ("offline", 1, 0.3),
     ]
 
 

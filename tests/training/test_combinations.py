@@ -22,6 +22,7 @@ CHOICES = {
     "updates": [2],
     "crop": [1],
     "flip": [True],
+    "warp": [0.2],
     "distort": [True],
     "review": [0.1],
     "optimizer": ["adam", "adamw"],

@@ -3,7 +3,7 @@ import itertools
 import pytest
 import torch
 from internals import MAKER, comparable, resumed_after_every_step, run_for
-from streams import GREY, PUZZLES, REGRESSION, noisy_net
+from streams import COLOUR, GREY, PUZZLES, REGRESSION, noisy_net
 
 from replaybench.errors import Interrupted
 from replaybench.methods.table import METHODS
@@ -33,6 +33,8 @@ CASES = {
     "every lever": NOISY
     | {"select": "max-loss", "keep": "class-balanced", "memory": 15, "loss": "er-ace", "updates": 2, "crop": 1}
     | {"average": 0.2, "predict": "ncm", "reestimate_norm": True, "optimizer": "adamw", "eval_every": 1},
+    "muon, warped": {"data": COLOUR, "tasks": 3, "samples_per_task": 18, "batch": 6, "test_per_task": 4}
+    | {"resnet_width": 2, "optimizer": "muon", "warp": 0.2},
     "der++ with gss": NOISY | {"loss": "der++", "keep": "gss", "memory": 15, "momentum": 0.5},
     "herding and grasp": NOISY | {"keep": "herding", "select": "grasp", "memory": 15},
     "scr": NOISY | {"loss": "scr", "crop": 1, "replay_batch": 8, "keep": "ring", "memory": 15},

@@ -106,6 +106,7 @@ ORIGINAL: dict[str, Any] = {
     "test_within_tasks": False,
     "gss_batches": 10,
     "gss_batch": 10,
+    "warp": 0.0,
 }
 
 

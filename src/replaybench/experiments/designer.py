@@ -159,7 +159,9 @@ class Designer:
             settings["preset"] = None
             if method == "offline":  # Without the recipe's augmentation, the bound could fall below it.
                 recipe, _ = self.maker.make({**shared, "method": None, "select": None})
-                settings |= {name: value for name in ("crop", "flip") if (value := recipe.settings[name])}
+                settings |= {
+                    name: value for name in ("crop", "flip", "warp", "distort") if (value := recipe.settings[name])
+                }
         return self.run_for(settings, label=method)
 
     def check(self, runs: Sequence[Run], runs_here: bool = True, excused: Iterable[str] = ()) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.optim import SGD, Optimizer
 
 from replaybench.errors import ReplayBenchError, one_line
+from replaybench.muon import Muon
 
 Stepped = Callable[[], dict[Tensor, Tensor]]  # Gives each weight's value after the step.
 
@@ -29,7 +30,8 @@ def stepped_weights(optimizer: Optimizer, gradients: Mapping[Tensor, Tensor | No
     # A framework's wrapper may skip steps and is tied to the real run, so use the plain optimiser inside it.
     while len(within := _optimizers_within(optimizer)) == 1:
         (optimizer,) = within
-    if _is_plain_sgd(optimizer):
+    # Most of Muon's steps leave its kernels where they are, so a plain step along the gradient stands in for them.
+    if _is_plain_sgd(optimizer) or isinstance(optimizer, Muon):
         return {
             weight: weight.add(gradient, alpha=-float(group["lr"]))
             for group in optimizer.param_groups

@@ -96,11 +96,11 @@ def resolve(given: dict[str, Any], dataset: Dataset, users_parts: Mapping[str, A
         spec.validation = chosen.get("validation", 0.0 if dataset.has_validation else spec.validation or 0.15)
     if "base_lr" not in settings:
         spec.base_lr = spec.lr
-    if "weight_decay" not in settings and spec.optimizer == "adamw":
-        spec.weight_decay = 0.01
+    if "weight_decay" not in settings:
+        spec.weight_decay = {"adamw": 0.01, "muon": 0.1}.get(spec.optimizer, 0.0)
     has_its_rate = dataset.kind == "puzzles" or family.is_pretrained or "lr" in stated
     if "lr" not in chosen and chosen.get("optimizer", "sgd") != "sgd" and not has_its_rate:
-        spec.lr = 0.001
+        spec.lr = 0.02 if spec.optimizer == "muon" else 0.001
         spec.base_lr = chosen.get("base_lr", spec.lr)
     if "candidates" not in settings:
         # A generator has no whole buffer to draw from.

@@ -9,7 +9,7 @@ import numpy as np
 from replaybench.data.dataset import Dataset
 from replaybench.data.scenarios import as_streamed, make_tasks
 from replaybench.methods.table import METHODS
-from replaybench.settings.authors import WHOLE_BUFFER, usual_augmentation
+from replaybench.settings.authors import usual_augmentation
 from replaybench.spec import Spec
 
 
@@ -35,7 +35,7 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
         settings = {}  # No policy is shown to beat random replay on puzzles.
     elif dataset.kind == "features" or dataset.is_small_and_grey:
         # Steps are cheap here. Without augmentation, more of them only fit the buffer more closely.
-        shifts = {"crop": 2, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
+        shifts = {"crop": 1, "warp": 0.3, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
         settings = {"select": "loss", **shifts}
     else:
         settings = usual_augmentation(dataset) | _for_convolutions(spec)
@@ -47,13 +47,20 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
 
 
 def _for_convolutions(spec: Spec) -> dict[str, Any]:
-    replay_batch = round(2.5 * spec.batch)  # The most that stays within twice the FLOPs of random replay.
-    return {
+    # Muon needs batch norm after each convolution, which a user's network may lack. It also yields to an optimiser
+    # that the user or a protocol has chosen.
+    is_chosen = bool(spec.model_fields_set & {"optimizer", "momentum", "weight_decay"})
+    uses_muon = spec.optimizer == "muon" or (spec.model == "resnet18" and not is_chosen)
+    settings = {"optimizer": "muon", "lr": 0.02} if uses_muon else {"lr": 0.03}
+    # Replay gets as much as keeps a stream of five tasks within twice the FLOPs of random replay.
+    skips_first_task = uses_muon and spec.task_count > 1 and not spec.replay_first_task
+    replay_batch = round((2.9 if skips_first_task else 2.5) * spec.batch)
+    return settings | {
         "loss": "er-ace",
-        "lr": 0.03,
         "passes": "joint",
         "replay_batch": replay_batch if spec.memory == "unbounded" else min(replay_batch, spec.memory),
-        **WHOLE_BUFFER,
+        "exclude_current": False,
+        "replay_first_task": not skips_first_task,
         "predict": "ncm",
         "reestimate_norm": True,
     }

@@ -13,7 +13,7 @@ from replaybench.data.dataset import Dataset
 from replaybench.data.repeats import Repeated
 from replaybench.methods.base import Batch
 from replaybench.methods.source import Augmentation
-from replaybench.parts import cropped_and_flipped, draw_crops_and_flips
+from replaybench.parts import cropped_and_flipped, draw_crops_and_flips, draw_warps, warped
 from replaybench.selection.arrays import Array, counting
 from replaybench.selection.pool import Items, Pool
 from replaybench.spec import Spec
@@ -154,6 +154,7 @@ class Inputs:
             return {"order": rng.random((n, self.dataset.x.shape[1] - _CONTEXT_PANELS)).argsort(1)}
         spec, (channels, height, width) = self.spec, self.dataset.x.shape[1:]
         drawn = draw_crops_and_flips(rng, n, spec.crop, spec.flip)
+        drawn |= {"warps": draw_warps(rng, n, spec.warp)} if spec.warp else {}
         drawn |= draw_distortions(rng, n, channels) if spec.distort else {}
         return drawn | (draw_cutmix(rng, n, height, width, spec.cutmix) if spec.cutmix else {})
 
@@ -170,6 +171,7 @@ class Inputs:
         fills_black = self.spec.crop_fill == "black"  # A shift brings in zeros, which are black only before scaling.
         x, y = self.to_pixels(batch.x) if fills_black else batch.x, batch.y
         x = cropped_and_flipped(x, self.spec.crop, drawn.get("corners"), drawn.get("mirrored"))
+        x = warped(x, drawn["warps"]) if "warps" in drawn else x
         x = self.from_pixels(x) if fills_black else x
         if "windows" in drawn:
             x = self.from_pixels(distorted(self.to_pixels(x), drawn["windows"], drawn["contrast"], drawn["colours"]))

@@ -23,6 +23,7 @@ from replaybench.models.building import (
     treats_samples_alike,
     with_each_tensor,
 )
+from replaybench.muon import Muon
 from replaybench.randomness import Streams
 from replaybench.selection.access import Access
 from replaybench.selection.isolation import (
@@ -67,6 +68,10 @@ def described(value: Any) -> str:
 def _sequence_losses(target: Target, model: nn.Module, samples: tuple[Tensor, Tensor]) -> Tensor:
     """Not a method of `Network`, since that would form a reference cycle and keep a finished run's weights alive."""
     return torch.cat([target.losses(model(x), x) for x in samples[0].split(target.samples_in_a_pass)])
+
+
+def _count_its_flops(cost: Cost, optimizer: Any, *_: object) -> None:
+    cost.add({"flops": optimizer.flops_of_last_step})
 
 
 def _rows_of(rows: slice, samples: int, output: Tensor) -> Tensor:
@@ -134,6 +139,11 @@ class Network:
         fused = (spec.fast_paths and self.run.family.allows_fused_optimizer and self.device.type != "mps") or None
         if spec.optimizer == "sgd":
             self.optimizer = torch.optim.SGD(weights, lr, spec.momentum, weight_decay=spec.weight_decay, fused=fused)
+        elif spec.optimizer == "muon":
+            if all(weight.ndim <= 2 for weight in weights):
+                raise ReplayBenchError(f"optimizer=muon is for convolutions, and model {spec.model} trains none")
+            self.optimizer = Muon(weights, lr, spec.weight_decay)
+            self.optimizer.register_step_post_hook(partial(_count_its_flops, self.cost))
         else:
             kind = torch.optim.Adam if spec.optimizer == "adam" else torch.optim.AdamW
             # A graph needs the count of steps on the device, where only fused Adam keeps it.

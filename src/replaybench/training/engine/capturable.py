@@ -43,6 +43,8 @@ def why_not_captured(run: Run) -> str | None:
         return "a graph would freeze the learning rate, which lr_restarts changes"
     if run.spec.lr_drops != "off":
         return "a graph would freeze the learning rate, which lr_drops changes"
+    if run.spec.optimizer == "muon":
+        return "a graph repeats one step, and Muon moves its kernels only in every fourth"
     if run.dataset.kind == "tokens":
         return "a batch of texts is as wide as its longest one"
     if device.type == "mps":
