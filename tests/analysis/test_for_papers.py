@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -44,6 +45,7 @@ def against_mine(tmp_path_factory):
     folder = write_folder(tmp_path_factory.mktemp("paper"), *comparison(ARMS | {("mine", "placebo"): ARMS["random"]}))
     ran = succeed("report", folder, "--baseline", "mine", "--label", "mine=Ours", "--sd", "--metric", "forgetting")
     assert "the controls are left out" in ran.err
+    assert re.search(r"^Ours .* baseline$", ran.out, re.MULTILINE)
     return folder
 
 

@@ -17,7 +17,7 @@ from replaybench.analysis.packs import Pack, folder_beside, is_pack, read_pack
 from replaybench.analysis.pages import data_uri, filled_page, first_picture
 from replaybench.analysis.plan import Plan, read_plan
 from replaybench.analysis.report_files import PAGE, RUNS, question_of, replace_report
-from replaybench.analysis.results import AnyPath, read_results, result_files
+from replaybench.analysis.results import AnyPath, Result, read_results, result_files
 from replaybench.analysis.summary import NO_GAIN, SectionSummary, summarise_tables
 from replaybench.analysis.tables import TextTable
 from replaybench.errors import ReplayBenchError, check_type
@@ -55,7 +55,31 @@ def write_report(
     check_type("labels", labels, Mapping | None, "a dict of new labels by arm")
     for name, flag in {"every_run": every_run, "export": export, "sd": sd}.items():
         check_type(name, flag, bool, "True or False")
-    folder = Path(folder)
+    return write_files(judged_runs(Path(folder), baseline, metric, within, labels or {}, every_run), export, sd)
+
+
+@dataclass(frozen=True)
+class JudgedRuns:
+    folder: Path  # Where their report goes.
+    plan: Plan
+    results: Mapping[str, Result]
+    damaged: int  # How many results could not be read.
+
+    @property
+    def planned(self) -> list[Result]:
+        ids = self.plan.run_ids()
+        return [run for run_id, run in self.results.items() if run_id in ids]
+
+
+def judged_runs(
+    folder: Path,
+    baseline: str | None,
+    metric: str | None,
+    within: float | None,
+    labels: Mapping[str, str],
+    every_run: bool,
+) -> JudgedRuns:
+    """The runs of a folder or a pack, with their plan changed as `write_report` describes."""
     if is_pack(folder):
         pack, folder, damaged = read_pack(folder), folder_beside(folder), 0
     else:
@@ -65,14 +89,17 @@ def write_report(
     plan = (None if every_run else pack.plan) or plan_of_every_run(pack.plan, results)
     if not plan.sections:
         raise ReplayBenchError(f"{folder} holds no results; give the folder that was passed as --out")
-    plan = (plan if baseline is None else plan.against(baseline)).judged_on(metric, within).relabelled(labels or {})
-    planned = plan.run_ids()
-    runs = [run for run_id, run in results.items() if run_id in planned]
-    if metric and not any(plan.sections[0].metric in run["metrics"] for run in runs):
+    plan = (plan if baseline is None else plan.against(baseline)).judged_on(metric, within).relabelled(labels)
+    judged = JudgedRuns(folder, plan, results, damaged)
+    if metric and not any(plan.sections[0].metric in run["metrics"] for run in judged.planned):
         raise ReplayBenchError(
             f"no run in {folder} has {plan.sections[0].metric}; repeat the command that trained them with that --metric"
         )
+    return judged
 
+
+def write_files(judged: JudgedRuns, export: bool, sd: bool) -> Path:
+    folder, plan, results, runs = judged.folder, judged.plan, judged.results, judged.planned
     summaries = summarise_tables(plan, results)
     palette = charts.palette_of([section for sections in summaries for section in sections])
     report = _Report(folder, palette, formats=["svg", "pdf"] if export else ["svg"], with_sd=sd)
@@ -84,8 +111,8 @@ def write_report(
         parts=parts,
         run_count=len(runs),
         readings=provenance.readings(runs),
-        outside=len(results.keys() - planned - plan.trial_ids()),
-        damaged=damaged,
+        outside=len(results.keys() - plan.run_ids() - plan.trial_ids()),
+        damaged=judged.damaged,
         question=question_of(plan),
     )
     replace_report(folder, {RUNS: exports.as_csv(exports.run_records(runs)), **report.files, PAGE: page})

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
@@ -17,11 +18,13 @@ from replaybench.analysis.results import Result, holds_losses, matrix_of
 from replaybench.analysis.summary import SectionSummary, summarise_tables
 from replaybench.analysis.text import printable, single, size
 from replaybench.cli.terminal import duration, progress, say, show_table, table_lines
-from replaybench.experiments.findings import Findings, Watch
+
+if TYPE_CHECKING:  # These bring torch, which `report` should not wait for.
+    from replaybench.experiments.findings import Findings, Watch
 
 
 @contextmanager
-def watched() -> Iterator[Watch]:
+def watched() -> Iterator["Watch"]:
     """Shows the table as it fills in. If the user interrupts, it prints what is known so far."""
     latest: Findings | None = None
 
@@ -36,7 +39,7 @@ def watched() -> Iterator[Watch]:
         needed = [column for column in table.columns if column.spare < 4]
         return table_lines(_fitted(replace(table, columns=needed), width))
 
-    def watch(findings: Findings) -> None:
+    def watch(findings: "Findings") -> None:
         nonlocal latest
         latest = findings
         advance(len(findings.ended), len(findings.asked))

@@ -1,7 +1,7 @@
 """The commands that only show things."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -18,14 +18,17 @@ def report(
     export: Annotated[bool, typer.Option("--export", help="Also write the figures as PDF.")] = False,
     sd: Annotated[bool, typer.Option("--sd", help="In LaTeX tables, give standard deviations, not intervals.")] = False,
 ) -> None:
-    """Rebuild a folder's report, without training.
+    """Print a folder's verdicts and rebuild its report, without training.
 
     It writes DIR/report.html, with its tables in DIR/tables and its figures in DIR/figures.
     """
-    from replaybench.analysis.report import write_report
+    from replaybench.analysis.report import judged_runs, write_files
+    from replaybench.cli.findings import show_sections
 
-    judging: dict[str, Any] = {"baseline": baseline, "metric": flags.metric, "within": flags.within}
-    print(write_report(folder, **judging, labels=flags.labels(), every_run=every_run, export=export, sd=sd))
+    judged = judged_runs(folder, baseline, flags.metric, flags.within, flags.labels() or {}, every_run)
+    page = write_files(judged, export, sd)
+    show_sections(judged.plan, judged.results)
+    print(f"\nReport: {page}")
 
 
 def list_names(

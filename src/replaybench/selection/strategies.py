@@ -38,40 +38,58 @@ def _history_policy(summary: str, score: Score) -> Recipe:
 
 
 RECIPES = {
-    "random": Recipe("uniform choice; the baseline", rule=rules.first),
-    "entropy": Recipe("entropy of the prediction", scores.entropy, needs="logits"),
-    "confidence": Recipe("largest probability", scores.confidence, needs="logits", low_is_hard=True),
-    "margin": Recipe("largest minus smallest probability", scores.margin, needs="logits", low_is_hard=True),
+    "random": Recipe("items at random; the baseline", rule=rules.first),
+    "entropy": Recipe("items whose predicted probabilities have the highest entropy", scores.entropy, needs="logits"),
+    "confidence": Recipe(
+        "items whose likeliest class has the lowest probability", scores.confidence, needs="logits", low_is_hard=True
+    ),
+    "margin": Recipe(
+        "items whose largest and smallest probabilities are closest", scores.margin, needs="logits", low_is_hard=True
+    ),
     "bald": Recipe(
-        "disagreement between ten dropout samples", scores.bald, needs="logits features", noise=(scores.bald_noise,)
+        "items whose prediction changes most under dropout",
+        scores.bald,
+        needs="logits features",
+        noise=(scores.bald_noise,),
     ),
     "kmeans": Recipe(
-        "the item nearest each cluster centre", rule=covering.kmeans, needs="features", noise=(covering.kmeans_noise,)
+        "a varied set: the item nearest the centre of each cluster of features",
+        rule=covering.kmeans,
+        needs="features",
+        noise=(covering.kmeans_noise,),
     ),
-    "coreset": Recipe("max-min distance between features", rule=covering.coreset, needs="features"),
-    "mir": Recipe("rise in loss after a virtual step on the new batch", scores.interference, needs="logits incoming"),
+    "coreset": Recipe(
+        "a varied set: each item is the farthest from those chosen before it", rule=covering.coreset, needs="features"
+    ),
+    "mir": Recipe(
+        "items whose loss would rise most after a step on the new batch", scores.interference, needs="logits incoming"
+    ),
     "placebo": Recipe(
-        "scores the candidates, then picks at random", rule=rules.placebo(rules.top(scores.entropy)), needs="logits"
+        "a control that scores the items, and then picks at random",
+        rule=rules.placebo(rules.top(scores.entropy)),
+        needs="logits",
     ),
-    "min-logit-distance": _policy("cached; prefers a true-class logit near zero", scores.logit_distance),
-    "min-confidence": _policy("cached; prefers a low true-class probability", scores.true_confidence),
-    "min-margin": _policy("cached; prefers a true-class logit below its best rival's", scores.true_margin),
-    "max-loss": _policy("cached; prefers a high loss", scores.loss, low_is_hard=False),
-    "max-time": _history_policy("prefers items unused for many steps", scores.time_since_use),
-    "min-replays": _history_policy("prefers items seldom replayed", scores.fewest_uses),
-    "loss": Recipe("cross-entropy under the live model", scores.loss, needs="logits"),
-    "top-two-margin": Recipe("best minus second probability", scores.top_two_margin, needs="logits", low_is_hard=True),
+    "min-logit-distance": _policy("favours items whose true class last had a logit near zero", scores.logit_distance),
+    "min-confidence": _policy("favours items whose true class last had a low probability", scores.true_confidence),
+    "min-margin": _policy("favours items whose true class last trailed its best rival", scores.true_margin),
+    "max-loss": _policy("favours items that last had a high loss", scores.loss, low_is_hard=False),
+    "max-time": _history_policy("favours items that have not been used for many steps", scores.time_since_use),
+    "min-replays": _history_policy("favours items that have seldom been replayed", scores.fewest_uses),
+    "loss": Recipe("items that have the highest loss now", scores.loss, needs="logits"),
+    "top-two-margin": Recipe(
+        "items whose two likeliest classes are closest", scores.top_two_margin, needs="logits", low_is_hard=True
+    ),
     "class-balanced": Recipe(
-        "each class in turn, a random item of it", rule=rules.class_balanced, needs="classes", whole_buffer=True
+        "a random item of each class in turn", rule=rules.class_balanced, needs="classes", whole_buffer=True
     ),
     "grasp": Recipe(
-        "each class in turn, typical items first",
+        "an item of each class in turn, with the typical ones first",
         rule=rules.grasp,
         needs="classes features history host",
         whole_buffer=True,
     ),
     "aser": Recipe(
-        "Shapley value for old classes minus that for the new batch",
+        "items that best represent their class and lie close to the new batch, by Shapley value",
         scores.adversarial_shapley,
         needs="classes features incoming host",
     ),
