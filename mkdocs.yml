@@ -46,6 +46,10 @@ plugins:
 nav:
   - Home: index.md
   - Other tools: other-tools.md
+  - Tutorials:
+      - Test a replay idea: tutorials/replay-idea.md
+      - Fine-tune without forgetting: tutorials/fine-tuning.md
+      - Add classes to a classifier: tutorials/classifier.md
   - Test a replay idea:
       - Your own parts: own-parts.md
       - studies.md

@@ -10,6 +10,7 @@ from replaybench.spec import Spec
 
 ROOT = Path(__file__).resolve().parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))  # The tutorials' code has tests of its own, with tiny models.
 
 
 def python_blocks(page):
@@ -25,7 +26,7 @@ def test_a_pages_python_runs_from_top_to_bottom(page, tmp_path, monkeypatch):
         exec(compile(block, os.fspath(page), "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*sorted(ROOT.glob("*.md")), *MANUAL], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
@@ -37,7 +38,7 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_links_every_page():
     manual = (ROOT / "README.md").read_text(encoding="utf-8").partition("\n## Manual\n")[2]
-    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"(docs/{page.name})" not in manual] == []
+    assert [page for page in MANUAL if f"({page.relative_to(ROOT).as_posix()})" not in manual] == []
 
 
 def test_the_public_names_and_every_setting_are_documented():

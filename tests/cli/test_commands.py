@@ -45,7 +45,7 @@ def test_json_is_the_result_file_alone_and_the_saved_model_gives_its_accuracy(he
     ran = succeed("run", "--tasks", 2, "--model", "net.py:build", "--save-model", "--json", "--out", "out")
     [path] = (here / "out" / "runs").iterdir()
     assert ran.out == path.read_text()
-    assert "task 2: classes 5, 6, 7, 8, 9; 2,000 to train, 500 test" in ran.err
+    assert "task 2: classes 5, 6, 7, 8, 9; 2,000 samples to learn and 500 to test on" in ran.err
     result, run = json.loads(ran.out), Designer().run_for({"tasks": 2})
     assert result["spec"].keys() == Spec.model_fields.keys()
     model = runpy.run_path("net.py")["build"](None, 10)

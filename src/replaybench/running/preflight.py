@@ -121,8 +121,9 @@ def _described(run: Run) -> str:
         classes = ", ".join(names[label] for label in task.classes) if len(task.classes) <= 10 else len(task.classes)
         held = f"classes {classes}" if isinstance(classes, str) else f"{classes} classes"
         what = held if spec.scenario == "class" else task.name + f", {held}" * has_classes
-        use = "to replay" if number <= spec.pretrained_tasks else "to train"
-        lines.append(f"  task {number}: {what}; {len(task.train):,} {use}, {len(task.test):,} {spec.evaluate_on}")
+        use = "to replay" if number <= spec.pretrained_tasks else "to learn"
+        scored = "to test on" if spec.evaluate_on == "test" else "to validate on"
+        lines.append(f"  task {number}: {what}; {len(task.train):,} samples {use} and {len(task.test):,} {scored}")
     return "\n".join(lines)
 
 
