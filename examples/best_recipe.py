@@ -11,7 +11,7 @@ def learn(trunk, head, stream, steps):
     """Trains on batches (x, y) that arrive once, and returns a function from images to classes."""
     model = nn.Sequential(trunk, head)
     optimizer = parts.Muon(model.parameters())  # Without batch norm after each convolution, use SGD at 0.03.
-    # For small grey images: SGD, select="loss", plain cross-entropy, parts.warp, and several updates per batch.
+    # For small grey images: SGD, select="loss", plain cross-entropy, and several updates per batch.
     buffer, rng = ReplayBuffer(500, select="random", seed=0), np.random.default_rng(0)
     average = parts.AveragedWeights(model, rate=min(0.5, 25 / steps))
     seen = torch.empty(0, dtype=torch.long)

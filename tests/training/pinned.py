@@ -90,7 +90,7 @@ CASES = CHECKPOINTED | {
     **{f"mlp {name}": SMALL | {"select": name} for name in ("random", "entropy", "bald", "kmeans", "mir", "max-loss")},
     "mlp, unbounded": {"memory": "unbounded", "select": "min-margin", "loss_scale": "mean", "exclude_current": False},
     "mlp, plain": SMALL | {"select": "mir", "fast_paths": False},
-    "mlp, best": SMALL | {"preset": "best", "crop": 1, "warp": 0},
+    "mlp, best": SMALL | {"preset": "best", "crop": 1},
     "mlp, generative": {"method": "generative", "select": "entropy"},
     "mlp, der++": SMALL | {"loss": "der++", "select": "mir", "head": "cosine"},
     "resnet mir": RESNET | {"select": "mir", "scoring_norm": "update"},

@@ -1,5 +1,6 @@
-"""What `--preset best` sets for colour images, and its optimiser in a run."""
+"""What `--preset best` sets for each kind of image, and its optimiser in a run."""
 
+import numpy as np
 import pytest
 import torch
 from internals import learner_for, run_for
@@ -26,6 +27,12 @@ SMALL = {"data": COLOUR, "tasks": 2, "samples_per_task": 20, "batch": 5, "resnet
 def test_muon_is_for_the_built_in_resnet_and_a_lone_task_still_replays(settings, expected):
     spec = run_for(**{"data": COLOUR, "tasks": 2, "preset": "best"} | settings).spec
     assert (spec.optimizer, spec.lr, spec.weight_decay, spec.replay_batch, spec.replay_first_task) == expected
+
+
+def test_only_the_digits_are_warped():
+    others = np.zeros((40, 1, 16, 16), np.uint8) + np.arange(40, dtype=np.uint8)[:, None, None, None], np.arange(40) % 4
+    specs = [run_for(data=data, preset="best").spec for data in ("mnist-5k", others)]
+    assert [(spec.crop, spec.warp) for spec in specs] == [(1, 0.3), (2, 0)]
 
 
 def test_a_run_pays_for_muons_arithmetic():

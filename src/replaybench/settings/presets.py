@@ -35,8 +35,10 @@ def _best(spec: Spec, dataset: Dataset) -> dict[str, Any]:
         settings = {}  # No policy is shown to beat random replay on puzzles.
     elif dataset.kind == "features" or dataset.is_small_and_grey:
         # Steps are cheap here. Without augmentation, more of them only fit the buffer more closely.
-        shifts = {"crop": 1, "warp": 0.3, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
-        settings = {"select": "loss", **shifts}
+        shifts = {"crop": 2, "updates": 6} if usual_augmentation(dataset) else {"updates": 3}
+        # Warps imitate other people's handwriting. On Fashion-MNIST's aligned photos they lose four points.
+        warps = {"crop": 1, "warp": 0.3} if spec.data in ("mnist", "mnist-5k") and usual_augmentation(dataset) else {}
+        settings = {"select": "loss", **shifts, **warps}
     else:
         settings = usual_augmentation(dataset) | _for_convolutions(spec)
     if dataset.kind != "puzzles" and counts.max() > 2 * counts[counts > 0].min():
