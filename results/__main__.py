@@ -1,4 +1,4 @@
-"""Rewrites the manual's tables, and its pictures, from the packs in results/."""
+"""Rewrites the manual's tables, its pictures and the figures in its sentences, from the packs in results/."""
 
 import argparse
 from pathlib import Path

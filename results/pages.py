@@ -4,14 +4,15 @@ import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from replaybench.analysis.measures import METRICS, RENAMED_IN_FORMAT_3
+from replaybench.analysis.measures import METRICS
 from replaybench.analysis.packs import read_pack
 from replaybench.analysis.summary import SectionSummary
-from replaybench.analysis.text import change, level, percent, points
+from replaybench.analysis.text import change, level, percent
 from replaybench.experiments.study_file import named_studies, read_study
 from replaybench.selection.strategies import BOTH_WAYS
 from results import tables
 from results.fine_tuning import shown as fine_tuning
+from results.prose import with_todays_figures
 from results.tables import arm, beside_paper, section
 
 ROOT = tables.HERE.parent
@@ -23,29 +24,32 @@ PAGES = [
     ROOT / "docs" / "fine-tuning.md",
     ROOT / "docs" / "performance.md",
     ROOT / "docs" / "protocols.md",
+    ROOT / "docs" / "tutorials" / "fine-tuning.md",
 ]
 _PLACE = re.compile(r"^(<!-- table (\S+) -->\n).*?^(<!-- end -->)", re.DOTALL | re.MULTILINE)
 _HARD_AND_EASY = [(f"{score}:hard", f"{score}:easy") for score in BOTH_WAYS]
 
 
 def rebuilt(page: Path) -> str:
-    return _PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", page.read_text(encoding="utf-8"))
+    text = with_todays_figures(page.read_text(encoding="utf-8"))
+    return _PLACE.sub(lambda place: f"{place[1]}{TABLES[place[2]]()}\n{place[3]}", text)
 
 
-def _study(name: str, metrics: Sequence[str] = tables.USUAL, first: str = "Strategy", paper: str = "") -> str:
-    """`paper` names the data set whose published figures stand beside ours."""
-    summary = beside_paper(section(name), paper) if paper else section(name)
-    return f"{tables.command(name)}\n\n{tables.results(summary, metrics, first)}"
+def _study(name: str, more: Sequence[str] = (), first: str = "Strategy", paper: str = "") -> str:
+    """A table for each section. `paper` names the data set whose published figures stand beside ours."""
+    summaries = [beside_paper(each, paper) if paper else each for each in tables.sections(name)]
+    shown = (tables.results(each, more, each.title if summaries[1:] else first) for each in summaries)
+    return "\n\n".join([tables.command(name), *shown])
 
 
-def _pairs(summary: SectionSummary, *pairs: tuple[str, str]) -> str:
-    return tables.contrasts([(arm(summary, first), arm(summary, second)) for first, second in pairs], "forgetting")
+def _pairs(summary: SectionSummary, *pairs: tuple[str, str], metric: str = "forgetting") -> str:
+    return tables.contrasts([(arm(summary, first), arm(summary, second)) for first, second in pairs], metric)
 
 
 def _headline() -> str:
     mnist = section("mnist-headline")
     shown = {f"`{label}`": arm(mnist, label) for label in ("random", "entropy:hard", "mir", "kmeans", "entropy:easy")}
-    shown["[`--preset best`](docs/recommend.md#the-best-preset)"] = arm(section("mnist-best"), "preset best")
+    shown["[`--preset best`](docs/recommend.md#the-best-preset)"] = arm(section("best", 1), "preset best")
     rows = []
     for name, measured in shown.items():
         accuracy, flops = percent(measured.estimates["accuracy"]), tables.flops_over(measured, arm(mnist, "random"))
@@ -56,30 +60,37 @@ def _headline() -> str:
 
 
 def _best() -> str:
-    rows = []
-    for name, pack in (("MNIST", "mnist-best"), ("CIFAR-10", "cifar10-best")):
-        best, random = (arm(section(pack), label) for label in ("preset best", "random"))
-        accuracies = (percent(measured.estimates["accuracy"]) for measured in (best, random))
-        gain = points(tables.paired(best, random))
-        rows.append([name, str(len(best.finished)), *accuracies, gain, tables.flops_over(best, random)])
-    return tables.grid(["Stream", "Seeds", "`--preset best`", "Random replay", "Difference", "FLOPs"], rows)
+    gains = [
+        _pairs(section("best", number), ("preset best", simpler), metric="accuracy")
+        for number, simpler in enumerate(("with SGD", "without warps"))
+    ]
+    return "\n\n".join([_study("best"), *gains])
 
 
 def _cifar10(name: str, whole_stream: bool) -> str:
-    """Runs of earlier releases have no steady accuracy, so the questions that were asked on it have no answer."""
+    """The paper's accuracies stand only beside runs of the whole stream, and its differences beside all."""
     asked = [beside_paper(each, "cifar10") for each in tables.sections(name)]
-    shown = asked if whole_stream else tables.sections(name)
-    has_steady = any(each.metric.name == "steady_accuracy" for each in asked)
-    levels = tables.levels(shown, ("accuracy", *["steady_accuracy"] * has_steady, "forgetting"))
-    answered = [each for each in asked if each.metric.name not in RENAMED_IN_FORMAT_3.values() and each.differences]
-    answers = [tables.questions((each, tables.papers_differences(each)) for each in answered)] * bool(answered)
-    return "\n\n".join([tables.command(name), levels, *answers])
+    metrics = dict.fromkeys([*tables.USUAL, *(each.metric.name for each in asked)])
+    levels = tables.levels(asked if whole_stream else tables.sections(name), list(metrics))
+    answered = [(each, tables.papers_differences(each)) for each in asked if each.differences]
+    return "\n\n".join([tables.command(name), levels, *([tables.questions(answered)] if answered else [])])
 
 
 def _cifar10_final() -> str:
     scores = section("cifar10", 1)
     pairs = [(each, arm(scores, "random")) for each in scores.arms if each.comparison and each.runs]
     return tables.contrasts(pairs, "accuracy")
+
+
+def _cifar10_update() -> str:
+    pairs = [(label, "placebo") for label in ("entropy:hard", "entropy:easy", "mir")]
+    among_scores = _pairs(section("cifar10-update"), *pairs, ("entropy:hard", "entropy:easy"), metric="accuracy")
+    return f"{_study('cifar10-update', paper='cifar10')}\n\n{among_scores}"
+
+
+def _raven_transfer(metric: str) -> str:
+    rivals = ("finetune", "finetune-batch", "distillation", "ewc")
+    return _pairs(section("raven-forgetting"), *(("random", rival) for rival in rivals), metric=metric)
 
 
 def _raven_claims() -> str:
@@ -126,36 +137,41 @@ def _language() -> str:
     return f"```sh\n{plan.command}\n```\n\n{tables.grid(header, rows)}"
 
 
-def _briefly(name: str, more: Sequence[str] = ()) -> str:
-    return "\n\n".join(tables.brief(summary, more) for summary in tables.sections(name))
-
-
 TABLES: dict[str, Callable[[], str]] = {
     "headline": _headline,
     "mnist": lambda: _study("mnist-strategies", paper="mnist"),
     "mnist-pairs": lambda: _pairs(section("mnist-strategies"), *_HARD_AND_EASY, ("mir", "entropy:hard")),
     "mnist-controls": lambda: tables.controls(section("mnist-strategies")),
-    "generators": lambda: _study("mnist-generators", ["accuracy"], "Generator"),
+    "mnist-headline": lambda: _study("mnist-headline"),
+    "mnist-steady": lambda: _study("mnist-steady"),
+    "generators": lambda: _study("mnist-generators", first="Generator"),
+    "generative": lambda: _study("mnist-generative", first="Learner", paper="mnist"),
     "progressive": lambda: _study("progressive", first="Learner"),
     "cifar10": lambda: _cifar10("cifar10", whole_stream=True),
+    "cifar10-update": _cifar10_update,
+    "cifar10-fifth": lambda: _study("cifar10-fifth"),
     "cifar10-claims": lambda: _cifar10("cifar10-claims", whole_stream=False),
     "cifar10-paper": lambda: _cifar10("cifar10-paper", whole_stream=True),
     "cifar10-repeat": lambda: _cifar10("cifar10-repeat", whole_stream=False),
     "cifar10-final": _cifar10_final,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
-    "many-classes": lambda: _briefly("many-classes", ["forgetting"]),
-    "orders": lambda: _briefly("orders", ["forgetting"]),
-    "raven-learners": lambda: _study("raven-forgetting", ["accuracy", "omega"], "Learner", "raven"),
-    "raven-policies": lambda: _study("raven-policies", ["accuracy"], "Policy", "raven"),
+    "many-classes": lambda: _study("many-classes"),
+    "orders": lambda: _study("orders"),
+    "raven-learners": lambda: _study("raven-forgetting", ["omega"], paper="raven"),
+    "raven-transfer": lambda: "\n\n".join(map(_raven_transfer, ("backward_transfer", "forward_transfer"))),
+    "raven-policies": lambda: _study("raven-policies", first="Policy", paper="raven"),
+    "raven-reduced": lambda: _study("raven-reduced", first="Learner"),
     "raven-claims": _raven_claims,
-    "raven-networks": lambda: _study("raven-networks", ["accuracy"], "Network"),
+    "raven-networks": lambda: _study("raven-networks", first="Network"),
     "best": _best,
+    "mnist-ablation": lambda: _study("mnist-ablation", first="Recipe"),
+    "cifar10-ablation": lambda: _study("cifar10-ablation", first="Recipe"),
     "tuning": lambda: "\n\n".join(map(fine_tuning.table, fine_tuning.TITLES)),
     "published": _published,
     "bf16": _bf16,
-    "frozen": lambda: _briefly("frozen"),
-    "fine-tuned": lambda: _briefly("fine-tuned", ["accuracy"]),
+    "frozen": lambda: _study("frozen"),
+    "fine-tuned": lambda: _study("fine-tuned"),
     "language": _language,
-    "streams": lambda: _briefly("streams"),
-    "authors": lambda: _study("authors", ["accuracy", "steady_accuracy"], "Method"),
+    "streams": lambda: _study("streams"),
+    "authors": lambda: _study("authors", first="Method"),
 }

@@ -13,12 +13,13 @@ from replaybench.analysis.plan import Plan
 from replaybench.analysis.statistics import Estimate, holm
 from replaybench.analysis.summary import ArmSummary, SectionSummary, summarise
 from replaybench.analysis.tables import holm_p, lost_runs
-from replaybench.analysis.text import NOTHING, change, counted, level, p_value, percent, points, size
+from replaybench.analysis.text import NOTHING, counted, p_value, percent, points, size
 from replaybench.experiments.study_file import named_studies, read_study
 
 HERE = Path(__file__).parent
 AIM = 0.02  # How near to a published accuracy ours should be.
 USUAL = ("accuracy", "forgetting")
+_FEW_SEEDS = 3  # With so few, each seed's figure says more than an interval.
 
 
 def pack_of(name: str) -> Path:
@@ -64,42 +65,34 @@ def papers_differences(summary: SectionSummary) -> dict[str, float]:
 
 
 def command(name: str) -> str:
-    """The command that made a study, and the scale that its runs record."""
-    plan, kept = _study(name)[0], section(name).arms[0].runs
+    """The command that made a study, and each scale that its runs record."""
+    scales = dict.fromkeys(_scale(summary) for summary in sections(name) if summary.arms[0].runs)
+    return "\n".join(["```sh", *scales, _study(name)[0].command, "```"])
+
+
+def _scale(summary: SectionSummary) -> str:
+    kept = summary.arms[0].runs
     tasks, seeds = kept[0]["tasks"], [run["spec"]["seed"] for run in kept]
     train, test = (sum(task[part] for task in tasks) for part in ("train", "test"))
     which = f"seeds {seeds[0]} to {seeds[-1]}" if seeds[1:] else f"seed {seeds[0]}"
-    scale = f"{counted(len(tasks), 'task')}, {train:,} training and {test:,} test samples; {which}"
-    return f"```sh\n# {scale}\n{plan.command}\n```"
+    return f"# {counted(len(tasks), 'task')}, {train:,} training and {test:,} test samples; {which}"
 
 
-def results(summary: SectionSummary, metrics: Sequence[str] = USUAL, first: str = "Strategy") -> str:
-    """Each arm's metrics, and the arm against the baseline."""
-    columns, arms, baseline = _level_columns(summary, metrics, first), _ranked(summary), summary.baseline
+def results(summary: SectionSummary, more: Sequence[str] = (), first: str = "Strategy") -> str:
+    """Each arm's metrics, its costs, and the arm against the baseline. `more` adds to the usual metrics."""
+    arms, baseline, metric = _ranked(summary), summary.baseline, summary.metric
     assert baseline is not None
-    if len({len(each.runs) for each in arms if each.runs}) > 1:
-        columns["Seeds"] = [str(len(each.runs)) for each in arms]
+    columns = _level_columns(summary, list(dict.fromkeys([*USUAL, *more, metric.name])), first)
+    seeds = [len(each.runs) for each in arms]
+    columns["Seeds"] = [str(count) for count in seeds]
+    if 1 < max(seeds) <= _FEW_SEEDS:
+        columns["Accuracy by seed"] = [_by_seed(each) for each in arms]
+    columns["Stored"] = [size(_mean(each, "stored_bytes")) if _has(each, "stored_bytes") else NOTHING for each in arms]
     columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
     if len(baseline.runs) > 1:
-        columns["Difference"] = [difference(each) for each in arms]
+        columns[f"Difference in {metric.words}"] = [difference(each) for each in arms]
         columns["Holm p"] = [holm_p(each) if each.comparison else "" for each in arms]
         columns["Verdict"] = [verdict(each) for each in arms]
-    return grid(list(columns), zip(*columns.values(), strict=True))
-
-
-def brief(summary: SectionSummary, more: Sequence[str] = ()) -> str:
-    """The verdict's metric and `more`, beside what each arm stores if that differs."""
-    arms = _ranked(summary)
-    first = f"{summary.title}, {counted(max(len(each.runs) for each in arms), 'seed')}"
-    columns = {first: [f"`{each.label}`" for each in arms]}
-    for metric in (*(METRICS[name] for name in more), summary.metric):
-        columns[metric.words.capitalize()] = [level(each.estimates.get(metric.name), metric) for each in arms]
-    if len(set(stored := [size(_mean(each, "stored_bytes")) for each in arms])) > 1:
-        columns["Stored"] = stored
-    columns["Difference"] = [
-        change(each.comparison.difference, summary.metric) if each.comparison else "" for each in arms
-    ]
-    columns["Verdict"] = [verdict(each) for each in arms]
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
@@ -129,11 +122,12 @@ def beside_published(figures: Mapping[str, float], measured: ArmSummary | None, 
 
 
 def controls(summary: SectionSummary) -> str:
-    """A row per strategy: what is left of its gain over each control."""
+    """A row per strategy: its gain, and what is left of that over each control."""
     kinds = list(dict.fromkeys(control.control for control in summary.controls))
     over = {(control.strategy, control.control): points(control.surviving) for control in summary.controls}
-    rows = [[f"`{each.label}`", *(over[each.label, kind] for kind in kinds)] for each in _ranked(summary)[1:]]
-    return grid(["Strategy", *(f"Over {kind}" for kind in kinds)], rows)
+    strategies = _ranked(summary)[1:]
+    rows = [[f"`{each.label}`", difference(each), *(over[each.label, kind] for kind in kinds)] for each in strategies]
+    return grid(["Strategy", "Over random", *(f"Over {kind}" for kind in kinds)], rows)
 
 
 def contrasts(pairs: Sequence[tuple[ArmSummary, ArmSummary]], metric: str) -> str:
@@ -201,6 +195,15 @@ def _ranked(summary: SectionSummary) -> list[ArmSummary]:
         summary.arms,
         key=lambda each: (each.comparison is not None, -summary.metric.sign * _mean(each, summary.metric.name)),
     )
+
+
+def _by_seed(measured: ArmSummary) -> str:
+    return ", ".join(f"{100 * value:.1f}" for value in measured.values("accuracy", sorted(measured.finished)))
+
+
+def _has(measured: ArmSummary, name: str) -> bool:
+    """The first release recorded fewer figures."""
+    return measured.estimates.get(name) is not None
 
 
 def _mean(measured: ArmSummary, name: str) -> float:

@@ -10,6 +10,7 @@ from scipy.stats import ttest_1samp
 from replaybench.analysis.packs import SUFFIX, read_pack
 from results import tables
 from results.pages import PAGES, TABLES, rebuilt
+from results.prose import PHRASES, pattern_of, with_todays_figures
 
 FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10, "cifar10-claims": 3, "cifar10-repeat": 9}
 
@@ -22,6 +23,16 @@ def test_a_page_is_what_bin_results_would_write(page):
 def test_every_table_stands_once():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     assert sorted(re.findall(r"^<!-- table (\S+) -->$", text, flags=re.MULTILINE)) == sorted(TABLES)
+
+
+def test_every_phrase_with_a_figure_stands_in_a_page():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    assert [phrase for phrase in PHRASES if not pattern_of(phrase).search(text)] == []
+
+
+def test_a_stale_figure_in_a_sentence_is_rewritten_and_its_line_break_kept():
+    sentence = "The loss was {}% higher, and training took\n  about {} times as long, in 3 runs."
+    assert with_todays_figures(sentence.format(12, 0.25)) == sentence.format(5, 1.6)
 
 
 @pytest.mark.parametrize("path", sorted(tables.HERE.glob(f"*{SUFFIX}")), ids=lambda path: path.name)

@@ -1,0 +1,116 @@
+"""The figures in the manual's sentences. Each phrase below stands in a page, and gets its numbers from the packs.
+
+Words such as "beats" are not rewritten, so read a sentence again whenever its numbers change.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from results import tables
+
+_PLACEHOLDER = re.compile(r"\{.*?\}")
+_NUMBER = r"(-?\d+(?:\.\d+)?)"
+
+
+def level(pack: str, label: str, metric: str = "accuracy", section: int = 0) -> float:
+    """An arm's mean, as a percentage."""
+    return 100 * tables.arm(tables.section(pack, section), label).estimates[metric].mean
+
+
+def lead(pack: str, first: str, second: str = "random", metric: str = "accuracy", section: int = 0) -> float:
+    """In points, and paired by seed."""
+    summary = tables.section(pack, section)
+    difference = tables.paired(tables.arm(summary, first), tables.arm(summary, second), metric)
+    assert difference is not None
+    return 100 * difference.mean
+
+
+def _ratio(pack: str, first: str, second: str, metric: str) -> float:
+    return level(pack, first, metric) / level(pack, second, metric)
+
+
+def _hard_gain() -> list[float]:
+    return [lead("mnist-headline", "entropy:hard")]
+
+
+def _easy_loss() -> list[float]:
+    return [lead("mnist-headline", "random", "entropy:easy")]
+
+
+def _placebo_gain() -> list[float]:
+    return [lead("cifar10", "placebo, updating batch norm")]
+
+
+def _bald_gain() -> list[float]:
+    return [lead("cifar10", "bald:hard", section=1)]
+
+
+def _replays_lead_on_puzzles() -> list[float]:
+    rivals = ("finetune", "finetune-batch", "distillation", "ewc")
+    return [round(sum(lead("raven-forgetting", "random", rival) for rival in rivals) / len(rivals), -1)]
+
+
+def _changed(label: str) -> list[float]:
+    return [level("tuning-banking77", label, "changed")]
+
+
+PHRASES: dict[str, Callable[[], Sequence[float]]] = {
+    "beats random replay by about {:.0f} points": _hard_gain,
+    "surest of loses about {:.0f}": _easy_loss,
+    "That alone gains {:.0f} points": _placebo_gain,
+    "batch norm's statistics, gains {:.0f}": _placebo_gain,
+    "(the strategy `bald`) still gains {:.0f}": _bald_gain,
+    "under dropout, gains {:.0f} points": _bald_gain,
+    "Replay ends about {:.0f} points above": _replays_lead_on_puzzles,
+    "replay ends about {:.0f} points above": _replays_lead_on_puzzles,
+    "[gains about {:.0f} points](#raven)": _replays_lead_on_puzzles,
+    "Replay is [about {:.0f} points](#raven)": _replays_lead_on_puzzles,
+    "changed {:.0f}% of a": partial(_changed, "plain"),
+    "written itself, {:.0f}% changed": partial(_changed, "self-replay"),
+    "and self-replay {:.0f}%": partial(_changed, "self-replay"),
+    "where {:.0f}% of those to people's requests had": partial(_changed, "self-replay"),
+    "{:.0f}% of the answers still changed": partial(_changed, "self-replay"),
+    "loss was {:.0f}% higher, and training took about {:.1f} times as long": lambda: [
+        100 * _ratio("tuning-banking77", "self-replay", "plain", "new_loss") - 100,
+        _ratio("tuning-banking77", "self-replay", "plain", "seconds"),
+    ],
+    "ends {:.0f} points behind": lambda: [lead("mnist-generators", "random", "wgan-gp")],
+    "and takes {:.0f} times the FLOPs": lambda: [_ratio("mnist-generators", "wgan-gp", "random", "flops")],
+    "gains {:.0f} points on MNIST and {:.0f} on CIFAR-10": lambda: [
+        lead("best", "preset best", section=section) for section in (1, 0)
+    ],
+    "reaches {:.1f}% on CIFAR-10 and {:.1f}% on MNIST": lambda: [
+        level("best", "preset best", section=section) for section in (0, 1)
+    ],
+    "[forgets {:.0f} points less](#k-means": lambda: [
+        lead("cifar10-repeat", "entropy:hard", "entropy:easy", "forgetting", section=1)
+    ],
+    "forgets {:.0f} points less than random replay and {:.0f} less than `entropy:hard`": lambda: [
+        lead("cifar10", rival, "bald:hard", "forgetting", section=3) for rival in ("random", "entropy:hard")
+    ],
+    "final accuracy it leads by {:.1f} points": lambda: [lead("cifar10-repeat", "kmeans", "entropy:hard")],
+    "down to {:.0f}% in a run of `mir`": lambda: [
+        100 * min(run["metrics"]["accuracy"] for run in tables.arm(tables.section("mnist-headline"), "mir").runs)
+    ],
+}
+
+
+def pattern_of(phrase: str) -> re.Pattern[str]:
+    """Matches the phrase with any numbers, wherever its line is broken."""
+    around = (re.escape(text).replace(r"\ ", r"\s+") for text in _PLACEHOLDER.split(phrase))
+    return re.compile(_NUMBER.join(around))
+
+
+def with_todays_figures(page: str) -> str:
+    for phrase in PHRASES:
+        page = pattern_of(phrase).sub(partial(_rewritten, phrase), page)
+    return page
+
+
+def _rewritten(phrase: str, found: re.Match[str]) -> str:
+    pieces, done = [], found.start()
+    for group, (style, value) in enumerate(zip(_PLACEHOLDER.findall(phrase), PHRASES[phrase](), strict=True), start=1):
+        pieces += [found.string[done : found.start(group)], style.format(value)]
+        done = found.end(group)
+    return "".join([*pieces, found.string[done : found.end()]])
