@@ -59,6 +59,8 @@ def cases() -> dict[str, dict]:
         "bf16": digits | {"precision": "bf16"},
         "resnet18, mir": resnet | {"select": "mir", "scoring_norm": "update"},
         "resnet18, preset best": resnet | {"preset": "best", "replay_batch": 10},
+        "resnet18, preset best with sgd": resnet | {"preset": "best", "replay_batch": 10, "optimizer": "sgd"},
+        "warps": digits | {"warp": 0.3},
         "puzzles": puzzles | {"select": "min-margin", "base_epochs": 1},
     }
 

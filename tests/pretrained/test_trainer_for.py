@@ -101,6 +101,7 @@ def test_only_a_little_is_held_out_and_nothing_else_is_lost(monkeypatch):
     ("settings", "message"),
     [
         ({"memory": 5}, "memory has no effect"),
+        ({"optimizer": "muon"}, "muon is for convolutions"),
         ({"lora_rank": 4}, "without adapter=lora"),
         ({"select": "loss"}, "select chooses among old data"),
         ({"pretrained_tasks": 1}, "leave out pretrained_tasks"),

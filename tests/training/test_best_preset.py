@@ -8,6 +8,7 @@ from streams import COLOUR, noisy_net, result_of
 from torch import nn
 
 from replaybench import ReplayBenchError, ReplayBuffer, parts
+from replaybench.training.engine.capturable import why_not_captured
 
 SMALL = {"data": COLOUR, "tasks": 2, "samples_per_task": 20, "batch": 5, "resnet_width": 2, "test_per_task": 4}
 
@@ -46,9 +47,21 @@ def test_a_run_pays_for_muons_arithmetic():
     assert with_muon - with_sgd == 2 * optimizer.flops_of_last_step > 0  # The run has eight steps.
 
 
+def test_the_compute_matched_control_replays_as_much_under_muon_as_under_sgd():
+    matched = SMALL | {"select": "entropy", "control": "compute-matched", "replay_batch": 2, "candidates": 8}
+    with_muon, with_sgd = (result_of(**matched, optimizer=name)["replay"]["by_age"] for name in ("muon", "sgd"))
+    assert with_muon == with_sgd
+
+
 def test_muon_is_refused_where_it_would_be_plain_sgd():
     with pytest.raises(ReplayBenchError, match="muon is for convolutions, and model mlp trains none"):
         result_of(optimizer="muon")
+
+
+def test_the_graph_engine_does_not_repeat_one_of_muons_steps():
+    plain, graph = (result_of(**SMALL, optimizer="muon", engine=engine) for engine in ("plain", "graph"))
+    assert graph["cost"]["flops"] == plain["cost"]["flops"]
+    assert "Muon" in why_not_captured(run_for(**SMALL, optimizer="muon", engine="graph"))
 
 
 def test_mir_looks_ahead_by_a_plain_step_under_muon():

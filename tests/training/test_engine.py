@@ -57,6 +57,7 @@ CASES = {
     | {"data": COLOUR, "select": "mir", "tasks": 2, "samples_per_task": 16, "batch": 4, "candidates": 4},
     "puzzles": PUZZLES | {"select": "max-loss", "loss": "der++", "base_epochs": 1, "replay_batch": 2, "tasks": 2},
     "rotated, by steps": REPLAY | {"scenario": "rotated", "tasks": 2, "steps_per_task": 6, "storing": "task-share"},
+    "warped": REPLAY | {"warp": 0.2},
     "bf16": REPLAY | {"select": "entropy", "precision": "bf16"},
 }
 CAPTURABLE = [case for case in CASES if case.split()[-1] not in ON_THE_HOST]

@@ -124,6 +124,8 @@ def _spec(settings: dict[str, Any], paths: list[Path]) -> Spec:
         raise ReplayBenchError(f"a language model has target=next-token, not {given['target']}")
     if given.get("pretrained_tasks", len(paths) - 1) != len(paths) - 1:
         raise ReplayBenchError("the model is tuned on the last file alone, so leave out pretrained_tasks")
+    if given.get("optimizer") == "muon":
+        raise ReplayBenchError("optimizer=muon is for convolutions; a language model takes adamw, adam or sgd")
     if given.get("replay_share") == "off":
         raise ReplayBenchError("replay_share should be a share here; 0 replays nothing")
     if device_of(given.get("device", "auto")).type == "cuda" and ":" in given.get("device", ""):

@@ -32,6 +32,8 @@ def compute_matched(run: Run) -> tuple[Run, float]:
 def _harmless(run: Run) -> Run:
     """A run that cannot diverge, without the storage policy and the generator's budget, which the control has too."""
     steps = "stream" if run.spec.generator_steps == "stream" else 1
+    if run.spec.optimizer == "muon":  # It costs the control as much, and a stand-in has no kernels for it.
+        run = run.changed(optimizer="sgd")
     return run.changed(control=None, average=0.0, keep="reservoir", lr=1e-9, base_lr=1e-9, generator_steps=steps)
 
 
