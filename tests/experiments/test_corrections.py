@@ -80,6 +80,7 @@ def test_old_results_are_reused_unless_they_lack_the_verdicts_metric(trained):
     assert not trained
     records = replaybench.compare(["entropy"], **SMALL, **SEEDS, metric="steady", out="out")
     assert len(trained) == 4 and all("steady_accuracy" in record for record in records)
+    assert replaybench.load_results("out/earlier/replaced-1") == replaybench.load_results(FILES / "steady")
     with pytest.raises(replaybench.ReplayBenchError, match="only results of earlier releases"):
         replaybench.compare(["entropy"], **SMALL, metric="averaged_weights_accuracy")
 
@@ -95,3 +96,20 @@ def test_a_corrected_parts_old_results_are_neither_reused_nor_paired_with_new_on
         ("mnist-5k, er-ace at revision 0", old),
     ]
     assert not new & old
+
+
+def test_a_run_that_is_repeated_with_the_same_figures_leaves_no_copy():
+    replaybench.run(**SMALL, out="out")
+    assert replaybench.run(**SMALL, out="out", save_model=True)["files"]
+    assert not Path("out/earlier").exists()
+
+
+@pytest.mark.usefixtures("no_report")
+def test_a_study_file_with_the_last_releases_names_still_runs():
+    records = replaybench.study(FILES / "renamed.toml", jobs=1)
+    assert [(record["method"], record["loss"], record["preset"]) for record in records] == [
+        ("er-ace", "er-ace", None),
+        ("replay", "er-ace", None),
+        ("der++", "der++", None),
+        ("mir", "ce", None),
+    ]

@@ -1,5 +1,6 @@
 """The output folder. Every file in it appears whole or not at all."""
 
+import itertools
 import json
 import logging
 from contextlib import suppress
@@ -89,6 +90,7 @@ class Folder:
 
     def store(self, output: Output) -> None:
         result = output.result
+        self._keep_what_it_replaces(result)
         for name, content in output.files.items():
             write_atomically(self.path / result["files"][name], content)
         self._write(result)
@@ -129,6 +131,16 @@ class Folder:
             (self.path / "runs").mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise ReplayBenchError(f"cannot use {self.path} as the output folder: {error.strerror}") from error
+
+    def _keep_what_it_replaces(self, result: Result) -> None:
+        """A repeated run may give other figures, or lack one that only an earlier release measured."""
+        if (before := self.finished(result["id"], only_look=True)) is None:
+            return
+        figures = {name: value for name, value in before["metrics"].items() if name != "omega"}  # That joins later.
+        if not figures.items() <= result["metrics"].items():
+            folders = (Folder(self.path / "earlier" / f"replaced-{number}") for number in itertools.count(1))
+            aside = next(path for folder in folders if not (path := folder.result_path(result["id"])).exists())
+            write_atomically(aside, self.result_path(result["id"]).read_bytes())
 
     def _write(self, result: Result) -> None:
         write_atomically(self.result_path(result["id"]), as_json(result))
