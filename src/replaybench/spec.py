@@ -116,8 +116,6 @@ _TAKES_NO_SHARES = Condition(
     ),
     "with storing=task-share, which stores a random share of each task at its end",
 )
-_HAS_A_POLICY = _STORES, _BOUNDED, _TAKES_NO_SHARES
-_ITS_POLICY_READS_IT = *_HAS_A_POLICY, Condition(lambda run: run.setting in run.storage.reads, "with keep={spec.keep}")
 _SCALES_COLOURS = (
     _on("images"),
     Condition(lambda run: run.dataset.x.shape[1] == 3, "on grey images"),
@@ -326,9 +324,14 @@ class Spec(BaseModel):
     base_lr: Rate = _setting(0.1, "Learning rate of base initialisation", _ALL, _HAS_BASE)
 
     memory: Count | Literal["unbounded"] = _setting(500, "Items in the buffer, or unbounded", _LATER, _STORES)
-    keep: str = _setting("reservoir", "The storage policy, or my_file.py:rule", _LATER | Scope.CODE, *_HAS_A_POLICY)
-    gss_batches: Count = _setting(10, "GSS: batches of stored items to compare with", _LATER, *_ITS_POLICY_READS_IT)
-    gss_batch: Count = _setting(10, "GSS: the items in each of those batches", _LATER, *_ITS_POLICY_READS_IT)
+    keep: str = _setting(
+        "reservoir",
+        "The storage policy, or my_file.py:rule",
+        _LATER | Scope.CODE,
+        _STORES,
+        _BOUNDED,
+        _TAKES_NO_SHARES,
+    )
     storing: Literal["first-epoch", "every-epoch", "task-share"] = _setting(
         "first-epoch",
         "Offer samples to the buffer in the first-epoch, in every-epoch, or as a task-share at each task's end",

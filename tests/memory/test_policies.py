@@ -99,26 +99,22 @@ def test_gss_scores_one_plus_the_gradient_cosine_and_drops_what_is_alike():
 
 
 @pytest.mark.parametrize("init", ["torch", "xavier"])
-def test_gss_gets_the_same_cosines_from_one_pass_as_from_a_pass_for_each_item(init):
+def test_gss_gets_the_same_cosines_from_two_passes_as_from_a_pass_for_each_item(init):
     torch.manual_seed(0)
     model, x, y = MLP((2, 3), 4, width=8, init=init), torch.randn(7, 2, 3), torch.randint(4, (7,))
     pool = Pool(Items(lambda at: (x[at], y[at]), {"label": y.numpy()}), np.arange(7))
     plain, fast, passes = ModelView(model), ModelView(model, is_stateless=True), []
-    gradients = torch.stack([plain.gradient(pool[:3]), plain.gradient(pool[[5]])])
-    expected = plain.gradient_cosines(pool, gradients)
+    others = pool[[0, 1, 2, 3, 5]]
+    expected = plain.gradient_cosines(pool, others, batches=3)
     model.register_forward_hook(lambda *_: passes.append(1))
-    torch.testing.assert_close(fast.gradient_cosines(pool, gradients), expected)
-    assert passes == [1]
-    assert expected[5, 1].item() == pytest.approx(1)
+    torch.testing.assert_close(fast.gradient_cosines(pool, others, batches=3), expected)
+    assert len(passes) == 2
+    assert expected[5, 2].item() == pytest.approx(1)
 
 
-def test_gss_pays_for_the_stored_items_that_it_compares_with():
-    def flops(**settings):
-        return result_of(keep="gss", memory=20, **settings)["cost"]["flops"]
-
-    one, two, three = (flops(gss_batches=count, gss_batch=2) for count in (1, 2, 3))
-    assert three - two == two - one > 0
-    assert flops(gss_batches=1, gss_batch=4) == two
+def test_gss_keeps_and_pays_the_same_without_its_fast_path():
+    fast, plain = (result_of(keep="gss", memory=20, fast_paths=on) for on in (True, False))
+    assert (fast["replay"], fast["cost"]["flops"]) == (plain["replay"], plain["cost"]["flops"])
 
 
 def test_gss_replaces_with_the_published_probabilities():

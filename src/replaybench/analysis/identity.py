@@ -104,8 +104,6 @@ ORIGINAL: dict[str, Any] = {
     "steps_per_task": "off",
     "storing": "first-epoch",
     "test_within_tasks": False,
-    "gss_batches": 10,
-    "gss_batch": 10,
     "warp": 0.0,
 }
 

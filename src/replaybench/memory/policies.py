@@ -141,15 +141,13 @@ def herding_ranks(features: Tensor, picks: int) -> np.ndarray:
     return ranks
 
 
-def gss_greedy(arrival: Arrival, gss_batches: int = 10, gss_batch: int = 10) -> np.ndarray:
+def gss_greedy(arrival: Arrival, batches: int = 10, batch: int = 10) -> np.ndarray:
     """Keeps items whose gradients point away from those of the stored ones."""
     new, stored, rng = arrival.new, arrival.stored(), arrival.rng
     similarities = np.ones(len(new))  # The first batch has nothing to be compared with.
     if len(stored):
-        sample = rng.choice(len(stored), min(len(stored), gss_batches * gss_batch), replace=False)
-        parts = np.array_split(sample, -(-len(sample) // gss_batch))
-        gradients = torch.stack([arrival.view.gradient(stored[part]) for part in parts])
-        cosines = arrival.view.gradient_cosines(new, gradients)
+        sample = rng.choice(len(stored), min(len(stored), batches * batch), replace=False)
+        cosines = arrival.view.gradient_cosines(new, stored[sample], -(-len(sample) // batch))
         similarities = np.maximum(1 + cosines.amax(1).cpu().double().numpy(), 1e-12)
         if not np.isfinite(similarities).all():
             raise Diverged("the model's gradients are NaN or infinite, so samples cannot be compared")
@@ -240,7 +238,6 @@ class Policy:
     needs: tuple[str, ...] = ()  # Any of: classes, logits, features, and anything (for a user's rule).
     at_task_end: bool = False  # The benchmark gives it a whole task at once.
     rule: Score | None = None  # The user's, which may have state.
-    reads: tuple[str, ...] = ()  # The settings that a run passes to `place`, as keywords.
 
     @property
     def is_blind(self) -> bool:
@@ -265,7 +262,7 @@ POLICIES = {
             ("classes", "features"),
             at_task_end=True,
         ),
-        Policy("gss", "items whose gradients differ most", gss_greedy, ("logits",), reads=("gss_batches", "gss_batch")),
+        Policy("gss", "items whose gradients differ most", gss_greedy, ("logits",)),
     )
 }
 

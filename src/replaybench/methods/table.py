@@ -3,8 +3,7 @@
 import copy
 import inspect
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import partial
+from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -119,8 +118,6 @@ def keywords_of(method: str) -> Mapping[str, inspect.Parameter]:
 def parts_of(spec: Spec, users_parts: Mapping[str, Any], keywords: Mapping[str, Any] = _NO_KEYWORDS) -> Parts:
     """`users_parts` holds the user's objects, by the setting that names each. `keywords` are a built-in method's."""
     storage, strategy = policy_of(users_parts.get("keep", spec.keep)), strategy_of(spec.select, users_parts)
-    if storage.reads:
-        storage = replace(storage, place=partial(storage.place, **spec.model_dump(include=set(storage.reads))))
     family = family_of(spec.model, is_users="model" in users_parts)
     method = method_of(spec.method, users_parts, keywords)
     return Parts(family, method, loss_of(spec.loss, users_parts), storage, strategy)

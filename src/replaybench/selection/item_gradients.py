@@ -1,7 +1,7 @@
 """A fast path: every item's own gradient from one pass, for a network of linear layers alone.
 
-An item's gradient in such a layer is the outer product of its errors and its inputs. Its length, and its product with
-any direction, follow from those two vectors, so the gradient itself is never written out.
+An item's gradient in such a layer is the outer product of its errors and its inputs. The product of two items'
+gradients follows from those vectors, so no gradient is ever written out.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
+
+Factors = list[tuple[Tensor, Tensor]]  # Each layer's errors and inputs, with a row for each item.
 
 
 def linear_layers(model: nn.Module) -> list[nn.Linear]:
@@ -19,8 +21,8 @@ def linear_layers(model: nn.Module) -> list[nn.Linear]:
     return layers if suits else []
 
 
-def cosines(layers: list[nn.Linear], losses: Callable[[], Tensor], directions: Tensor) -> Tensor:
-    """Shaped (items, directions). `losses` makes the pass, in which each layer must see every item once."""
+def factors_of(layers: list[nn.Linear], losses: Callable[[], Tensor]) -> Factors:
+    """`losses` makes the pass, in which each layer must see every item once."""
     inputs: dict[nn.Module, Tensor] = {}
     outputs: dict[nn.Module, Tensor] = {}
 
@@ -31,14 +33,21 @@ def cosines(layers: list[nn.Linear], losses: Callable[[], Tensor], directions: T
     with torch.enable_grad(), ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(record))
-        all_errors = torch.autograd.grad(losses().sum(), [outputs[layer] for layer in layers])
+        errors = torch.autograd.grad(losses().sum(), [outputs[layer] for layer in layers])
+    return [(of_layer.float(), inputs[layer].float()) for layer, of_layer in zip(layers, errors, strict=True)]
 
-    parts = directions.split([weight.numel() for layer in layers for weight in (layer.weight, layer.bias)], 1)
-    products, squares = [], []
-    for layer, errors, of_weight, of_bias in zip(layers, all_errors, parts[::2], parts[1::2], strict=True):
-        x, errors = inputs[layer].to(directions), errors.to(directions)
-        changes = torch.einsum("ni,doi->ndo", x, of_weight.unflatten(1, layer.weight.shape)) + of_bias
-        products.append((changes * errors[:, None]).sum(2))
-        squares.append(errors.square().sum(1) * (x.square().sum(1) + 1))
-    lengths = torch.stack(squares).sum(0).sqrt()
-    return torch.stack(products).sum(0) / lengths.clamp(min=1e-12)[:, None]
+
+def cosines(items: Factors, others: Factors, sizes: list[int]) -> Tensor:
+    """Shaped (items, batches): each item's gradient against that of each batch, where `sizes` divides up `others`."""
+    in_batch = torch.block_diag(*(others[0][0].new_ones(size, 1) for size in sizes))
+    # The 1 is the input that a bias sees.
+    item_squares = torch.stack([errors.square().sum(1) * (x.square().sum(1) + 1) for errors, x in items]).sum(0)
+    batch_squares = (_products(others, others) @ in_batch * in_batch).sum(0)
+    item_lengths, batch_lengths = (squares.clamp(min=1e-24).sqrt() for squares in (item_squares, batch_squares))
+    return _products(items, others) @ in_batch / item_lengths[:, None] / batch_lengths
+
+
+def _products(first: Factors, second: Factors) -> Tensor:
+    """Of every gradient in `first` with every gradient in `second`."""
+    pairs = zip(first, second, strict=True)
+    return torch.stack([(errors @ others.T) * (x @ other_x.T + 1) for (errors, x), (others, other_x) in pairs]).sum(0)

@@ -124,19 +124,15 @@ class ModelView:
         with isolated(self._network):
             return as_vector(self._gradients(pool, weights), weights)
 
-    def gradient_cosines(self, pool: Pool, gradients: Tensor) -> Tensor:
-        """Shaped (items, gradients): the cosine between each item's own gradient and each row of `gradients`."""
-        directions = normalize(gradients)
-        if not (self._is_stateless and (linear := item_gradients.linear_layers(self._network))):
-            units = (normalize(self.gradient(pool[[item]]), dim=0) for item in range(len(pool)))
-            return torch.stack([directions @ unit for unit in units])
-
-        def losses() -> Tensor:
-            logits = self._forward(pool.samples)
-            return self._target.losses(logits, self._target.beside(logits, pool.targets))
-
-        self._count("training", len(pool))
-        return item_gradients.cosines(linear, losses, directions)
+    def gradient_cosines(self, pool: Pool, others: Pool, batches: int) -> Tensor:
+        """Shaped (items, batches): each item's own gradient against that of each of so many even parts of `others`."""
+        parts = np.array_split(np.arange(len(others)), batches)
+        if self._is_stateless and (linear := item_gradients.linear_layers(self._network)):
+            of_pool = item_gradients.factors_of(linear, partial(self._trained_losses, pool))
+            of_others = item_gradients.factors_of(linear, partial(self._trained_losses, others))
+            return item_gradients.cosines(of_pool, of_others, [len(part) for part in parts])
+        directions = normalize(torch.stack([self.gradient(others[part]) for part in parts]))
+        return torch.stack([directions @ normalize(self.gradient(pool[[item]]), dim=0) for item in range(len(pool))])
 
     def refuse_other_targets(self, pool: Pool, classes: int) -> None:
         """Refuses to score by a softmax where the targets are not classes, as in regression or multi-label learning."""
@@ -169,6 +165,11 @@ class ModelView:
 
     def _users_losses(self, pool: Pool) -> Tensor:
         return self._access.losses_of(self._network, pool.samples, len(pool))
+
+    def _trained_losses(self, pool: Pool) -> Tensor:
+        self._count("training", len(pool))
+        logits = self._forward(pool.samples)
+        return self._target.losses(logits, self._target.beside(logits, pool.targets))
 
     def _embedding(self, samples: Any) -> Tensor:
         model: Any = self._network

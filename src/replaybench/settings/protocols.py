@@ -31,11 +31,6 @@ def _der(lr: float, alpha: float, beta: float, **more: Any) -> Settings:
     return {"lr": lr, "der_alpha": alpha, "der_beta": beta, **more}
 
 
-def _gss(lr: float, compared_with: int, **more: Any) -> Settings:
-    """Buzzega et al. compare a sample with one batch of stored items, where GSS's authors take ten."""
-    return {"lr": lr, "gss_batches": 1, "gss_batch": compared_with, **more}
-
-
 _WHOLE_STREAM = {"samples_per_task": "all", "validation": 0.0}
 _PLAIN = {"momentum": 0.0, "weight_decay": 0.0, "crop": 0, "flip": False}
 _ONE_JOINED_BATCH = {"exclude_current": False, "replay_first_task": True, "loss_scale": "mean", "passes": "joint"}
@@ -99,7 +94,7 @@ PROTOCOLS = {
                 5120: _der(0.1, 0.2, 0.5, replay_batch=64),
             },
             "agem": _rates({200: 0.1, 500: 0.1}, replay_batch=128, **_AT_TASK_ENDS),
-            "gss": {200: _gss(0.1, 10, batch=128), 500: _gss(0.1, 10, batch=128)},
+            "gss": _rates({200: 0.1, 500: 0.1}, batch=128),
             "icarl": _rates({200: 0.1, 500: 0.1}),
         },
     ),
@@ -113,7 +108,7 @@ PROTOCOLS = {
             "replay": _rates({200: 0.2, 500: 0.2, 5120: 0.2}),
             "der++": {200: _der(0.1, 1.0, 1.0), 500: _der(0.2, 1.0, 0.5), 5120: _der(0.2, 0.5, 1.0)},
             "agem": _rates({200: 0.1, 500: 0.1}, **_AT_TASK_ENDS),
-            "gss": {200: _gss(0.2, 128, replay_batch=10), 500: _gss(0.1, 10)},
+            "gss": {200: {"lr": 0.2, "replay_batch": 10}, 500: {"lr": 0.1}},
         },
     ),
     "buzzega-rotated-mnist": Protocol(
@@ -126,7 +121,7 @@ PROTOCOLS = {
             "replay": _rates({200: 0.2, 500: 0.2, 5120: 0.2}),
             "der++": {200: _der(0.1, 1.0, 0.5), 500: _der(0.2, 0.5, 1.0), 5120: _der(0.2, 0.5, 0.5)},
             "agem": _rates({200: 0.1, 500: 0.3}, **_AT_TASK_ENDS),
-            "gss": {200: _gss(0.2, 128, replay_batch=10), 500: _gss(0.2, 128)},
+            "gss": {200: {"lr": 0.2, "replay_batch": 10}, 500: {"lr": 0.2}},
         },
     ),
     "buzzega-cifar10": Protocol(
