@@ -31,6 +31,7 @@ def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)", page.read_text(encoding="utf-8")):
         target = page.parent / file if file else page
         assert target.exists()
+        assert not {"src", "tests", "bin", "results"} & set(Path(file).parts), "the wheel's manual lacks this file"
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), flags=re.MULTILINE)
             assert anchor in {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}

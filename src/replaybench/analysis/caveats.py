@@ -79,7 +79,7 @@ def _outliers(section: SectionSummary) -> str:
     ]
     if not found:
         return ""
-    return f"These runs, marked !, did far worse than their arm's others: {', '.join(found)}. The means include them."
+    return f"These runs did far worse than their arm's others: {', '.join(found)}. The means include them."
 
 
 def _edges(section: SectionSummary) -> str:

@@ -73,12 +73,13 @@ def section_table(section: SectionSummary, compact: bool = False) -> TextTable:
     """A row for each arm. The compact form leaves out FLOPs and published figures, to fit a terminal."""
     arms, metric = section.arms, section.metric
     columns = [_labels(section), *_levels(section, with_paper=not compact, narrow=compact), *_stored(arms)]
-    columns.append(Column("Seconds", [amount(arm.estimates.get("train_s")) for arm in arms], spare=5))
+    seconds = [amount(arm.estimates.get("train_s")) for arm in arms]
+    columns.append(Column("Seconds", seconds, spare=5, notes=["Seconds is the time that one run trains for."]))
     if not compact:
         columns += _published(arms, "train_s", 1, ",g")
         columns += [] if metric.is_users else [_gigaflops(arms), *_published(arms, "flops", 1e-9, ",g")]
     columns.append(Column("Seeds", [str(len(arm.finished)) if compact else _seeds(arm) for arm in arms], spare=3))
-    worst = f"Worst is the {metric.words} of the arm's worst seed."
+    worst = f"Worst is the {metric.words} of the arm's worst seed. A ! marks a run that fell far behind the others."
     columns.append(Column("Worst", [_worst(arm) for arm in arms], spare=1, notes=[worst]))
     if section.baseline:
         columns.append(_differences(section, section.baseline))

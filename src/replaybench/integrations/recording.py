@@ -46,11 +46,16 @@ def tokenizer_of(trainer: Any) -> Any:
     return tokenizer
 
 
-def self_written(writer: Writer, due: int, args: Any) -> list[Record]:
+def self_written(model: Any, writer: Writer, due: int, args: Any) -> list[Record]:
     """Each process writes other batches, and as many as it will replay."""
     batches = -(-min(due, _MOST_SAMPLES // args.world_size) // BATCH)
     records: list[Record] = []
-    with _bar(args, "Writing samples to replay", (1 + batches) * BATCH) as bar:
+    bar = _bar(args, f"Writing samples to {'replay' if due else 'measure forgetting on'}", (1 + batches) * BATCH)
+
+    def show_the_time(*_: object) -> None:
+        bar.update(0)  # A batch takes a minute or more on a CPU, and the bar would look stuck.
+
+    with bar, model.get_input_embeddings().register_forward_hook(show_the_time):
         writer.held_out()
         bar.update(BATCH)
         for batch in range(batches):
@@ -88,7 +93,8 @@ def rows_of_this_process(dataset: Any, held_out: list[int], args: Any) -> Iterat
 
 
 def _bar(args: Any, description: str, total: int) -> Any:
-    return tqdm(desc=description, total=total, unit="sample", disable=args.disable_tqdm or args.process_index > 0)
+    is_hidden = args.disable_tqdm or args.process_index > 0
+    return tqdm(desc=description, total=total, unit="sample", disable=is_hidden, miniters=0, mininterval=2)
 
 
 def _passages(batch: Mapping[str, torch.Tensor], tokenizer: Any) -> Iterator[Passage]:

@@ -154,7 +154,7 @@ class ReplayMixin(_Base):  # type: ignore[misc, valid-type]
     def _record(self, loader: Any, due: int) -> None:
         if self._replays_itself:
             writer = Writer(self.model, self._tokenizer_for_replay, self._requests)
-            self._mixer.dataset = recording.self_written(writer, due, self.args)
+            self._mixer.dataset = recording.self_written(self.model, writer, due, self.args)
             self._meter = AnswerMeter(writer.held_out())
         else:
             rows = recording.rows_of_this_process(self._old_data, rows_to_hold_out(self._old_data), self.args)
