@@ -8,7 +8,6 @@ from replaybench.analysis.measures import METRICS
 from replaybench.analysis.packs import read_pack
 from replaybench.analysis.summary import SectionSummary
 from replaybench.analysis.text import change, level, percent
-from replaybench.experiments.study_file import named_studies, read_study
 from replaybench.selection.strategies import BOTH_WAYS
 from results import tables
 from results.fine_tuning import shown as fine_tuning
@@ -111,15 +110,11 @@ def _bf16() -> str:
 
 
 def _published() -> str:
-    """Every row of the study, whether or not the pack has its runs."""
-    packed = tables.sections("published") if tables.pack_of("published").exists() else []
-    measured = {(summary.title, each.label): each for summary in packed for each in summary.arms}
     streams: dict[str, list[list[str]]] = {}
-    for table in read_study(named_studies()["published"]).section:
-        stream, has_aim = table.title.partition(")")[0] + ")", table.title.endswith("with an aim")
-        for label, figures in table.paper.items():
-            cells = tables.beside_published(figures, measured.get((table.title, label)), has_aim)
-            streams.setdefault(stream, []).append([label, *cells])
+    for summary in tables.sections("published"):
+        stream, has_aim = summary.title.partition(")")[0] + ")", summary.title.endswith("with an aim")
+        for each in summary.arms:
+            streams.setdefault(stream, []).append([each.label, *tables.beside_published(each.paper, each, has_aim)])
     rows = [[stream * (not at), *row] for stream, of_stream in streams.items() for at, row in enumerate(of_stream)]
     return tables.grid(["Stream (paper)", "Method, buffer", "Published %", "Ours %", "Seeds", "Gap", "Aim"], rows)
 

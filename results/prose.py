@@ -55,6 +55,15 @@ def _changed(label: str) -> list[float]:
     return [level("tuning-banking77", label, "changed")]
 
 
+def _published_rows() -> list[float]:
+    """How many meet their aim, how many lie that near whether or not they have one, and how many there are."""
+    rows = [(summary.title, each) for summary in tables.sections("published") for each in summary.arms]
+    near = [
+        title for title, each in rows if abs(each.estimates["accuracy"].mean - each.paper["accuracy"]) <= tables.AIM
+    ]
+    return [sum(title.endswith("with an aim") for title in near), len(near), len(rows)]
+
+
 PHRASES: dict[str, Callable[[], Sequence[float]]] = {
     "beats random replay by about {:.0f} points": _hard_gain,
     "surest of loses about {:.0f}": _easy_loss,
@@ -83,6 +92,7 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
     "reaches {:.1f}% on CIFAR-10 and {:.1f}% on MNIST": lambda: [
         level("best", "preset best", section=section) for section in (0, 1)
     ],
+    "All {:.0f} rows that have an aim meet it, and {:.0f} of the {:.0f} rows": _published_rows,
     "[forgets {:.0f} points less](#k-means": lambda: [
         lead("cifar10-repeat", "entropy:hard", "entropy:easy", "forgetting", section=1)
     ],

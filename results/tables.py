@@ -109,16 +109,16 @@ def questions(asked: Iterable[tuple[SectionSummary, Mapping[str, float]]], claim
     return grid(["Pair", "Metric", "Difference", "Holm p", "Verdict", claim, "Holm p against it"], rows)
 
 
-def beside_published(figures: Mapping[str, float], measured: ArmSummary | None, has_aim: bool) -> list[str]:
+def beside_published(figures: Mapping[str, float], measured: ArmSummary, has_aim: bool) -> list[str]:
     """Cells for the published accuracy, ours, its seeds, the gap, and whether that meets the aim."""
     published = " ± ".join(f"{100 * figures[name]:.1f}" for name in ("accuracy", "accuracy_spread") if name in figures)
-    if measured is None or not measured.finished:
-        return [published, "diverged" if measured and measured.runs else "not run", "", "", "not run" * has_aim]
+    if not measured.finished:
+        return [published, "diverged" if measured.runs else "not run", "", "", "not run" * has_aim]
     ours = measured.estimates["accuracy"]
     gap, lost = ours.mean - figures["accuracy"], lost_runs(measured)
     seeds = f"{len(measured.finished)} ({lost})" if lost else str(len(measured.finished))
     outcome = ("met" if abs(gap) <= AIM else "**missed**") + " so far" * bool(measured.missing)
-    return [published, percent(ours), seeds, f"{100 * gap:+.1f}", outcome * has_aim]
+    return [published, percent(ours), seeds, f"{100 * gap:+z.1f}", outcome * has_aim]
 
 
 def controls(summary: SectionSummary) -> str:

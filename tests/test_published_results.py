@@ -81,5 +81,6 @@ def test_a_published_row_shows_its_gap_or_that_it_has_not_run():
     mean = random.estimates["accuracy"].mean
     assert tables.beside_published({"accuracy": mean - 0.019}, random, has_aim=True)[2:] == ["20", "+1.9", "met"]
     assert tables.beside_published({"accuracy": mean + 0.021}, random, has_aim=True)[3:] == ["-2.1", "**missed**"]
+    unrun = replace(random, finished={})
     figures = {"accuracy": 0.8043, "accuracy_spread": 0.0189}
-    assert tables.beside_published(figures, None, has_aim=False) == ["80.4 ± 1.9", "not run", "", "", ""]
+    assert tables.beside_published(figures, unrun, has_aim=False) == ["80.4 ± 1.9", "not run", "", "", ""]
