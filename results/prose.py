@@ -56,12 +56,14 @@ def _changed(label: str) -> list[float]:
 
 
 def _published_rows() -> list[float]:
-    """How many meet their aim, how many lie that near whether or not they have one, and how many there are."""
-    rows = [(summary.title, each) for summary in tables.sections("published") for each in summary.arms]
-    near = [
-        title for title, each in rows if abs(each.estimates["accuracy"].mean - each.paper["accuracy"]) <= tables.AIM
+    """How many have an aim, how many meet it, how many lie that near with or without one, and how many there are."""
+    gaps = [
+        (summary.title.endswith("with an aim"), abs(each.estimates["accuracy"].mean - each.paper["accuracy"]))
+        for summary in tables.sections("published")
+        for each in summary.arms
     ]
-    return [sum(title.endswith("with an aim") for title in near), len(near), len(rows)]
+    near = [has_aim for has_aim, gap in gaps if gap <= tables.AIM]
+    return [sum(has_aim for has_aim, _ in gaps), sum(near), len(near), len(gaps)]
 
 
 PHRASES: dict[str, Callable[[], Sequence[float]]] = {
@@ -92,7 +94,7 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
     "reaches {:.1f}% on CIFAR-10 and {:.1f}% on MNIST": lambda: [
         level("best", "preset best", section=section) for section in (0, 1)
     ],
-    "All {:.0f} rows that have an aim meet it, and {:.0f} of the {:.0f} rows": _published_rows,
+    "Of the {:.0f} rows that have an aim, {:.0f} meet it, and {:.0f} of all {:.0f} rows": _published_rows,
     "[forgets {:.0f} points less](#k-means": lambda: [
         lead("cifar10-repeat", "entropy:hard", "entropy:easy", "forgetting", section=1)
     ],
