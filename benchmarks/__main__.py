@@ -13,6 +13,7 @@ from replaybench.allocator import keep_freed_memory
 GROUPS = {
     "mnist": [partial(libraries.run, "mnist"), strategies.run_mnist],
     "cifar10": [partial(libraries.run, "cifar10"), strategies.run_cifar10],
+    "puzzles": [strategies.run_puzzles],
     "scaling": [scaling.run],
     "trainer": [finetuning.run_trainer],
     "storage": [finetuning.run_storage],

@@ -1,4 +1,4 @@
-"""What each strategy adds to a run's time."""
+"""What a strategy, a precision or a network adds to a run's time."""
 
 from statistics import median
 
@@ -31,6 +31,13 @@ def run_cifar10(repeats: int) -> None:
     for select in ("random", "mir"):
         (_, full), (_, low) = _costs(CIFAR | {"select": select}, ["float32", "bf16"], repeats, "precision").values()
         show(f"CIFAR-10, training {select}: float32 / bf16{emulated}", f"{full:.2f} s / {low:.2f} s", full / low, 1.4)
+
+
+def run_puzzles(repeats: int) -> None:
+    """The first call trains Rel-AIR's front end, for some minutes that are not timed."""
+    center = {"data": "raven-generated", "per_configuration": 10_000, "image_size": 40, "task_order": 1, "tasks": 1}
+    center |= {"samples_per_task": 128, "test_per_task": 32, "base_epochs": 1, "precision": "bf16"}
+    _show_ratio("RAVEN's Center", _costs(center, ["rel-base", "rel-air"], repeats, "model"), "rel-air", "rel-base", 3)
 
 
 def _costs(settings: dict, values: list[str], repeats: int, varied: str = "select") -> dict[str, tuple[float, float]]:

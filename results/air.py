@@ -9,11 +9,10 @@ from PIL import Image
 from torch.nn import functional
 
 from replaybench.data.dataset import TEST
+from replaybench.raven.air_training import front_end_of
 from replaybench.raven.data import CONFIGURATIONS
 from replaybench.raven.data.problems import make_problem
-from replaybench.raven.front_end import load_front_end
-from replaybench.raven.networks import RelAIR
-from replaybench.raven.networks.air import shrunk
+from replaybench.raven.networks.air import cropped, shrunk
 from replaybench.running.maker import RunMaker
 from results.tables import grid
 
@@ -24,8 +23,7 @@ arguments = parser.parse_args()
 
 settings = {"data": "raven-generated", "image_size": 40, "model": "rel-air", "air_steps": arguments.steps}
 run, _ = RunMaker().make(settings | {"device": "cpu"})
-dataset, model = run.dataset, RelAIR(run.dataset.x.shape[1:]).eval()
-load_front_end(run, model.front_end)
+dataset, front_end = run.dataset, front_end_of(run)
 
 table, pictures = [], []
 for task, configuration in enumerate(CONFIGURATIONS):
@@ -34,12 +32,14 @@ for task, configuration in enumerate(CONFIGURATIONS):
     x = 1 - torch.from_numpy(dataset.take(rows[numbers])) / 255
     panels = (panel for k in numbers for panel in make_problem(configuration, int(k), 0).panels)
     truth = torch.tensor([sum(map(len, panel)) for panel in panels])
-    found = torch.cat([model.front_end(block)[0].flatten() for block in x.split(20)])
-    told = model.front_end[configuration.name](shrunk(x.flatten(0, 1))).counts
+    poses = front_end.poses_in(x)
+    found = poses[..., 0].count_nonzero(2).flatten()
+    told = front_end.airs[configuration.name](shrunk(x.flatten(0, 1))).counts
     shares = (f"{100 * (counts == truth).float().mean():.1f}" for counts in (found, told, truth.mode().values))
     table.append([configuration.name, *shares])
-    shown = x[:4]
-    pictures.append(torch.cat([shown[:, :1], model.objects(shown)[0][:: x.shape[1]]], 1))
+    panels, poses = x[:4, :1], poses[:4, 0]
+    crops = cropped(panels, poses, x.shape[2:]).where(poses[..., :1, None] != 0, 0)
+    pictures.append(torch.cat([panels, crops], 1))
 
 print(grid(["Configuration", "Counted right, %", "If told the configuration", "By the commonest count"], table))
 framed = functional.pad(torch.cat(pictures), (1, 1, 1, 1), value=0.5).transpose(1, 2).flatten(2).flatten(0, 1)

@@ -88,8 +88,7 @@ def _cifar10_update() -> str:
 
 
 def _raven_transfer(metric: str) -> str:
-    rivals = ("finetune", "finetune-batch", "distillation", "ewc")
-    return _pairs(section("raven-forgetting"), *(("random", rival) for rival in rivals), metric=metric)
+    return _pairs(section("raven-forgetting"), *(("random", rival) for rival in tables.WITHOUT_REPLAY), metric=metric)
 
 
 def _raven_claims() -> str:

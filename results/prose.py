@@ -6,6 +6,7 @@ Words such as "beats" are not rewritten, so read a sentence again whenever its n
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from statistics import mean
 
 from results import tables
 
@@ -47,8 +48,7 @@ def _bald_gain() -> list[float]:
 
 
 def _replays_lead_on_puzzles() -> list[float]:
-    rivals = ("finetune", "finetune-batch", "distillation", "ewc")
-    return [round(sum(lead("raven-forgetting", "random", rival) for rival in rivals) / len(rivals), -1)]
+    return [round(mean(lead("raven-forgetting", "random", rival) for rival in tables.WITHOUT_REPLAY), -1)]
 
 
 def _changed(label: str) -> list[float]:

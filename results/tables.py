@@ -19,6 +19,7 @@ from replaybench.experiments.study_file import named_studies, read_study
 HERE = Path(__file__).parent
 AIM = 0.02  # How near to a published accuracy ours should be.
 USUAL = ("accuracy", "forgetting")
+WITHOUT_REPLAY = ("finetune", "finetune-batch", "distillation", "ewc")  # Hayes and Kanan's learners.
 _FEW_SEEDS = 3  # With so few, each seed's figure says more than an interval.
 
 

@@ -1,5 +1,6 @@
-import io
 import math
+import shutil
+from types import SimpleNamespace
 from unittest.mock import Mock
 
 import numpy as np
@@ -11,16 +12,21 @@ from streams import PUZZLES
 from torch import nn
 from torch.nn import functional
 
-from replaybench.data.dataset import TEST
+import replaybench
+from replaybench.data.dataset import TEST, TRAIN, VALIDATION
 from replaybench.errors import Interrupted, ReplayBenchError
 from replaybench.files import held_lock, write_atomically
-from replaybench.raven import front_end
+from replaybench.methods.base import Method
+from replaybench.parts import evaluation_copy
+from replaybench.raven import air_training
+from replaybench.raven.air_training import front_end_of
 from replaybench.raven.networks import RelAIR
 from replaybench.raven.networks.air import AIR, Scene, cropped, pasted, shrunk
-from replaybench.raven.networks.rel_air import FrontEnd
+from replaybench.raven.networks.front_end import SCALES, FrontEnd
 from replaybench.running.result import execute
-from replaybench.training.checkpoints import Checkpoints
-from replaybench.training.flops import flops_of, prices_of
+from replaybench.training.checkpoints import Checkpoints, state_of
+from replaybench.training.flops import flops_of
+from replaybench.training.learner import Learner
 from replaybench.training.network import Network
 from replaybench.training.rehearsal import in_mid_stream
 
@@ -35,13 +41,29 @@ def seeded():
         yield
 
 
-@pytest.fixture(scope="module", autouse=True)
-def priced_once():
-    """Pricing this network takes longer than training it does here."""
-    prices = prices_of(RelAIR((16, 20, 20)), torch.zeros(2, 16, 20, 20))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("replaybench.training.network.prices_of", lambda *_: dict(prices))
-        yield
+@pytest.fixture(autouse=True)
+def empty_cache(monkeypatch, tmp_path):
+    monkeypatch.setattr(air_training, "cache_folder", lambda: tmp_path)
+
+
+@pytest.fixture
+def finds_objects(monkeypatch):
+    """After so few steps of real training, an AIR finds no object, and its poses could not matter to a test."""
+
+    def filling_every_slot(run, configuration, rows, on_step):
+        air = AIR(SCALES[configuration])
+        air.attend[2].bias.data[0] = 9
+        return air.state_dict()
+
+    monkeypatch.setattr(air_training, "_trained", filling_every_slot)
+
+
+def ink(pixels):
+    return 1 - torch.from_numpy(np.array(pixels)) / 255
+
+
+def fixed_poses(model, poses):
+    model.front_end = Mock(poses_in=lambda x: torch.tensor(poses).expand(len(x), 16, -1, -1))
 
 
 def test_the_solver_has_the_published_parameters():
@@ -93,73 +115,135 @@ def test_the_loss_of_a_blank_panel_by_hand():
 
 @torch.no_grad()
 def test_a_problem_goes_to_the_air_that_explains_its_context():
-    front, x = FrontEnd(), torch.zeros(2, 16, 40, 40)
-    for name, air in front.items():
+    airs, x = {name: AIR(scales) for name, scales in SCALES.items()}, torch.zeros(2, 16, 40, 40)
+    for name, air in airs.items():
         for weight in air.parameters():
             weight.zero_()
         air.attend[2].bias[0], air.decode[2].bias[:] = 9, -9
         if name in ("Center", "Left-Right"):  # Only these draw anything: a large black square, or a small one.
             air.decode[2].bias[:] = 9 if name == "Center" else 2
-    large, small = (front[name].canvases(front[name](x[0, :1]))[0, -1] for name in ("Center", "Left-Right"))
+    large, small = (airs[name].canvases(airs[name](x[0, :1]))[0, -1] for name in ("Center", "Left-Right"))
     x[0, :8], x[0, 8:], x[1, :8], x[1, 8:] = large, small, small, large
-    counts, poses = front(x)
-    assert counts.tolist() == [[1] * 16, [2] * 16]
-    assert poses[:, 15, 0, 0].tolist() == pytest.approx([1.1, 2.2])
+    scales = FrontEnd(airs=airs).poses_in(x)[..., 0]
+    torch.testing.assert_close(scales[0], torch.tensor([1.1] + [0] * 8).expand(16, -1))
+    torch.testing.assert_close(scales[1], torch.tensor([2.2] * 2 + [0] * 7).expand(16, -1))
 
 
-def test_the_solver_gets_each_objects_crop_and_pose_in_any_slot():
+def test_the_solver_gets_each_objects_crop_and_pose_in_any_of_the_front_ends_slots():
     model, x = RelAIR((16, 20, 20)), torch.rand(1, 16, 20, 20)
-    poses = torch.tensor([[1, 0, 0], [2, 1, -1], *[[3.0, 0, 0]] * 7]).expand(1, 16, 9, 3)
-    model.front_end.forward = lambda _: (torch.full((1, 16), 2), poses)
-    crops, scaled = model.eval().objects(x)
-    torch.testing.assert_close(crops[:, 0], x[0])
-    torch.testing.assert_close(crops[:, 1], cropped(x[0], poses[0, :, 1], (20, 20)))
-    assert scaled[0, :2].flatten().tolist() == pytest.approx([0, 0.5, 0.5, 1 / 3.5, 0.7, 0.3])
-    assert not crops[:, 2:].any()
-    assert not scaled[:, 2:].any()
+    fixed_poses(model, [[1.0, 0, 0], [2, 1, -1], [0, 0, 0], [0, 0, 0]])
+    is_filled, crops, poses = model.eval().objects(x)
+    assert is_filled.tolist() == [[True] * 2 + [False] * 7] * 16
+    torch.testing.assert_close(crops[::2], x[0])
+    torch.testing.assert_close(crops[1::2], cropped(x[0], torch.tensor([[2.0, 1, -1]]), (20, 20)))
+    assert poses[:2].flatten().tolist() == pytest.approx([0, 0.5, 0.5, 1 / 3.5, 0.7, 0.3])
 
-    shuffled, shuffled_poses = model.train().objects(x)
-    order = (-shuffled_poses[..., 2]).argsort(1)
-    assert len(order[:, 0].unique()) > 3
-    torch.testing.assert_close(shuffled.take_along_dim(order[..., None, None], 1), crops)
+    is_filled, shuffled, poses = model.train().objects(x)
+    assert is_filled.any(0).tolist() == [True] * 4 + [False] * 5
+    torch.testing.assert_close(shuffled[poses[:, 0] == 0], crops[::2])
+    torch.testing.assert_close(shuffled[poses[:, 0] > 0], crops[1::2])
 
 
-def test_training_reads_only_training_panels_and_no_answer(monkeypatch):
-    run, seen, loss = run_for(**SETTINGS | {"air_steps": 20}), [], AIR.loss
-    monkeypatch.setattr(dataset := run.dataset, "y", None)
-    monkeypatch.setattr(front_end, "SCALES", {"Center": [1.1]})
+def test_an_empty_slot_costs_nothing_and_changes_nothing():
+    model, x, flops, logits = RelAIR((16, 20, 20)).eval(), torch.rand(1, 16, 20, 20), [], []
+    for empty in (0, 8):
+        fixed_poses(model, [[1.5, 0, 0]] + [[0.0, 0, 0]] * empty)
+        flops.append(flops_of(lambda: logits.append(model(x))))
+    assert flops[0] == flops[1]
+    assert torch.equal(*logits)
+
+
+def test_a_batch_in_which_nothing_is_found_trains():
+    model = RelAIR((16, 20, 20))
+    fixed_poses(model, [[0.0, 0, 0]])
+    model(torch.rand(2, 16, 20, 20)).square().sum().backward()
+    assert all(value.isfinite().all() for value in (*model.buffers(), *(weight.grad for weight in model.parameters())))
+
+
+@pytest.mark.parametrize("validation", [0, 0.5])
+def test_training_reads_no_answer_and_no_panel_that_is_held_out(monkeypatch, validation):
+    run = run_for(**SETTINGS | {"air_steps": 20, "tasks": 1}).changed(validation=validation)
+    dataset, seen, loss = run.dataset, [], AIR.loss
+    if validation:
+        monkeypatch.setattr(dataset, "part", np.where(dataset.part == VALIDATION, TRAIN, dataset.part))
+    tasks = run.tasks
+    rows = np.setdiff1d(np.flatnonzero(dataset.is_training & (dataset.task == 0)), tasks[0].validation)
+    assert len(rows) < 8
+    allowed = shrunk(ink(dataset.x[rows]).flatten(0, 1))
+
+    monkeypatch.setattr(dataset, "y", None)
     monkeypatch.setattr(AIR, "loss", lambda air, panels: seen.append(panels) or loss(air, panels))
-    front_end.load_front_end(run, {"Center": (trained := AIR([1.1]))})
-    allowed = shrunk(1 - torch.from_numpy(dataset.x[dataset.is_training & (dataset.task == 0)]).flatten(0, 1) / 255)
+    trained = front_end_of(SimpleNamespace(spec=run.spec, dataset=dataset, tasks=tasks, device=run.device)).airs[
+        "Center"
+    ]
     assert len(seen) == 20
     assert {panel.numpy().tobytes() for panel in torch.cat(seen)} <= {panel.numpy().tobytes() for panel in allowed}
     assert loss(trained, allowed) < 0.7 * loss(AIR([1.1]), allowed)
 
 
-def test_runs_share_one_front_end_which_they_never_change(monkeypatch, tmp_path):
-    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+def test_only_the_runs_configurations_get_an_air_and_other_runs_reuse_it(monkeypatch, tmp_path):
     run = run_for(**SETTINGS)
     in_mid_stream(run)  # As for an estimate.
     assert not (tmp_path / "air").exists()
+    assert set(Network(run).model.front_end.airs) == {"Center", "Out-InCenter"}
 
-    before = Network(run).model.front_end.state_dict()
-    monkeypatch.setattr(front_end, "_trained", None)
-    files = execute(run.changed(seed=1, weight_decay=0.1, tasks=1), Checkpoints(), save_model=True).files
-    after = torch.load(io.BytesIO(files["model.pt"]))
-    assert all(torch.equal(after[f"front_end.{name}"], weight) for name, weight in before.items())
+    monkeypatch.setattr(AIR, "loss", None)
+    assert set(Network(run.changed(seed=3, tasks=1)).model.front_end.airs) == {"Center"}
 
 
-def test_a_run_resumes_exactly_and_counts_its_flops(tmp_path):
+def test_a_problems_objects_are_looked_up_whatever_the_order_of_its_candidates(monkeypatch, finds_objects):
+    run = run_for(**SETTINGS)
+    front_end, order = front_end_of(run), [*range(8), *range(15, 7, -1)]
+    x = ink(run.dataset.x[np.concatenate([task.test for task in run.tasks])])[:, order]
+    unknown = torch.cat([x[:, :15], x[:, 15:].flip(-1) / 2], 1)
+    searched = front_end.search(x)
+    assert len(searched.unique()) > 16
+    torch.testing.assert_close(front_end.poses_in(unknown), front_end.search(unknown))
+
+    monkeypatch.setattr(AIR, "forward", None)
+    torch.testing.assert_close(front_end_of(run).poses_in(x), searched)
+
+
+def test_checkpoints_and_copies_hold_no_front_end():
+    learner = Learner(run_for(**SETTINGS))
+    model = learner.network.model
+    assert state_of(learner)["model"].keys() == RelAIR((16, 20, 20)).state_dict().keys()
+    assert sum(value.numel() for value in model.state_dict().values()) < sum(map(torch.numel, AIR([1]).parameters()))
+    assert evaluation_copy(model).front_end is model.front_end
+
+
+class Wrapping(Method):
+    def network(self, build, settings, dataset):
+        return nn.Sequential(build())
+
+
+@pytest.mark.parametrize("method", [None, Wrapping])
+def test_a_saved_model_brings_its_front_end(tmp_path, finds_objects, method):
+    settings = SETTINGS | {"base_epochs": 0, "replay_batch": 1} | ({"method": method} if method else {})
+    replaybench.run(**settings, save_model=True, out=tmp_path / "out")
+    run = run_for(**SETTINGS)
+    front_end, pixels = front_end_of(run), np.array(run.dataset.x[:2])
+    shutil.rmtree(tmp_path / "air")
+
+    expected = RelAIR((16, 20, 20)).eval()
+    (weights,) = (tmp_path / "out").glob("files/*/model.pt")
+    (nn.Sequential(expected) if method else expected).load_state_dict(torch.load(weights))
+    expected.front_end = front_end
+    scores = replaybench.load_model(tmp_path / "out", method=method).scores(pixels)
+    torch.testing.assert_close(torch.tensor(scores), expected(ink(pixels)).detach())
+
+
+def test_a_run_resumes_exactly_and_is_priced_by_the_usual_number_of_objects(tmp_path, finds_objects):
     run = run_for(**SETTINGS)
     expected = execute(run, Checkpoints(), save_model=True)
     assert comparable(resumed_after_every_step(run, tmp_path)) == comparable(expected)
 
-    model, x = RelAIR((16, 20, 20)).eval(), torch.zeros(1, 16, 20, 20)
-    recurrence, windows = 309 * 1024 + 256 * 200 + 200 * 7, 2 * (20 * 40 * 40 + 20 * 40 * 20)
-    slot = recurrence + windows + 400 * 200 + 200 * 100 + 50 * 200 + 200 * 400
-    assert flops_of(lambda: model.front_end(x)) == 2 * 16 * (7 * 1600 * 1024 + 22 * slot)
+    model, prices = RelAIR((16, 20, 20)).eval(), []
+    for objects in (1, 2):  # As in Center and in Out-InCenter.
+        fixed_poses(model, [[1.0, 0, 0]] * objects)
+        prices.append(flops_of(lambda: model(torch.rand(1, 16, 20, 20)).sum().backward()))
     # Two base problems, then two steps of two.
-    assert expected.result["cost"]["flops"] == 6 * flops_of(lambda: model(x).sum().backward())
+    assert expected.result["cost"]["flops"] == 6 * np.mean(prices)
 
 
 def test_only_raven_is_taken():
@@ -167,11 +251,10 @@ def test_only_raven_is_taken():
         run_for(model="rel-air")
 
 
-def test_an_interrupted_or_damaged_front_end_is_never_used(monkeypatch, tmp_path):
-    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+def test_an_interrupted_or_damaged_front_end_is_never_used(tmp_path):
     run = run_for(**SETTINGS)
     with pytest.raises(Interrupted):
-        front_end.front_end_files(run, Mock(side_effect=[None, None, Interrupted]))
+        front_end_of(run, Mock(side_effect=[None, None, Interrupted]))
     (kept,) = tmp_path.glob("air/*/*.pt")
     assert kept.name == "Center.pt"
     kept.write_bytes(b"")
@@ -179,34 +262,35 @@ def test_an_interrupted_or_damaged_front_end_is_never_used(monkeypatch, tmp_path
         Network(run)
 
 
-def test_waiting_for_another_process_can_be_stopped(monkeypatch, tmp_path):
-    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+def test_waiting_for_another_process_can_be_stopped(monkeypatch):
     monkeypatch.setattr("replaybench.files.time", Mock(sleep=Mock(side_effect=[None, TimeoutError])))
     run = run_for(**SETTINGS)
-    with held_lock(front_end._paths(run)["Center"]), pytest.raises(Interrupted):
-        front_end.front_end_files(run, Mock(side_effect=[None, Interrupted]))
+    with held_lock(air_training._path(run, "Center")), pytest.raises(Interrupted):
+        front_end_of(run, Mock(side_effect=[None, Interrupted]))
 
 
-def test_nothing_is_cached_from_another_dtype_or_without_a_configuration(monkeypatch, tmp_path):
-    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
+def test_nothing_is_cached_from_another_dtype(tmp_path):
     run = run_for(**SETTINGS)
     try:
         torch.set_default_dtype(torch.float64)
         with pytest.raises(ReplayBenchError, match="default dtype float32"):
-            front_end.front_end_files(run)
+            front_end_of(run)
     finally:
         torch.set_default_dtype(torch.float32)
-    monkeypatch.setattr(run.dataset, "part", np.where(run.dataset.task == 6, TEST, run.dataset.part))
-    with pytest.raises(ReplayBenchError, match="Out-InGrid has no training problems"):
-        front_end.front_end_files(run)
     assert not list(tmp_path.glob("air/*/*.pt"))
 
 
+def test_a_configuration_without_training_problems_is_refused(monkeypatch):
+    run = run_for(**SETTINGS | {"scenario": "instance", "task_order": None})
+    monkeypatch.setattr(run.dataset, "part", np.where(run.dataset.task == 6, TEST, run.dataset.part))
+    with pytest.raises(ReplayBenchError, match="Out-InGrid has no training problems"):
+        front_end_of(run.changed(test_per_task="all"))
+
+
 def test_a_dry_run_counts_the_front_ends_steps_that_the_cache_lacks(monkeypatch, tmp_path):
-    monkeypatch.setenv("REPLAYBENCH_CACHE", str(tmp_path))
     monkeypatch.setattr("replaybench.cli.dry_run.estimated_seconds", lambda run: 1)
-    settings = SETTINGS | {"air_steps": 100}
-    write_atomically(front_end._paths(run_for(**settings))["3x3Grid"], b"")
+    settings = SETTINGS | {"air_steps": 100, "tasks": 7}
+    write_atomically(air_training._path(run_for(**settings), "3x3Grid"), b"")
     options = [f"--set={name}={value}" for name, value in settings.items()]
     ran = succeed("compare", "--select", "random", *options, "--out", str(tmp_path / "out"), "--dry-run")
     assert "leaves out 1,300 steps" in ran.out  # 13 of the 22 slots, once for all seeds.

@@ -27,7 +27,8 @@ from replaybench.families import MODELS
 from replaybench.memory.policies import POLICIES
 from replaybench.methods.generative import GENERATORS
 from replaybench.methods.table import LOSSES, METHODS
-from replaybench.raven.networks.rel_air import SCALES
+from replaybench.raven.networks.air import Scene
+from replaybench.raven.networks.front_end import SCALES
 from replaybench.running.result import execute
 from replaybench.selection.strategies import RECIPES
 from replaybench.settings.presets import PRESETS
@@ -176,7 +177,9 @@ def test_settings_of_other_methods(settings):
 
 @pytest.mark.parametrize("model", [name for name, family in MODELS.items() if family.starts_blank])
 def test_networks(model, monkeypatch):
-    monkeypatch.setattr("replaybench.raven.front_end._BATCH", 2)
+    monkeypatch.setattr("replaybench.raven.air_training._BATCH", 2)
+    # An AIR with one step of training would find nothing for the solver to work on.
+    monkeypatch.setattr(Scene, "counts", property(lambda scene: scene.another.isfinite().sum(1)))
     for name, scales in list(SCALES.items()):  # Every slot of Rel-AIR runs the same code, and takes long here.
         monkeypatch.setitem(SCALES, name, scales[: 2 if name == "Out-InCenter" else 1])
     settings = {"tasks": 2, "samples_per_task": 2, "test_per_task": 2, "batch": 2, "optimizer": "sgd", "lr": 1e-3}

@@ -119,6 +119,7 @@ class Revision:
 REVISIONS = {
     "er-ace": Revision(1, lambda settings: settings.get("loss") == "er-ace"),
     "early stopping": Revision(1, lambda settings: settings.get("patience") not in (None, "off")),
+    "rel-air": Revision(1, lambda settings: settings.get("model") == "rel-air"),
     "standardizing": Revision(
         1, lambda settings: settings.get("standardize") or settings.get("target") == "regression"
     ),

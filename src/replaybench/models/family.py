@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from replaybench.data.dataset import Dataset
+from replaybench.data.scenarios import Task
 from replaybench.errors import ReplayBenchError
 from replaybench.models.building import Build
 from replaybench.models.classifiers import CosineHead, ResNet18, TwoLayerHead
@@ -20,6 +21,9 @@ class RunOfFamily(Protocol):
 
     @property
     def dataset(self) -> Dataset: ...
+
+    @property
+    def tasks(self) -> list[Task]: ...
 
     @property
     def device(self) -> torch.device: ...
@@ -61,6 +65,13 @@ class Family:
 
     def finish(self, model: nn.Module, run: RunOfFamily) -> None:
         """Called on the model that a run trains, once it is on its device."""
+
+    def beside_weights(self, model: nn.Module) -> Any:
+        """What a saved model needs that its `state_dict()` lacks, as plain data."""
+        return None
+
+    def restore(self, model: nn.Module, beside_weights: Any) -> None:
+        """Called on a saved model that is being opened, if `beside_weights` gave anything."""
 
 
 class BuiltIn(Family):

@@ -76,6 +76,8 @@ def load_model(
     with kept_random_state():
         learner = _method(saved, spec, method)
         network = _network(folder, saved, spec, outline, learner, model, source, on)
+        if extras.get("family"):
+            family_of(spec.model, is_users=False).restore(network, extras["family"])
         vars(learner).update(settings=spec, model=as_built(network), target=TARGETS[saved.target])
         if isinstance(learner, nn.Module):
             learner.to(on)

@@ -81,6 +81,7 @@ def _extras(learner: Learner, model: nn.Module, means: dict[str, Tensor] | None,
         "scaling": {name: value.cpu() if torch.is_tensor(value) else value for name, value in vars(scaling).items()},
         "target_scale": None if target_scale is None else torch.tensor(target_scale),
         "origins": torch.tensor(dataset.origins) if isinstance(dataset, Repeated) else None,
+        "family": learner.run.family.beside_weights(model),
         "method": None,
         "probe": None,
     }
