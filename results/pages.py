@@ -66,25 +66,22 @@ def _best() -> str:
     return "\n\n".join([_study("best"), *gains])
 
 
-def _cifar10(name: str, whole_stream: bool) -> str:
-    """The paper's accuracies stand only beside runs of the whole stream, and its differences beside all."""
-    asked = [beside_paper(each, "cifar10") for each in tables.sections(name)]
-    metrics = dict.fromkeys([*tables.USUAL, *(each.metric.name for each in asked)])
-    levels = tables.levels(asked if whole_stream else tables.sections(name), list(metrics))
-    answered = [(each, tables.papers_differences(each)) for each in asked if each.differences]
-    return "\n\n".join([tables.command(name), levels, *([tables.questions(answered)] if answered else [])])
+def _cifar10() -> str:
+    asked = [beside_paper(each, "cifar10") for each in tables.sections("cifar10-paper")]
+    levels = tables.levels(asked, [*tables.USUAL, "steady_accuracy"])
+    return f"{tables.command('cifar10-paper')}\n\n{levels}"
 
 
-def _cifar10_final() -> str:
-    scores = section("cifar10", 1)
-    pairs = [(each, arm(scores, "random")) for each in scores.arms if each.comparison and each.runs]
-    return tables.contrasts(pairs, "accuracy")
+def _cifar10_questions(metric: str) -> str:
+    asked = [beside_paper(each, "cifar10") for each in tables.sections("cifar10-paper") if each.metric.name == metric]
+    return tables.questions((each, tables.papers_differences(each)) for each in asked)
 
 
-def _cifar10_update() -> str:
-    pairs = [(label, "placebo") for label in ("entropy:hard", "entropy:easy", "mir")]
-    among_scores = _pairs(section("cifar10-update"), *pairs, ("entropy:hard", "entropy:easy"), metric="accuracy")
-    return f"{_study('cifar10-update', paper='cifar10')}\n\n{among_scores}"
+def _cifar10_pairs() -> str:
+    pairs = [("entropy:easy, updating batch norm", "placebo, updating batch norm")]
+    pairs += [(label, "random") for label in ("kmeans", "coreset")]
+    arms = tables.arms_in(tables.sections("cifar10-paper"))
+    return tables.contrasts([(arms[first], arms[second]) for first, second in pairs], "steady_accuracy")
 
 
 def _raven_transfer(metric: str) -> str:
@@ -141,13 +138,10 @@ TABLES: dict[str, Callable[[], str]] = {
     "generators": lambda: _study("mnist-generators", first="Generator"),
     "generative": lambda: _study("mnist-generative", first="Learner", paper="mnist"),
     "progressive": lambda: _study("progressive", first="Learner"),
-    "cifar10": lambda: _cifar10("cifar10", whole_stream=True),
-    "cifar10-update": _cifar10_update,
-    "cifar10-fifth": lambda: _study("cifar10-fifth"),
-    "cifar10-claims": lambda: _cifar10("cifar10-claims", whole_stream=False),
-    "cifar10-paper": lambda: _cifar10("cifar10-paper", whole_stream=True),
-    "cifar10-repeat": lambda: _cifar10("cifar10-repeat", whole_stream=False),
-    "cifar10-final": _cifar10_final,
+    "cifar10": _cifar10,
+    "cifar10-accuracy": lambda: _cifar10_questions("steady_accuracy"),
+    "cifar10-forgetting": lambda: _cifar10_questions("forgetting"),
+    "cifar10-pairs": _cifar10_pairs,
     "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
     "many-classes": lambda: _study("many-classes"),
     "orders": lambda: _study("orders"),

@@ -40,11 +40,13 @@ def _easy_loss() -> list[float]:
 
 
 def _placebo_gain() -> list[float]:
-    return [lead("cifar10", "placebo, updating batch norm")]
+    return [lead("cifar10-paper", "placebo, updating batch norm", metric="steady_accuracy")]
 
 
-def _bald_gain() -> list[float]:
-    return [lead("cifar10", "bald:hard", section=1)]
+def _just_learned(label: str) -> float:
+    """On CIFAR-10, the mean accuracy on a task straight after it."""
+    runs = tables.arms_in(tables.sections("cifar10-paper"))[label].runs
+    return 100 * mean(row[task] for run in runs for task, row in enumerate(run["accuracy_matrix"]))
 
 
 def _replays_lead_on_puzzles() -> list[float]:
@@ -71,8 +73,9 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
     "surest of loses about {:.0f}": _easy_loss,
     "That alone gains {:.0f} points": _placebo_gain,
     "batch norm's statistics, gains {:.0f}": _placebo_gain,
-    "(the strategy `bald`) still gains {:.0f}": _bald_gain,
-    "under dropout, gains {:.0f} points": _bald_gain,
+    "it leads by {:.0f} points, which five seeds": lambda: [
+        lead("cifar10-paper", "bald:hard", metric="steady_accuracy", section=1)
+    ],
     "Replay ends about {:.0f} points above": _replays_lead_on_puzzles,
     "replay ends about {:.0f} points above": _replays_lead_on_puzzles,
     "[gains about {:.0f} points](#raven)": _replays_lead_on_puzzles,
@@ -95,13 +98,13 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
         level("best", "preset best", section=section) for section in (0, 1)
     ],
     "Of the {:.0f} rows that have an aim, {:.0f} meet it, and {:.0f} of all {:.0f} rows": _published_rows,
-    "[forgets {:.0f} points less](#k-means": lambda: [
-        lead("cifar10-repeat", "entropy:hard", "entropy:easy", "forgetting", section=1)
+    "the difficult samples forget {:.0f} points less, and with entropy {:.0f} more": lambda: [
+        lead("cifar10-paper", "bald:easy", "bald:hard", "forgetting", section=7),
+        lead("cifar10-paper", "entropy:hard", "entropy:easy", "forgetting", section=5),
     ],
-    "forgets {:.0f} points less than random replay and {:.0f} less than `entropy:hard`": lambda: [
-        lead("cifar10", rival, "bald:hard", "forgetting", section=3) for rival in ("random", "entropy:hard")
+    "has {:.0f}% on that task and `entropy:easy` {:.0f}%, where random replay has {:.0f}%": lambda: [
+        _just_learned(label) for label in ("bald:hard", "entropy:easy", "random")
     ],
-    "final accuracy it leads by {:.1f} points": lambda: [lead("cifar10-repeat", "kmeans", "entropy:hard")],
     "down to {:.0f}% in a run of `mir`": lambda: [
         100 * min(run["metrics"]["accuracy"] for run in tables.arm(tables.section("mnist-headline"), "mir").runs)
     ],

@@ -46,15 +46,23 @@ def arm(summary: SectionSummary, label: str) -> ArmSummary:
     return {each.label: each for each in summary.arms}[label]
 
 
+def arms_in(summaries: Sequence[SectionSummary]) -> dict[str, ArmSummary]:
+    """Each arm of a study once, as the first section that asks about it has it."""
+    return {each.label: each for summary in reversed(summaries) for each in summary.arms}
+
+
 def beside_paper(summary: SectionSummary, data: str) -> SectionSummary:
-    """With the figures that the named studies carry for a data set, whatever our scale."""
+    """With the figures that the named studies carry for a data set, whatever our scale.
+
+    An arm that is labelled "NAME, in some variant" gets those of NAME.
+    """
     published: dict[str, dict[str, float]] = {}
     for study in map(read_study, named_studies().values()):
         for table in study.section or [study]:
             if (study.settings | table.settings).get("data") == data:
                 for label, figures in table.paper.items():
                     published.setdefault(label, {}).update(figures)
-    arms = {each.label: replace(each, paper=published.get(each.label, {})) for each in summary.arms}
+    arms = {each.label: replace(each, paper=published.get(each.label.partition(",")[0], {})) for each in summary.arms}
     return replace(summary, arms=list(arms.values()), baseline=summary.baseline and arms[summary.baseline.label])
 
 
@@ -84,12 +92,7 @@ def results(summary: SectionSummary, more: Sequence[str] = (), first: str = "Str
     arms, baseline, metric = _ranked(summary), summary.baseline, summary.metric
     assert baseline is not None
     columns = _level_columns(summary, list(dict.fromkeys([*USUAL, *more, metric.name])), first)
-    seeds = [len(each.runs) for each in arms]
-    columns["Seeds"] = [str(count) for count in seeds]
-    if 1 < max(seeds) <= _FEW_SEEDS:
-        columns["Accuracy by seed"] = [_by_seed(each) for each in arms]
-    columns["Stored"] = [size(_mean(each, "stored_bytes")) if _has(each, "stored_bytes") else NOTHING for each in arms]
-    columns["FLOPs"] = [flops_over(each, baseline) for each in arms]
+    columns |= _seed_and_cost_columns(summary)
     if len(baseline.runs) > 1:
         columns[f"Difference in {metric.words}"] = [difference(each) for each in arms]
         columns["Holm p"] = [holm_p(each) if each.comparison else "" for each in arms]
@@ -97,10 +100,10 @@ def results(summary: SectionSummary, more: Sequence[str] = (), first: str = "Str
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
-def levels(tables: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
-    """Each arm of a study once, however many of its sections ask about it."""
-    arms = {each.label: each for summary in reversed(tables) for each in summary.arms if each.runs}
-    columns = _level_columns(replace(tables[0], arms=list(arms.values())), metrics, "Strategy")
+def levels(summaries: Sequence[SectionSummary], metrics: Sequence[str]) -> str:
+    """Each arm of a study once, without its comparisons. FLOPs are relative to the first section's baseline."""
+    whole = replace(summaries[0], arms=list(arms_in(summaries).values()))
+    columns = _level_columns(whole, metrics, "Strategy") | _seed_and_cost_columns(whole)
     return grid(list(columns), zip(*columns.values(), strict=True))
 
 
@@ -175,6 +178,15 @@ def _level_columns(summary: SectionSummary, metrics: Sequence[str], first: str) 
         if any(name in each.paper for each in arms):
             columns[f"Paper's {METRICS[name].words}"] = [_published(each, name) for each in arms]
     return columns
+
+
+def _seed_and_cost_columns(summary: SectionSummary) -> dict[str, list[str]]:
+    arms = _ranked(summary)
+    columns = {"Seeds": [str(len(each.runs)) for each in arms]}
+    if 1 < max(len(each.runs) for each in arms) <= _FEW_SEEDS:
+        columns["Accuracy by seed"] = [_by_seed(each) for each in arms]
+    columns["Stored"] = [size(_mean(each, "stored_bytes")) if _has(each, "stored_bytes") else NOTHING for each in arms]
+    return columns | {"FLOPs": [flops_over(each, arms[0]) for each in arms]}
 
 
 def _answers(summary: SectionSummary, claimed: Mapping[str, float]) -> Iterator[list[str]]:

@@ -12,7 +12,7 @@ from results import tables
 from results.pages import PAGES, TABLES, rebuilt
 from results.prose import PHRASES, pattern_of, with_todays_figures
 
-FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10, "cifar10-claims": 3, "cifar10-repeat": 9}
+FIRST_SEED_AFTER_PILOTS = {"raven-claims": 10}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
