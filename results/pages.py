@@ -66,14 +66,13 @@ def _best() -> str:
     return "\n\n".join([_study("best"), *gains])
 
 
-def _cifar10() -> str:
-    asked = [beside_paper(each, "cifar10") for each in tables.sections("cifar10-paper")]
-    levels = tables.levels(asked, [*tables.USUAL, "steady_accuracy"])
-    return f"{tables.command('cifar10-paper')}\n\n{levels}"
+def _levels(name: str, data: str) -> str:
+    asked = [beside_paper(each, data) for each in tables.sections(name)]
+    return f"{tables.command(name)}\n\n{tables.levels(asked, [*tables.USUAL, 'steady_accuracy'])}"
 
 
-def _cifar10_questions(metric: str) -> str:
-    asked = [beside_paper(each, "cifar10") for each in tables.sections("cifar10-paper") if each.metric.name == metric]
+def _questions(name: str, data: str, *metrics: str) -> str:
+    asked = [beside_paper(each, data) for each in tables.sections(name) if each.metric.name in metrics]
     return tables.questions((each, tables.papers_differences(each)) for each in asked)
 
 
@@ -138,11 +137,12 @@ TABLES: dict[str, Callable[[], str]] = {
     "generators": lambda: _study("mnist-generators", first="Generator"),
     "generative": lambda: _study("mnist-generative", first="Learner", paper="mnist"),
     "progressive": lambda: _study("progressive", first="Learner"),
-    "cifar10": _cifar10,
-    "cifar10-accuracy": lambda: _cifar10_questions("steady_accuracy"),
-    "cifar10-forgetting": lambda: _cifar10_questions("forgetting"),
+    "cifar10": lambda: _levels("cifar10-paper", "cifar10"),
+    "cifar10-accuracy": lambda: _questions("cifar10-paper", "cifar10", "steady_accuracy"),
+    "cifar10-forgetting": lambda: _questions("cifar10-paper", "cifar10", "forgetting"),
     "cifar10-pairs": _cifar10_pairs,
-    "miniimagenet": lambda: _study("miniimagenet", paper="miniimagenet"),
+    "miniimagenet": lambda: _levels("miniimagenet", "miniimagenet"),
+    "miniimagenet-questions": lambda: _questions("miniimagenet", "miniimagenet", "steady_accuracy", "forgetting"),
     "many-classes": lambda: _study("many-classes"),
     "orders": lambda: _study("orders"),
     "raven-learners": lambda: _study("raven-forgetting", ["omega"], paper="raven"),
