@@ -9,7 +9,7 @@ from PIL import Image
 from torch.nn import functional
 
 from replaybench.data.dataset import TEST
-from replaybench.raven.air_training import front_end_of
+from replaybench.raven.air_training import as_ink, front_end_of
 from replaybench.raven.data import CONFIGURATIONS
 from replaybench.raven.data.problems import make_problem
 from replaybench.raven.networks.air import cropped, shrunk
@@ -29,7 +29,7 @@ table, pictures = [], []
 for task, configuration in enumerate(CONFIGURATIONS):
     rows = np.flatnonzero(dataset.task == task)
     numbers = np.flatnonzero(dataset.part[rows] == TEST)
-    x = 1 - torch.from_numpy(dataset.take(rows[numbers])) / 255
+    x = as_ink(dataset.take(rows[numbers]), run.device)
     panels = (panel for k in numbers for panel in make_problem(configuration, int(k), 0).panels)
     truth = torch.tensor([sum(map(len, panel)) for panel in panels])
     poses = front_end.poses_in(x)

@@ -36,7 +36,7 @@ def rebuilt(page: Path) -> str:
 
 def _study(name: str, more: Sequence[str] = (), first: str = "Strategy", paper: str = "") -> str:
     """A table for each section. `paper` names the data set whose published figures stand beside ours."""
-    summaries = [beside_paper(each, paper) if paper else each for each in tables.sections(name)]
+    summaries = _sections_beside_paper(name, paper) if paper else tables.sections(name)
     shown = (tables.results(each, more, each.title if summaries[1:] else first) for each in summaries)
     return "\n\n".join([tables.command(name), *shown])
 
@@ -66,13 +66,17 @@ def _best() -> str:
     return "\n\n".join([_study("best"), *gains])
 
 
+def _sections_beside_paper(name: str, data: str) -> list[SectionSummary]:
+    return [beside_paper(each, data) for each in tables.sections(name)]
+
+
 def _levels(name: str, data: str) -> str:
-    asked = [beside_paper(each, data) for each in tables.sections(name)]
-    return f"{tables.command(name)}\n\n{tables.levels(asked, [*tables.USUAL, 'steady_accuracy'])}"
+    shown = tables.levels(_sections_beside_paper(name, data), [*tables.USUAL, "steady_accuracy"])
+    return f"{tables.command(name)}\n\n{shown}"
 
 
 def _questions(name: str, data: str, *metrics: str) -> str:
-    asked = [beside_paper(each, data) for each in tables.sections(name) if each.metric.name in metrics]
+    asked = [each for each in _sections_beside_paper(name, data) if each.metric.name in metrics]
     return tables.questions((each, tables.papers_differences(each)) for each in asked)
 
 

@@ -135,6 +135,17 @@ def test_a_resumed_run_needs_neither_the_starting_weights_nor_the_cache(tmp_path
         trainer_of(tmp_path, replay_dataset=[{"text": "old"}]).train(tmp_path / "checkpoint-2")
 
 
+def test_a_damaged_file_of_samples_is_named_and_deleting_it_gives_the_same_samples(tmp_path, monkeypatch):
+    monkeypatch.setattr("replaybench.pretrained.self_replay.cache_folder", lambda: tmp_path)
+    first = replayed_by(trainer_of(tmp_path))
+    (kept,) = tmp_path.glob("self-replay/*/batch-0.pt")
+    kept.write_bytes(kept.read_bytes()[:100])
+    with pytest.raises(ReplayBenchError, match=r"batch-0\.pt is damaged; delete it"):
+        trainer_of(tmp_path).train()
+    kept.unlink()
+    assert replayed_by(trainer_of(tmp_path)) == first
+
+
 def test_samples_are_written_once_for_a_models_weights_with_or_without_a_new_adapter(tmp_path, monkeypatch):
     first = replayed_by(trainer_of(tmp_path))
     changed = chat_model()

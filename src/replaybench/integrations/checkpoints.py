@@ -1,6 +1,5 @@
 """The replay state in a Hugging Face Trainer's checkpoints. Each process has a file of its own."""
 
-import io
 import json
 import os
 import pickle
@@ -14,6 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from replaybench.errors import ReplayBenchError
 from replaybench.files import write_atomically
+from replaybench.tensor_files import as_bytes
 
 
 def is_checkpoint(folder: Any, step: int) -> bool:
@@ -36,8 +36,7 @@ def last_whole_checkpoint(folder: Path) -> str:
 
 
 def write_state(checkpoint: str | os.PathLike[str], process: int, state: Mapping[str, Any]) -> None:
-    torch.save(state, content := io.BytesIO())
-    write_atomically(_file(checkpoint, process), content.getvalue())
+    write_atomically(_file(checkpoint, process), as_bytes(state))
 
 
 def read_state(checkpoint: str | os.PathLike[str], process: int) -> Mapping[str, Any]:

@@ -25,6 +25,7 @@ from filelock import FileLock, Timeout
 
 from replaybench.errors import ReplayBenchError, explaining_os_errors, shown
 from replaybench.files import write_atomically
+from replaybench.tensor_files import as_bytes
 
 _STAMP = 8  # Bytes. They are all zero in a wiped cell.
 NO_PLACES = np.empty((0, 4), np.int64)
@@ -230,14 +231,13 @@ def _cells_by_size(places: np.ndarray) -> dict[int, np.ndarray]:
 def _loadable(state: Mapping[str, Any]) -> bytes:
     """The state as bytes, after a trial load, so that an unreadable save never replaces a good one."""
     try:
-        torch.save(state, content := io.BytesIO())
-        content.seek(0)
-        torch.load(content, "cpu", weights_only=True)
+        content = as_bytes(state)
+        torch.load(io.BytesIO(content), "cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise ReplayBenchError(
             "this buffer cannot be saved as plain data; give its batches strings or ints as keys, and plain tensors"
         ) from error
-    return content.getvalue()
+    return content
 
 
 def _where_saved_or_on_cpu(storage: Any, device: str) -> Any:

@@ -2,7 +2,6 @@
 
 import copy
 import hashlib
-import io
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -14,12 +13,12 @@ import torch
 
 from replaybench.data.cache import cache_folder
 from replaybench.errors import ReplayBenchError
-from replaybench.files import write_atomically
 from replaybench.pretrained import chats
 from replaybench.pretrained.chats import Request
 from replaybench.pretrained.sampling import BATCH, Answer, answer_requests, check_room, openings, user_turns
 from replaybench.pretrained.successors import Passage, Record, answer_weights, recorded
 from replaybench.randomness import Streams
+from replaybench.tensor_files import cached
 
 SUCCESSORS = 32
 HELD_OUT_SUCCESSORS = 256  # Telling an odd choice from a merely rare one takes more of them.
@@ -118,12 +117,7 @@ class Writer:
         return tokenizer
 
     def _cached(self, name: str, make: Callable[[], Any]) -> Any:
-        path = self._folder / f"{name}.pt"
-        if path.exists():
-            return torch.load(path, weights_only=True)
-        torch.save(made := make(), content := io.BytesIO())
-        write_atomically(path, content.getvalue())
-        return made
+        return cached(self._folder / f"{name}.pt", make)
 
 
 def _passage(answer: Answer, weights: list[float]) -> Passage:

@@ -1,7 +1,6 @@
 """Training Rel-AIR's front end without labels, and finding each problem's objects, once for all runs on a data set."""
 
 import hashlib
-import io
 import logging
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -16,12 +15,13 @@ from replaybench.data.cache import cache_folder
 from replaybench.data.dataset import Dataset
 from replaybench.data.progress import with_progress
 from replaybench.errors import ReplayBenchError
-from replaybench.files import held_lock, pause, write_atomically
+from replaybench.files import pause
 from replaybench.models.family import RunOfFamily
 from replaybench.randomness import Streams
 from replaybench.raven.networks.air import AIR, shrunk
 from replaybench.raven.networks.front_end import SCALES, Found, FrontEnd, panel_keys
 from replaybench.selection.isolation import kept_random_state, seed_global_generators
+from replaybench.tensor_files import cached
 
 FORMAT = 2  # Raise this with any change to AIR or its training, and give rel-air a new revision too.
 _BATCH, _RATE, _LARGEST_GRADIENT = 64, 1e-3, 100
@@ -77,19 +77,14 @@ def _cached(path: Path, make: Callable[[], dict[str, Tensor]], on_step: OnStep) 
         on_step()
         pause()
 
-    if not path.exists():
+    def made() -> dict[str, Tensor]:
         if (dtype := torch.get_default_dtype()) != torch.float32:
             # Otherwise the cache would give later runs other values than they would work out.
             raise ReplayBenchError(f"rel-air's front end needs torch's default dtype float32, not {dtype}")
-        with held_lock(path, wait):
-            if not path.exists():  # Another process may have made it while this one waited.
-                logging.getLogger("replaybench").info("preparing rel-air's front end, into %s", path)
-                torch.save(make(), content := io.BytesIO())
-                write_atomically(path, content.getvalue())
-    try:
-        return torch.load(path, "cpu", weights_only=True)
-    except Exception as error:
-        raise ReplayBenchError(f"{path} is damaged; delete it to make it again") from error
+        logging.getLogger("replaybench").info("preparing rel-air's front end, into %s", path)
+        return make()
+
+    return cached(path, made, wait)
 
 
 def _is_of(dataset: Dataset, configurations: Iterable[str]) -> np.ndarray:
@@ -105,7 +100,7 @@ def _training_rows(run: RunOfFamily, configuration: str) -> np.ndarray:
     return rows
 
 
-def _as_ink(pixels: np.ndarray, device: torch.device) -> Tensor:
+def as_ink(pixels: np.ndarray, device: torch.device) -> Tensor:
     return 1 - torch.from_numpy(pixels).to(device) / 255
 
 
@@ -119,7 +114,7 @@ def _trained(run: RunOfFamily, configuration: str, rows: np.ndarray, on_step: On
         on_step()
         pixels = dataset.x[rng.choice(rows, _BATCH), rng.integers(dataset.x.shape[1], size=_BATCH)]
         optimizer.zero_grad()
-        air.loss(shrunk(_as_ink(pixels, device))).backward()
+        air.loss(shrunk(as_ink(pixels, device))).backward()
         if not torch.nn.utils.clip_grad_norm_(air.parameters(), _LARGEST_GRADIENT).isfinite():
             raise ReplayBenchError(f"the front end for {configuration} diverged; try other air_steps")
         optimizer.step()
@@ -132,7 +127,7 @@ def _found(run: RunOfFamily, front_end: FrontEnd, on_step: OnStep) -> dict[str, 
     rows = np.flatnonzero(_is_of(dataset, front_end.configurations))
     for start in with_progress(range(0, len(rows), _PROBLEMS_IN_A_SEARCH), "Finding each problem's objects"):
         on_step()
-        x = _as_ink(dataset.take(rows[start : start + _PROBLEMS_IN_A_SEARCH]), run.device)
+        x = as_ink(dataset.take(rows[start : start + _PROBLEMS_IN_A_SEARCH]), run.device)
         keys.append(panel_keys(x).flatten())
         poses.append(front_end.search(x).flatten(0, 1).cpu())
     in_order = torch.cat(keys).sort(stable=True)

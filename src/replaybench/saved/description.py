@@ -12,6 +12,7 @@ from pydantic import BaseModel
 from replaybench.data.formats.opening import blaming
 from replaybench.data.intake import Intake, ModelReference
 from replaybench.errors import ReplayBenchError
+from replaybench.tensor_files import as_bytes
 
 FORMAT = 1
 DESCRIPTION, WEIGHTS, CLASS_MEANS, EXTRAS = "model.json", "model.pt", "class-means.pt", "extras.pt"
@@ -64,8 +65,7 @@ def checksum_of(content: bytes) -> str:
 
 def as_file(values: dict[str, Any]) -> bytes:
     on_host = {name: value.cpu().contiguous() if torch.is_tensor(value) else value for name, value in values.items()}
-    torch.save(on_host, stored := io.BytesIO())
-    return stored.getvalue()
+    return as_bytes(on_host)
 
 
 def read_tensors(folder: Path, name: str, description: Description, device: torch.device) -> Any:

@@ -21,6 +21,7 @@ from replaybench.files import held_lock, write_atomically
 from replaybench.methods.table import Parts
 from replaybench.part_state import UnsavableState, load_state, saved_state, unsaved_name
 from replaybench.selection.isolation import kept_random_state
+from replaybench.tensor_files import as_bytes
 from replaybench.training.engine.group import wait_for_lock
 from replaybench.training.files_read import FilesRead
 from replaybench.training.hooks import tell_parts
@@ -96,10 +97,9 @@ def _warn_once(message: str) -> None:
 
 
 def write_state(path: Path, state: dict[str, Any]) -> None:
-    body = io.BytesIO()
-    torch.save(state, body)
+    body = as_bytes(state)
     # torch.load does not notice a changed byte in a tensor.
-    write_atomically(path, b"%s %d %d\n" % (_MAGIC, FORMAT, zlib.crc32(body.getbuffer())) + body.getvalue())
+    write_atomically(path, b"%s %d %d\n" % (_MAGIC, FORMAT, zlib.crc32(body)) + body)
 
 
 def read_state(path: Path, device: torch.device) -> dict[str, Any] | None:
