@@ -15,6 +15,7 @@ from replaybench.analysis.plan import read_plan
 from replaybench.analysis.report import write_report
 from replaybench.analysis.results import read_results
 from replaybench.analysis.summary import summarise
+from replaybench.experiments.study import open_study
 from replaybench.spec import Scope, Spec, settings_in
 
 pytestmark = pytest.mark.usefixtures("here")
@@ -113,3 +114,17 @@ def test_a_study_file_with_the_last_releases_names_still_runs():
         ("der++", "der++", None),
         ("mir", "ce", None),
     ]
+
+
+def test_the_last_releases_study_of_the_authors_forms_keeps_every_arm():
+    sections = open_study(FILES / "authors.toml", {"data": "mnist-5k", "samples_per_task": 40}).design().sections
+    assert [len(section.arms) for section in sections] == [3, 2, 2, 3, 3, 3]
+    published = [arm.run.spec.method for section in sections for arm in section.arms if arm.label == "published"]
+    assert published == ["er-ace", "mir", "der++", "aser", "scr", "gdumb"]
+
+
+def test_a_grid_may_mix_old_presets_with_current_ones_and_name_them_as_it_did():
+    Path("old.toml").write_text("baseline = 'preset mir-published'\ngrid.preset = ['best', 'mir-published']")
+    [section] = open_study("old.toml", SMALL).design().sections
+    assert section.baseline == "preset mir-published"
+    assert [(arm.run.spec.preset, arm.run.spec.method) for arm in section.arms] == [("best", "replay"), (None, "mir")]

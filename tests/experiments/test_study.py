@@ -54,6 +54,14 @@ def test_each_other_setting_gets_a_section_with_its_own_baseline():
     ]
 
 
+def test_arms_with_the_same_settings_share_their_runs_and_are_called_identical():
+    study = written("seeds = 2\narm = [{ label = 'plain' }, { label = 'random', settings.select = 'random' }]")
+    ended = succeed("study", study, *TINY, "--out", "out")
+    assert "the arms plain and random have the same settings" in ended.err
+    assert "undecided: identical" in ended.out
+    assert len(stored("out")) == 2
+
+
 def test_without_contenders_the_settings_are_the_arms_but_problems_stay_apart():
     design = designed("baseline = 'lr=0.2'\n[grid]\nlr = [0.1, 0.2]\ntasks = [2, 5]")
     assert outline(design) == {f"mnist-5k, tasks={n}": ["lr=0.1", "lr=0.2"] for n in (2, 5)}
@@ -122,7 +130,6 @@ def test_paths_are_relative_to_the_file():
         (GRID + "[quick]\nsed = 1", "unknown key 'sed'"),
         (GRID + "[[section]]\ntitle = 'a'\nsettings.lrr = 1", "unknown setting 'lrr'"),
         (GRID + "[[arm]]\nlabel = 'mir'", "two arms are called mir"),
-        (GRID + "[[arm]]\nlabel = 'plain'", "plain is listed twice, also as random"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.tasks = 2", "tasks changes the problem"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.test_mask = 'task'", "test_mask changes the problem"),
         (GRID + "[[arm]]\nlabel = 'a'\nsettings.patience = 2", "patience has no effect"),

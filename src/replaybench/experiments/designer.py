@@ -44,6 +44,7 @@ class Outline:
     tune_by_arm: Mapping[str, Grid] = field(default_factory=dict)
     paper: Mapping[str, Mapping[str, float]] = field(default_factory=dict)
     sweep: Sweep | None = None
+    allows_twins: bool = False  # A corrected default can turn two arms of a stored study file into the same run.
 
     def as_column(self, table: str, setting: str, value: Any) -> "Outline":
         """This section as one value's column in the table of a sweep."""
@@ -92,7 +93,7 @@ class Designer:
         for label in (baseline, *outline.paper):
             if label not in outline.arms:
                 raise unknown_name("arm", label, outline.arms)
-        _refuse_pointless(arms)
+        _refuse_pointless(arms, outline.allows_twins)
         measure = metric_for(procedure.metric, on_losses=not arms[0].run.target.has_classes)
         if omega and measure.is_loss:
             raise ReplayBenchError("omega is a ratio of accuracies, and this target is measured by a loss")
@@ -184,10 +185,12 @@ def _default_baseline(arms: list[ArmDesign[Run]]) -> str:
     return next(random, arms[0]).label
 
 
-def _refuse_pointless(arms: list[ArmDesign[Run]]) -> None:
+def _refuse_pointless(arms: list[ArmDesign[Run]], allows_twins: bool) -> None:
     for position, arm in enumerate(arms):
         if twin := next((other for other in arms[:position] if other.run.id == arm.run.id), None):
-            raise ReplayBenchError(f"{arm.label} is listed twice, also as {twin.label}")
+            if not allows_twins:
+                raise ReplayBenchError(f"{arm.label} is listed twice, also as {twin.label}")
+            log.warning("the arms %s and %s have the same settings, so they share their runs", twin.label, arm.label)
         if len(arms) > 1 and (reason := why_nothing_is_replayed(arm.run.spec, arm.run.parts)):
             raise ReplayBenchError(reason)
 

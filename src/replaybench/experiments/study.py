@@ -12,7 +12,7 @@ from replaybench.errors import ReplayBenchError, unknown_name
 from replaybench.experiments.design import Design
 from replaybench.experiments.designer import BOUNDS, CONTENDERS, Designer, Outline, full_label
 from replaybench.experiments.procedure import Procedure, seed_list
-from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path
+from replaybench.experiments.study_file import SectionTable, StudyFile, read_study, study_path, with_todays_names
 from replaybench.methods.table import METHODS
 from replaybench.running.execution import Execution
 from replaybench.running.user_parts import is_reference
@@ -122,20 +122,20 @@ def _outlines(
         if name in table.grid or any(name in arm.settings for arm in table.arm):
             raise ReplayBenchError(f"the study varies {name}, so it cannot be set, tuned or swept for all runs")
     stored = table.settings | (scale.settings if scale else {})
-    shared = _located(stored, path) | dict(overrides)
+    shared = _for_a_run(stored, path) | dict(overrides)
     # If the grid varies the learner, each value of any other setting is a section, so that each has a fair baseline.
     has_contenders = table.arm or any(name in table.grid for name in CONTENDERS)
     between = [name for name in table.grid if name in _PROBLEM or (has_contenders and name not in CONTENDERS)]
     within = {name: values for name, values in table.grid.items() if name not in between}
     for fixed in _combinations({name: table.grid[name] for name in between}):
         varied = [_possible(settings) for settings in _combinations(within) if settings or not table.arm]
-        arms = {_label(settings): _located(settings, path) for settings in varied}
+        arms = {_label(settings): _for_a_run(settings, path) for settings in varied}
         for arm in table.arm:
             if arm.label in arms:
                 raise ReplayBenchError(f"{path}: two arms are called {arm.label}")
             if key := next((key for key in arm.settings if key in _PROBLEM), None):
                 raise ReplayBenchError(f"{path}: {key} changes the problem, so it belongs to a section, not an arm")
-            arms[arm.label] = _located(arm.settings, path)
+            arms[arm.label] = _for_a_run(arm.settings, path)
         data = (every := {**stored, **overrides, **fixed}).get("data", every.get("protocol", "mnist-5k"))
         name = str(data) if isinstance(data, str | os.PathLike) else "data from Python"
         name = table.title if table.title and not isinstance(table, StudyFile) else name
@@ -144,7 +144,7 @@ def _outlines(
         ]
         outline = Outline(
             title=", ".join([name, *words]),
-            shared=shared | _located(fixed, path),
+            shared=shared | _for_a_run(fixed, path),
             arms=arms,
             seeds=seeds,
             procedure=procedure,
@@ -152,12 +152,13 @@ def _outlines(
             controls=bool(table.controls),
             omega=table.omega,
             paper=table.paper,
+            allows_twins=True,
         )
         if not procedure.sweep:
             yield outline
         for key, values in procedure.sweep.items():
             for value in values:
-                swept = {key: value} if asked.sweep else _located({key: value}, path)
+                swept = {key: value} if asked.sweep else _for_a_run({key: value}, path)
                 yield replace(outline, shared=outline.shared | swept).as_column(outline.title, key, value)
 
 
@@ -178,8 +179,8 @@ def _label(arm: dict[str, Any]) -> str:
     return full_label(arm | {"select": strategies.parse(str(select)).name} if is_built_in else arm)
 
 
-def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
-    """Paths in a study file are relative to the file."""
+def _for_a_run(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
+    """A study file's settings as a run takes them. Its paths are relative to the file."""
 
     def located(name: str, value: Any) -> Any:
         if not isinstance(value, str) or value.startswith("~"):
@@ -194,4 +195,4 @@ def _located(settings: Mapping[str, Any], study: Path) -> dict[str, Any]:
                     return ",".join(map(str, paths))
         return value
 
-    return {name: located(name, value) for name, value in settings.items()}
+    return {name: located(name, value) for name, value in with_todays_names(settings).items()}

@@ -3,6 +3,7 @@
 import math
 import re
 import tomllib
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -22,11 +23,7 @@ _MOST_RUNS = 100_000
 _MOST_CHARACTERS = 1_000_000
 # tomllib's time and memory grow with the square of a dotted key's length.
 _DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){100}""")
-# By the setting that took the old values, and the one that takes the new.
-_RENAMED = {
-    ("preset", "method"): {f"{name}-published": name for name in ("er-ace", "der++", "mir", "scr", "aser", "gdumb")},
-    ("loss", "loss"): {"er-ace-unseen": "er-ace"},
-}
+_PRESETS_THAT_BECAME_METHODS = [f"{name}-published" for name in ("er-ace", "der++", "mir", "scr", "aser", "gdumb")]
 _SEEDS_HINT = "seeds go above the first table, as seeds = 20 or seeds = [3, 4]"
 
 
@@ -104,7 +101,6 @@ def read_study(path: Path) -> StudyFile:
     try:
         study = StudyFile.model_validate(stored)
         for table in (study, *study.section):
-            _upgrade(table)
             if math.prod(map(len, (study.grid | table.grid).values())) > _MOST_COMBINATIONS:
                 raise ReplayBenchError(f"a grid takes at most {_MOST_COMBINATIONS:,} combinations")
             _check_settings(table, names_code=".py:" in str(stored))
@@ -128,17 +124,14 @@ def refuse_too_many_runs(count: int) -> None:
         )
 
 
-def _upgrade(table: SectionTable) -> None:
+def with_todays_names(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Files that were written for version 0.1.0 may use names that have since changed."""
-    quick = table.quick.settings if table.quick else {}
-    for settings in (table.settings, table.grid, quick, *(arm.settings for arm in table.arm)):
-        for (old_name, name), renamed in _RENAMED.items():
-            values = settings.get(old_name, []) if settings is table.grid else [settings.get(old_name)]
-            today = [renamed.get(value, value) if isinstance(value, str) else value for value in values]
-            # A grid cannot vary two settings in turn, so one that mixes old and current presets stays as it is.
-            if today != values and (name == old_name or all(value in renamed.values() for value in today)):
-                del settings[old_name]
-                settings[name] = today if settings is table.grid else today[0]
+    today = dict(settings)
+    if today.get("preset") in _PRESETS_THAT_BECAME_METHODS:
+        today["method"] = today.pop("preset").removesuffix("-published")
+    if today.get("loss") == "er-ace-unseen":
+        today["loss"] = "er-ace"
+    return today
 
 
 def _planned_runs(table: SectionTable) -> int:
