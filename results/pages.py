@@ -87,6 +87,14 @@ def _cifar10_pairs() -> str:
     return tables.contrasts([(arms[first], arms[second]) for first, second in pairs], "steady_accuracy")
 
 
+def _rel_base() -> str:
+    offline, streaming = _sections_beside_paper("raven-rel-base", "raven")
+    metrics = [*tables.USUAL, "backward_transfer", "forward_transfer"]
+    shown = tables.levels([offline], ["accuracy"]), tables.levels([streaming], metrics)
+    answers = tables.questions([(streaming, tables.papers_differences(streaming))])
+    return "\n\n".join([tables.command("raven-rel-base"), *shown, answers])
+
+
 def _raven_transfer(metric: str) -> str:
     return _pairs(section("raven-forgetting"), *(("random", rival) for rival in tables.WITHOUT_REPLAY), metric=metric)
 
@@ -149,6 +157,7 @@ TABLES: dict[str, Callable[[], str]] = {
     "miniimagenet-questions": lambda: _questions("miniimagenet", "miniimagenet", "steady_accuracy", "forgetting"),
     "many-classes": lambda: _study("many-classes"),
     "orders": lambda: _study("orders"),
+    "raven-rel-base": _rel_base,
     "raven-learners": lambda: _study("raven-forgetting", ["omega"], paper="raven"),
     "raven-transfer": lambda: "\n\n".join(map(_raven_transfer, ("backward_transfer", "forward_transfer"))),
     "raven-policies": lambda: _study("raven-policies", first="Policy", paper="raven"),
