@@ -43,10 +43,10 @@ def _placebo_gain() -> list[float]:
     return [lead("cifar10-paper", "placebo, updating batch norm", metric="steady_accuracy")]
 
 
-def _just_learned(label: str) -> float:
-    """On CIFAR-10, the mean accuracy on a task straight after it."""
-    runs = tables.arms_in(tables.sections("cifar10-paper"))[label].runs
-    return 100 * mean(row[task] for run in runs for task, row in enumerate(run["accuracy_matrix"]))
+def _just_learned(pack: str, label: str, first_task: int = 0) -> float:
+    """The mean accuracy on a task straight after it."""
+    matrices = [run["accuracy_matrix"] for run in tables.arms_in(tables.sections(pack))[label].runs]
+    return 100 * mean(matrix[task][task] for matrix in matrices for task in range(first_task, len(matrix)))
 
 
 def _replays_lead_on_puzzles() -> list[float]:
@@ -76,10 +76,13 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
     "it leads by {:.0f} points, which five seeds": lambda: [
         lead("cifar10-paper", "bald:hard", metric="steady_accuracy", section=1)
     ],
-    "Replay ends about {:.0f} points above": _replays_lead_on_puzzles,
     "replay ends about {:.0f} points above": _replays_lead_on_puzzles,
     "[gains about {:.0f} points](#raven)": _replays_lead_on_puzzles,
-    "Replay is [about {:.0f} points](#raven)": _replays_lead_on_puzzles,
+    "replay is [about {:.0f} points](#raven)": _replays_lead_on_puzzles,
+    "replay gains {:.0f} points": lambda: [lead("raven-rel-base", "random", "finetune", section=1)],
+    "it has {:.0f}% on it, where random replay has {:.0f}%": lambda: [
+        _just_learned("raven-rel-base", label, first_task=1) for label in ("finetune", "random")
+    ],
     "changed {:.0f}% of a": partial(_changed, "plain"),
     "written itself, {:.0f}% changed": partial(_changed, "self-replay"),
     "and self-replay {:.0f}%": partial(_changed, "self-replay"),
@@ -103,7 +106,7 @@ PHRASES: dict[str, Callable[[], Sequence[float]]] = {
         lead("cifar10-paper", "entropy:hard", "entropy:easy", "forgetting", section=5),
     ],
     "has {:.0f}% on that task and `entropy:easy` {:.0f}%, where random replay has {:.0f}%": lambda: [
-        _just_learned(label) for label in ("bald:hard", "entropy:easy", "random")
+        _just_learned("cifar10-paper", label) for label in ("bald:hard", "entropy:easy", "random")
     ],
     "down to {:.0f}% in a run of `mir`": lambda: [
         100 * min(run["metrics"]["accuracy"] for run in tables.arm(tables.section("mnist-headline"), "mir").runs)
